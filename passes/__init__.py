@@ -1,0 +1,1 @@
+"""Graph rewrites, one per file. `pipeline` fixes their order."""

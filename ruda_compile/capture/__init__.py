@@ -1,0 +1,1 @@
+"""Turns a module and an objective into a graph."""

@@ -1,0 +1,1 @@
+"""Turns graphs and kernel descriptions into source, and source into callable kernels."""

@@ -1,0 +1,33 @@
+"""The errors that ruda-compile raises on purpose."""
+
+
+class RudaError(Exception):
+    """Base of every error raised on purpose. The message names the cause and the way out."""
+
+
+class MeshError(RudaError):
+    """The mesh does not fit the running ranks or the model."""
+
+
+class CaptureError(RudaError):
+    """The model cannot be traced."""
+
+
+class UnsupportedError(RudaError):
+    """The request is understood, but cannot be computed exactly."""
+
+
+class BatchError(RudaError):
+    """A batch does not fit the model."""
+
+
+class BuildError(RudaError):
+    """A kernel cannot be built or loaded on this machine."""
+
+
+class CommunicationError(RudaError):
+    """A collective failed, or the ranks disagree on what to do."""
+
+
+class GraphError(RudaError):
+    """A pass left the graph in a state that breaks one of its rules."""

@@ -1,0 +1,56 @@
+"""Runs a function node by node. Tests use it as the meaning of a graph, and tracing to replay one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ruda_compile.ir.graph import Function, TensorSpec
+from ruda_compile.ir.sizes import Expr, evaluate, symbol_name
+
+
+class Interpreter:
+    """Symbols take their values from `sizes`, or from the first tensor that has one as a dimension."""
+
+    def __init__(self, sizes: Mapping[str, Any] | None = None) -> None:
+        self.sizes = dict(sizes or {})
+
+    def run(self, function: Function, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        values: dict[fx.Node, Any] = dict(zip(function.inputs, inputs, strict=True))
+
+        def resolve(argument: Any) -> Any:
+            if isinstance(argument, Expr):
+                return evaluate(argument, self.sizes.__getitem__, torch.sym_min, torch.sym_max)
+            return values[argument] if isinstance(argument, fx.Node) else argument
+
+        for node in function.graph.nodes:
+            if node.op == "call_function":
+                args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)
+                values[node] = self.call(node, args, kwargs)
+            if node.op != "output":
+                self._bind_sizes(node.meta["spec"], values[node])
+        return tuple(fx.node.map_aggregate(function.outputs, resolve))
+
+    def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        target: Callable[..., Any] = node.target  # type: ignore[assignment]
+        if isinstance(target, Function):
+            return type(self)(self.sizes).run(target, args)
+        if target is torch.ops.aten.view.default:
+            return args[0].reshape(args[1])
+        return target(*args, **kwargs)
+
+    def _bind_sizes(self, spec: Any, value: Any) -> None:
+        if isinstance(spec, tuple):
+            for part, item in zip(spec, value, strict=True):
+                self._bind_sizes(part, item)
+        elif isinstance(spec, TensorSpec) and value is not None:
+            for size, actual in zip(spec.shape, value.shape, strict=True):
+                if name := symbol_name(size):
+                    self.sizes[name] = actual
+
+
+def interpret(
+    function: Function, inputs: Sequence[Any], sizes: Mapping[str, int] | None = None
+) -> tuple[Any, ...]:
+    return Interpreter(sizes).run(function, inputs)

@@ -1,0 +1,85 @@
+"""Attention without dropout, on [batch, position, head, channel] tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ruda_compile.ops.base import Op, work_dtype
+
+
+@Op
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    key_mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Returns the result [B, T, H, Dv], and softmax statistics [B, H, T] that only the backward reads.
+
+    query is [B, T, H, D], key [B, S, G, D] and value [B, S, G, Dv]; query head h uses key head
+    h // (H / G). `bias` has four dimensions, broadcasts to [B, H, T, S] and is added to the scores; it may
+    hold -inf. `key_mask` [B, S] is true at visible keys. With `causal`, query t sees keys up to t. A query
+    that sees nothing gives zeros.
+    """
+    work = work_dtype(query.dtype)
+    repeats = query.shape[2] // key.shape[2]
+    key, value = (part.to(work).repeat_interleave(repeats, dim=2) for part in (key, value))
+    scores = torch.einsum("bthd,bshd->bhts", query.to(work), key) * scale
+    if bias is not None:
+        scores = scores + bias
+    if key_mask is not None:
+        scores = scores.masked_fill(~key_mask[:, None, None, :], -torch.inf)
+    if causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    blind = (scores == -torch.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(blind, 0)
+    result = torch.einsum("bhts,bshd->bthd", scores.softmax(-1).masked_fill(blind, 0), value)
+    return result.to(query.dtype).contiguous(), scores.detach().logsumexp(-1)
+
+
+@attention.shape
+def _(query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    batch, length, heads, _width = query.shape
+    statistics = query.new_empty(batch, heads, length, dtype=work_dtype(query.dtype))
+    return query.new_empty(batch, length, heads, value.shape[3]), statistics
+
+
+@attention.gradient
+def _(args: tuple[Any, ...], results: tuple[Tensor, ...], gradient: Tensor, _: object) -> dict[int, Tensor]:
+    return dict(enumerate(attention_backward(gradient, *results, *args)))
+
+
+@Op
+def attention_backward(
+    gradient: Tensor,
+    result: Tensor,
+    statistics: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    key_mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, ...]:
+    """The gradients of query, key and value."""
+    with torch.enable_grad():
+        inputs = [part.detach().requires_grad_() for part in (query, key, value)]
+        again, _ = attention.meaning(*inputs, bias, key_mask, causal, scale)
+        return tuple(part.contiguous() for part in torch.autograd.grad(again, inputs, gradient))
+
+
+@attention_backward.shape
+def _(gradient: Tensor, result: Tensor, statistics: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    return tuple(part.new_empty(part.shape) for part in args[:3])
+
+
+@Op
+def causal_mask(key_mask: Tensor) -> Tensor:
+    """[B, 1, T, T], true where a query sees a key: at or before it, and true in `key_mask` [B, T]."""
+    position = torch.arange(key_mask.shape[1], device=key_mask.device)
+    return (position[:, None] >= position) & key_mask[:, None, None, :]

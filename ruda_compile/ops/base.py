@@ -1,0 +1,46 @@
+"""What defines a semantic operator: its meaning, its shape rule and its gradient."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+# Set while a graph is being recorded; it then stands in for every operator's meaning.
+recording: ContextVar[Callable[["Op", tuple[Any, ...]], Any] | None] = ContextVar("recording", default=None)
+
+
+class Op:
+    """An operator that stays whole in graphs. Arguments are positional.
+
+    `meaning` is plain PyTorch, and is what every kernel for the operator is tested against.
+    `shape_rule(*args)` returns empty tensors like the results.
+    `gradient_rule(args, results, *gradients)` returns `{argument position: gradient}`.
+    """
+
+    def __init__(self, meaning: Callable[..., Any], has_effect: bool = False) -> None:
+        self.meaning = meaning
+        self.has_effect = has_effect
+        self.shape_rule = meaning
+        self.gradient_rule: Callable[..., dict[int, Any]] | None = None
+        self.__name__ = meaning.__name__
+        self.__module__ = "ruda"
+        self.__doc__ = meaning.__doc__
+
+    def shape(self, rule: Callable[..., Any]) -> None:
+        self.shape_rule = rule
+
+    def gradient(self, rule: Callable[..., dict[int, Any]]) -> None:
+        self.gradient_rule = rule
+
+    def __call__(self, *args: Any) -> Any:
+        record = recording.get()
+        return self.meaning(*args) if record is None else record(self, args)
+
+    def __repr__(self) -> str:
+        return f"ruda.{self.__name__}"
+
+
+def work_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that sums and losses are computed in."""
+    return torch.promote_types(dtype, torch.float32)

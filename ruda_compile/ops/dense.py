@@ -1,0 +1,33 @@
+"""Matrix products and embedding gradients."""
+
+import torch
+from torch import Tensor
+
+from ruda_compile.ops.base import Op, work_dtype
+
+
+@Op
+def matmul(left: Tensor, right: Tensor, addend: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`left [M, K] @ right [K, N] + addend`, as `dtype`. The addend is [N], [M, N] or None."""
+    work = work_dtype(left.dtype)
+    result = left.to(work) @ right.to(work)
+    return (result if addend is None else result + addend).to(dtype)
+
+
+@Op
+def embedding_gradient(
+    gradient: Tensor, ids: Tensor, rows: int, skipped_id: int, addend: Tensor | None
+) -> Tensor:
+    """A [rows, H] table, in work precision, with `gradient[i]` added to row `ids[i]` of `addend` or zeros.
+
+    `skipped_id`, and any id outside the table, adds nothing.
+    """
+    work = work_dtype(gradient.dtype)
+    table = gradient.new_zeros(rows, gradient.shape[1], dtype=work) if addend is None else addend
+    kept = (ids != skipped_id) & (ids >= 0) & (ids < rows)
+    return table.index_add(0, ids[kept], gradient[kept].to(work))
+
+
+@embedding_gradient.shape
+def _(gradient: Tensor, ids: Tensor, rows: int, *_: object) -> Tensor:
+    return gradient.new_empty(rows, gradient.shape[1], dtype=work_dtype(gradient.dtype))

@@ -1,0 +1,99 @@
+"""The local parts of an expert layer: sorting (token, expert) pairs, moving rows, grouped products."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ruda_compile.ops.base import Op, work_dtype
+
+
+@Op
+def sort_pairs(keys: Tensor, groups: int, pairs: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Stable counting sort of `keys` [T, k]. A key outside [0, groups) is a hole; `pairs` keys are not.
+
+    Returns int64 `source` [pairs], the flat position in `keys` of each sorted row; `place` [T, k], the
+    sorted row of each key, or -1 for a hole; and `offsets` [groups + 1], where each group's rows start.
+    """
+    flat = keys.reshape(-1)
+    flat = flat.masked_fill((flat < 0) | (flat >= groups), groups)
+    source = flat.argsort(stable=True)[:pairs]
+    place = torch.full_like(flat, -1).index_copy(0, source, torch.arange(pairs, device=keys.device))
+    counts = flat.bincount(minlength=groups + 1)[:groups]
+    return source, place.reshape(keys.shape), torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+
+
+@sort_pairs.shape
+def _(keys: Tensor, groups: int, pairs: int) -> tuple[Tensor, Tensor, Tensor]:
+    return keys.new_empty(pairs), keys.new_empty(keys.shape), keys.new_empty(groups + 1)
+
+
+@Op
+def permute_rows(tokens: Tensor, source: Tensor, place: Tensor) -> Tensor:
+    """[pairs, H]: the row of `tokens` [T, H] for each sorted pair. Any dtype."""
+    return tokens[source // place.shape[1]]
+
+
+@permute_rows.shape
+def _(tokens: Tensor, source: Tensor, place: Tensor) -> Tensor:
+    return tokens.new_empty(source.shape[0], tokens.shape[1])
+
+
+@permute_rows.gradient
+def _(args: tuple[Any, ...], results: object, gradient: Tensor) -> dict[int, Tensor]:
+    return {0: combine_rows(gradient, *args[1:])}
+
+
+@Op
+def combine_rows(rows: Tensor, source: Tensor, place: Tensor) -> Tensor:
+    """[T, H]: for each token, the sum in work precision of its sorted `rows`. Holes add nothing."""
+    padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
+    return padded[place].sum(1, dtype=work_dtype(rows.dtype)).to(rows.dtype)
+
+
+@combine_rows.shape
+def _(rows: Tensor, source: Tensor, place: Tensor) -> Tensor:
+    return rows.new_empty(place.shape[0], rows.shape[1])
+
+
+@combine_rows.gradient
+def _(args: tuple[Any, ...], results: object, gradient: Tensor) -> dict[int, Tensor]:
+    return {0: permute_rows(gradient, *args[1:])}
+
+
+@Op
+def grouped_matmul(rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    """[P, N]: the rows of group e in `rows` [P, K] times `weights[e]` [K, N]."""
+    spans = pairwise(offsets.tolist())
+    parts = [rows[start:end] @ weight for (start, end), weight in zip(spans, weights, strict=True)]
+    return torch.cat([rows.new_zeros(0, weights.shape[2]), *parts])
+
+
+@grouped_matmul.shape
+def _(rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    return rows.new_empty(rows.shape[0], weights.shape[2])
+
+
+@grouped_matmul.gradient
+def _(args: tuple[Any, ...], results: object, gradient: Tensor) -> dict[int, Tensor]:
+    rows, weights, offsets = args
+    return {
+        0: grouped_matmul(gradient, weights.transpose(1, 2), offsets),
+        1: grouped_outer(rows, gradient, offsets).to(weights.dtype),
+    }
+
+
+@Op
+def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    """[E, M, N] in work precision: `left[rows].T @ right[rows]` over each group's rows; zeros for none."""
+    work = work_dtype(left.dtype)
+    result = left.new_zeros(offsets.shape[0] - 1, left.shape[1], right.shape[1], dtype=work)
+    for group, (start, end) in enumerate(pairwise(offsets.tolist())):
+        result[group] = left[start:end].to(work).T @ right[start:end].to(work)
+    return result
+
+
+@grouped_outer.shape
+def _(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    return left.new_empty(offsets.shape[0] - 1, left.shape[1], right.shape[1], dtype=work_dtype(left.dtype))

@@ -1,0 +1,1 @@
+"""Runs generated programs on torch.distributed ranks."""

@@ -1,0 +1,1 @@
+"""Records torch code that runs on fake tensors as a functional graph."""

@@ -1,0 +1,1 @@
+"""Jinja templates for the host program and for each kernel target."""
