@@ -26,3 +26,8 @@ def schema_of(op: OpOverload) -> Any:
 
 def core_decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(torch._decomp.core_aten_decompositions())
+
+
+def current_raw_stream(device_index: int) -> int:
+    """The CUDA handle of torch's current stream, without the cost of making a `Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
