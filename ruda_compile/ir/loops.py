@@ -1,0 +1,206 @@
+"""The loop-level description of a fused kernel, from which every target's source is generated.
+
+A kernel runs over independent rows. Each `Value` is a scalar that depends on the row and perhaps on a
+column. Buffers are flat, and sizes are polynomials in the kernel's own symbols `s0`, `s1`, ...
+
+Operations, beside the pointwise ones:
+  row             the row's number
+  column          the column's number; the attribute is the number of columns
+  step            the counter of the enclosing `fold`
+  size, constant  the attribute
+  load            `input[base + stride * column]`, or 0 where the mask is false; args are base and mask
+  reduce          combines its argument over the columns of the row
+  fold            combines its argument over `step`, for each element on its own; folds do not nest
+  narrow          rounds or wraps as storing in the attribute's dtype would
+  quotient        integer division of a non-negative index by a positive one
+  divide_ints     integer division towards zero, which gives 0 for a divisor of 0
+  uniform         `ops.uniform` of a seed at a position
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from ruda_compile.ir.sizes import Size
+
+# What each dtype that a kernel can hold is computed in.
+COMPUTE_DTYPES = {
+    torch.bool: torch.bool,
+    **dict.fromkeys((torch.uint8, torch.int8, torch.int16, torch.int32), torch.int32),
+    torch.int64: torch.int64,
+    **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float32),
+    torch.float64: torch.float64,
+}
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+ELEMENTARY_FUNCTIONS = frozenset(
+    {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "sqrt", "rsqrt", "pow"}
+)
+
+
+class Access(NamedTuple):
+    """The attribute of a load. `columns` is None when `stride` is 0."""
+
+    input: int
+    stride: int
+    columns: Size | None
+
+
+class Loop(NamedTuple):
+    """The attribute of a reduce or a fold. `combine` is add, minimum or maximum."""
+
+    combine: str
+    extent: Size
+
+
+class Value:
+    """One operation. Equal operations in a kernel are one object."""
+
+    __slots__ = ("args", "attribute", "columns", "dtype", "in_fold", "op", "stage")
+
+    def __init__(
+        self, op: str, dtype: torch.dtype, args: tuple[Value, ...] = (), attribute: Any = None
+    ) -> None:
+        self.op, self.dtype, self.args, self.attribute = op, dtype, args, attribute
+        # The length of the column loop that the value varies in, or None if the row decides it.
+        self.columns: Size | None = attribute if op == "column" else None
+        # How many reductions must finish, one after another, before the value is known.
+        self.stage: int = 0
+        self.in_fold: bool = op == "step"
+        if isinstance(attribute, Access):
+            self.columns = attribute.columns
+        for arg in args:
+            self.columns = self.columns if arg.columns is None else arg.columns
+            self.stage = max(self.stage, arg.stage)
+            self.in_fold |= arg.in_fold
+        if op == "reduce":
+            self.columns, self.stage = None, self.stage + 1
+        elif op == "fold":
+            self.in_fold = False
+
+
+@dataclass(frozen=True)
+class Store:
+    """`output[base + column] = value` for each of `columns`. With `summed`, the sum over all rows."""
+
+    output: int
+    base: Value
+    columns: Size
+    value: Value
+    summed: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kernel:
+    """Takes its inputs and then the values of its size symbols. Equal when the descriptions are."""
+
+    label: str
+    input_dtypes: tuple[torch.dtype, ...]
+    output_dtypes: tuple[torch.dtype, ...]
+    output_shapes: tuple[tuple[Size, ...], ...]
+    size_count: int
+    rows: Size
+    stores: tuple[Store, ...]
+
+    @property
+    def input_count(self) -> int:
+        return len(self.input_dtypes)
+
+    @cached_property
+    def name(self) -> str:
+        return f"{self.label}_{hashlib.sha256(self._listing.encode()).hexdigest()[:10]}"
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    @cached_property
+    def values(self) -> list[Value]:
+        """Every value, after its arguments."""
+        return post_order(part for store in self.stores for part in (store.value, store.base))
+
+    @cached_property
+    def _listing(self) -> str:
+        names: dict[Value, str] = {}
+        lines = [f"in{n}: {dtype_name(dtype)}" for n, dtype in enumerate(self.input_dtypes)]
+        for n, (dtype, shape) in enumerate(zip(self.output_dtypes, self.output_shapes, strict=True)):
+            lines.append(f"out{n}: {dtype_name(dtype)}{list(shape)}")
+        lines.append(f"for row < {self.rows}:")
+        for value in self.values:
+            names[value] = _describe(value, [names[arg] for arg in value.args])
+            if value.args:
+                lines.append(f"  v{len(lines)}: {dtype_name(value.dtype)} = {names[value]}")
+                names[value] = f"v{len(lines) - 1}"
+        for store in self.stores:
+            target = f"out{store.output}[{names[store.base]} + column<{store.columns}>]"
+            lines.append(f"  {target} {'+=' if store.summed else '='} {names[store.value]}")
+        return "\n".join(f"  {line}" for line in lines)
+
+    def __call__(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        from ruda_compile.ir.loop_interpreter import run_kernel  # it imports this module
+
+        return run_kernel(self, arguments[: self.input_count], arguments[self.input_count :])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and (self.label, self._listing) == (other.label, other._listing)
+
+    def __hash__(self) -> int:
+        return hash(self._listing)
+
+    def __str__(self) -> str:
+        return f"kernel {self.name}:\n{self._listing}"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def post_order(roots: Iterable[Value]) -> list[Value]:
+    """All that `roots` depend on, each after its arguments."""
+    done: dict[Value, None] = {}
+    pending = [(root, False) for root in roots][::-1]
+    while pending:
+        value, expanded = pending.pop()
+        if expanded:
+            done[value] = None
+        elif value not in done:
+            pending.append((value, True))
+            pending.extend((arg, False) for arg in reversed(value.args))
+    return list(done)
+
+
+def identity(combine: str, dtype: torch.dtype) -> float:
+    """What a reduction over nothing gives."""
+    if combine == "add":
+        return 0
+    if dtype.is_floating_point:
+        return math.inf if combine == "minimum" else -math.inf
+    return torch.iinfo(dtype).max if combine == "minimum" else torch.iinfo(dtype).min
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _describe(value: Value, args: list[str]) -> str:
+    attribute = value.attribute
+    match value.op:
+        case "constant":
+            return f"{attribute}{'i' if value.dtype == torch.int32 else ''}"
+        case "size":
+            return f"({attribute})"
+        case "column":
+            return f"column<{attribute}>"
+        case "load":
+            step = f" + {attribute.stride} * column<{attribute.columns}>" if attribute.stride else ""
+            return f"in{attribute.input}[{args[0]}{step}]" + "".join(f" if {mask}" for mask in args[1:])
+        case "reduce" | "fold":
+            return f"{value.op}<{attribute.combine}, {attribute.extent}>({args[0]})"
+        case "narrow":
+            return f"narrow<{dtype_name(attribute)}>({args[0]})"
+    return f"{value.op}({', '.join(args)})" if args else value.op
