@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #define RUDA_INLINE inline __attribute__((always_inline))
+#define RUDA_INLINE_LAMBDA __attribute__((always_inline))
 #define RUDA_EXPORT extern "C" __attribute__((visibility("default")))
 
 #ifdef _OPENMP
@@ -123,30 +124,37 @@ template <class T> RUDA_INLINE Vector<T> lane_numbers() {
 
 // The first `count` elements, 0 to a whole vector. The other lanes are 0 and their memory is not touched.
 template <class T> RUDA_INLINE Vector<Work<T>> load(const T* from, int count) {
+  if (count == lanes<Work<T>>) return load(from);
 #if defined(__AVX512F__)
   if constexpr (same<T, float>) return __builtin_ia32_loadups512_mask(from, vfloat{}, (1u << count) - 1);
 #elif defined(__AVX__)
   if constexpr (same<T, float>)
     return __builtin_ia32_maskloadps256((const vfloat*)from, lane_numbers<int32_t>() < count);
 #endif
-  if (count == lanes<Work<T>>) return load(from);
   T padded[lanes<Work<T>>] = {};
   __builtin_memcpy(padded, from, count * sizeof(T));
   return load(padded);
 }
 
 template <class T> RUDA_INLINE Vector<Work<T>> load(const T* from, int count, Work<T> fill) {
+  if (count == lanes<Work<T>>) return load(from);
   return lane_numbers<Work<T>>() < Work<T>(count) ? load(from, count) : splat<Vector<Work<T>>>(fill);
 }
 
 template <class T> RUDA_INLINE void store(T* to, Vector<Work<T>> value, int count) {
+  if (count == lanes<Work<T>>) return store(to, value);
 #if defined(__AVX512F__)
   if constexpr (same<T, float>) return __builtin_ia32_storeups512_mask(to, value, (1u << count) - 1);
 #endif
-  if (count == lanes<Work<T>>) return store(to, value);
   T padded[lanes<Work<T>>];
   store(padded, value);
   __builtin_memcpy(to, padded, count * sizeof(T));
+}
+
+// Calls body(start, count) on the vectors of [begin, end). `count` is a constant for all but the last.
+template <class T, class Body> RUDA_INLINE void each_vector(int64_t begin, int64_t end, const Body& body) {
+  for (; begin + lanes<T> <= end; begin += lanes<T>) body(begin, lanes<T>);
+  if (begin < end) body(begin, int(end - begin));
 }
 
 // ---- Reductions across the lanes of a vector.
@@ -205,6 +213,14 @@ template <class F> RUDA_INLINE F exp(F x) {
   return exp_of_remainder(bounded, shifted - rounder) * first * second;
 }
 
+// exp(x) for x up to about 0. Terms too small to count in a softmax become 0, because their denormal
+// products would slow the next kernel down.
+template <class F> RUDA_INLINE F softmax_exp(F x) {
+  F shifted = x * log2_e + rounder;
+  F power = bit_cast<F>((bit_cast<Bits<F>>(shifted) + 127u) << 23);
+  return x < -60.0f ? F{} : exp_of_remainder(x, shifted - rounder) * power;
+}
+
 template <class F> RUDA_INLINE F log(F x) {
   F normal = x < 0x1p-126f ? x * 0x1p23f : x;
   // x = 2^n (1 + f), with 1 + f between the square roots of 1/2 and 2.
@@ -256,6 +272,7 @@ template <class Function> RUDA_INLINE vdouble each_lane(vdouble x, Function func
   return x;
 }
 RUDA_INLINE vdouble exp(vdouble x) { return each_lane(x, [](double v) { return exp(v); }); }
+RUDA_INLINE vdouble softmax_exp(vdouble x) { return exp(x); }
 RUDA_INLINE vdouble log(vdouble x) { return each_lane(x, [](double v) { return log(v); }); }
 RUDA_INLINE vdouble tanh(vdouble x) { return each_lane(x, [](double v) { return tanh(v); }); }
 RUDA_INLINE vdouble erf(vdouble x) { return each_lane(x, [](double v) { return erf(v); }); }

@@ -1,0 +1,237 @@
+"""The hand-shaped kernels of the CPU target."""
+
+import ctypes
+import math
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ruda_compile.codegen.cpu.attention import Attention
+from ruda_compile.codegen.cpu.operands import indices, misfit, with_dense_rows
+from ruda_compile.codegen.cpu.products import Products
+from ruda_compile.codegen.cpu.units import CPU, ELEMENTS, Unit, Units
+from ruda_compile.codegen.library import AdamWStep, KernelLibrary
+from ruda_compile.memory import empty
+from ruda_compile.ops import work_dtype
+
+# The methods that each template serves, slowest to build first.
+_METHODS = {
+    "attention": {"attention", "attention_backward"},
+    "gemm": {"matmul", "grouped_matmul", "grouped_outer", "linear_cross_entropy"},
+    "sums": {"rescale", "sum_into", "sum_squares"},
+    "loss": {"cross_entropy_rows", "linear_cross_entropy"},
+    "rows": {"sort_pairs", "permute_rows", "combine_rows", "embedding_gradient"},
+    "adamw": {"adamw"},
+}
+# The other templates are built for the work precision, which is also that of shards and gradients.
+_READS_COMPUTE_DTYPE = {"loss", "rows"}
+_FORMATS = {dtype: number for number, dtype in enumerate(ELEMENTS)}
+
+
+class CpuLibrary(KernelLibrary):
+    logit_chunk_bytes = 32 << 20
+
+    def __init__(self) -> None:
+        self._units = Units()
+        self._products = Products(self._units)
+        # Sorting and permuting ignore the element type, so they use whichever build is at hand.
+        self._rows_dtype = torch.float32
+
+    def sources(self, methods: Sequence[str], dtype: torch.dtype) -> dict[str, str]:
+        return {unit.file_name: unit.source() for unit in _units_behind(methods, dtype)}
+
+    def prepare(self, methods: Sequence[str], dtype: torch.dtype) -> None:
+        units = _units_behind(methods, dtype)
+        self._units.load(units)
+        if Unit("rows", dtype) in units:
+            self._rows_dtype = dtype
+        if "matmul" in methods or "linear_cross_entropy" in methods:
+            self._products.template_wins(work_dtype(dtype))
+
+    def matmul(
+        self,
+        left: Tensor,
+        right: Tensor,
+        addend: Tensor | None,
+        dtype: torch.dtype,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        return self._products.matmul(left, right, addend, dtype, out)
+
+    def grouped_matmul(self, rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+        return self._products.grouped_matmul(rows, weights, offsets)
+
+    def grouped_outer(self, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+        return self._products.grouped_outer(left, right, offsets)
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        key_mask: Tensor | None,
+        causal: bool,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:
+        return Attention(self._units, query, key, value, bias, key_mask, causal, scale).forward()
+
+    def attention_backward(
+        self,
+        gradient: Tensor,
+        result: Tensor,
+        statistics: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        key_mask: Tensor | None,
+        causal: bool,
+        scale: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        problem = Attention(self._units, query, key, value, bias, key_mask, causal, scale)
+        return problem.backward(gradient, result, statistics)
+
+    def embedding_gradient(
+        self,
+        gradient: Tensor,
+        ids: Tensor,
+        rows: int,
+        skipped_id: int,
+        addend: Tensor | None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        gradient, ids = with_dense_rows(gradient), indices(ids)
+        (count, columns), work = gradient.shape, work_dtype(gradient.dtype)
+        if out is None:
+            out = empty((rows, columns), work, CPU)
+            out = out.zero_() if addend is None else out.copy_(addend)
+        if ids.numel() != count or out.shape != (rows, columns) or not _is_dense(out, work):
+            raise misfit("embedding_gradient", gradient, ids, out)
+        self._units.get("rows", gradient.dtype).add_rows(
+            *(gradient.data_ptr(), gradient.stride(0), ids.data_ptr(), count, skipped_id),
+            *(out.data_ptr(), rows, columns, torch.get_num_threads()),
+        )
+        return out
+
+    def topk(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        # Only torch's own kernel breaks ties as eager does, and a tie decides where a token goes.
+        best, positions = torch.topk(values, k)
+        return best.contiguous(), positions.contiguous()
+
+    def sort_pairs(self, keys: Tensor, groups: int, pairs: int) -> tuple[Tensor, Tensor, Tensor]:
+        keys = indices(keys)
+        source, place, offsets = (
+            empty(shape, torch.int64, CPU) for shape in ((pairs,), keys.shape, (groups + 1,))
+        )
+        self._units.get("rows", self._rows_dtype).sort_pairs(
+            keys.data_ptr(),
+            keys.numel(),
+            groups,
+            pairs,
+            source.data_ptr(),
+            place.data_ptr(),
+            offsets.data_ptr(),
+        )
+        return source, place, offsets
+
+    def permute_rows(self, tokens: Tensor, source: Tensor, place: Tensor) -> Tensor:
+        tokens, source = with_dense_rows(tokens), indices(source)
+        (count, columns), pairs, size = tokens.shape, source.numel(), tokens.element_size()
+        out = empty((pairs, columns), tokens.dtype, CPU)
+        self._units.get("rows", self._rows_dtype).permute_rows(
+            *(tokens.data_ptr(), tokens.stride(0) * size, count, source.data_ptr(), place.shape[1]),
+            *(out.data_ptr(), pairs, columns * size, torch.get_num_threads()),
+        )
+        return out
+
+    def combine_rows(self, rows: Tensor, source: Tensor, place: Tensor) -> Tensor:
+        rows, place = with_dense_rows(rows), indices(place)
+        (pairs, columns), (tokens, choices) = rows.shape, place.shape
+        out = empty((tokens, columns), rows.dtype, CPU)
+        self._units.get("rows", rows.dtype).combine_rows(
+            *(rows.data_ptr(), rows.stride(0), pairs, place.data_ptr(), choices),
+            *(out.data_ptr(), tokens, columns, torch.get_num_threads()),
+        )
+        return out
+
+    def cross_entropy_rows(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        scale: Tensor | None,
+        ignore_index: int,
+        smoothing: float,
+        losses: Tensor,
+    ) -> None:
+        (rows, classes), labels = logits.shape, indices(labels)
+        if scale is None:
+            logits = with_dense_rows(logits)
+        fits = labels.numel() == losses.numel() == rows and _is_dense(losses, work_dtype(logits.dtype))
+        if not fits or (scale is not None and not logits.is_contiguous()):
+            raise misfit("cross_entropy_rows", logits, labels, losses)
+        self._units.get("loss", logits.dtype).cross_entropy_rows(
+            *(logits.data_ptr(), logits.stride(0), labels.data_ptr(), rows, classes, ignore_index, smoothing),
+            *((False, 0.0) if scale is None else (True, scale.item())),
+            *(losses.data_ptr(), torch.get_num_threads()),
+        )
+
+    def rescale(self, values: Tensor, ratio: Tensor) -> Tensor:
+        if (factor := ratio.item()) != 1:
+            self._scaled_sum(values, [values], factor)
+        return values
+
+    def sum_into(self, out: Tensor, parts: Sequence[Tensor]) -> None:
+        self._scaled_sum(out, parts, 1.0)
+
+    def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        threads = torch.get_num_threads()
+        kernels, flats = self._flat_operands("sum_squares", tensors)
+        total = kernels.sum_squares(flats, len(tensors), (ctypes.c_double * threads)(), threads)
+        return torch.tensor(total, dtype=torch.float64, device=CPU)
+
+    def adamw(
+        self, parameter: Tensor, gradient: Tensor, mean: Tensor, square_mean: Tensor, scalars: AdamWStep
+    ) -> None:
+        tensors, count = (parameter, gradient, mean, square_mean), parameter.numel()
+        if not all(tensor.numel() == count and _is_dense(tensor, parameter.dtype) for tensor in tensors):
+            raise misfit("adamw", *tensors)
+        step_size = scalars.lr / (1 - scalars.beta1**scalars.step)
+        root_correction = math.sqrt(1 - scalars.beta2**scalars.step)
+        self._units.get("adamw", parameter.dtype).adamw(
+            *(tensor.data_ptr() for tensor in tensors),
+            *(count, 1 - scalars.lr * scalars.weight_decay, scalars.beta1, scalars.beta2),
+            *(step_size, root_correction, scalars.eps, torch.get_num_threads()),
+        )
+
+    def _scaled_sum(self, out: Tensor, parts: Sequence[Tensor], ratio: float) -> None:
+        if any(part.numel() != out.numel() for part in parts):
+            raise misfit("sum_into", out, *parts)
+        kernels, flats = self._flat_operands("sum_into", [out, *parts])
+        kernels.scaled_sum(flats, len(parts), ratio, torch.get_num_threads())
+
+    def _flat_operands(self, kernel: str, tensors: Sequence[Tensor]) -> tuple[ctypes.CDLL, bytes]:
+        """The build that is wide enough for all `tensors`, and their array of `Flat` for it."""
+        fields: list[int] = []
+        work = torch.float32
+        for tensor in tensors:
+            if tensor.dtype not in _FORMATS or not tensor.is_contiguous():
+                raise misfit(kernel, tensor)
+            if tensor.dtype == torch.float64:
+                work = torch.float64
+            fields += tensor.data_ptr(), _FORMATS[tensor.dtype], tensor.numel()
+        return self._units.get("sums", work), struct.pack(f"{len(fields)}q", *fields)
+
+
+def _units_behind(methods: Sequence[str], dtype: torch.dtype) -> list[Unit]:
+    return [
+        Unit(template, dtype if template in _READS_COMPUTE_DTYPE else work_dtype(dtype))
+        for template, served in _METHODS.items()
+        if served.intersection(methods)
+    ]
+
+
+def _is_dense(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype == dtype and tensor.is_contiguous()

@@ -1,0 +1,126 @@
+"""Dense and grouped matrix products, and the choice between our GEMM and torch's."""
+
+import ctypes
+import math
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ruda_compile.codegen.cache import cached_file
+from ruda_compile.codegen.cpu.build import toolchain_key
+from ruda_compile.codegen.cpu.operands import cast, indices, misfit, with_dense_rows
+from ruda_compile.codegen.cpu.units import CPU, Unit, Units
+from ruda_compile.memory import empty
+from ruda_compile.ops import work_dtype
+
+_TRIAL_SHAPE = (256, 512, 384)  # tokens, inputs and outputs of a small linear layer
+_TRIAL_ROUNDS = 5
+
+
+class Products(threading.local):
+    """Each Python thread has its own packing buffers, because kernels run without the GIL."""
+
+    def __init__(self, units: Units) -> None:
+        self._units = units
+        self._scratch: dict[tuple[torch.dtype, int], Tensor] = {}
+        self._template_wins: dict[torch.dtype, bool] = {}
+
+    def matmul(
+        self, left: Tensor, right: Tensor, addend: Tensor | None, dtype: torch.dtype, out: Tensor | None
+    ) -> Tensor:
+        (rows, depth), (right_depth, columns) = left.shape, right.shape
+        shape, work = (rows, columns), work_dtype(left.dtype)
+        if out is None:
+            out = empty(shape, dtype, CPU)
+        if depth != right_depth or out.shape != shape or out.dtype != dtype or not out.is_contiguous():
+            raise misfit("matmul", left, right, addend, out)
+        if addend is not None:
+            addend = with_dense_rows(cast(addend, work).expand(shape))
+        wide = out if dtype == work else empty(shape, work, CPU)
+        multiply = self.with_template if self.template_wins(work) else self.with_torch
+        multiply(cast(left, work), cast(right, work), addend, wide)
+        return out if wide is out else out.copy_(wide)
+
+    def with_template(self, left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> None:
+        kernels, scratch, threads = self._kernels(out.dtype)
+        kernels.matmul(
+            *(left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()),
+            *((None, 0) if addend is None else (addend.data_ptr(), addend.stride(0))),
+            *(out.data_ptr(), *out.shape, left.shape[1], scratch, threads),
+        )
+
+    def with_torch(self, left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> None:
+        with torch.no_grad():
+            if addend is None:
+                torch.mm(left, right, out=out)
+            else:
+                torch.addmm(out if addend.data_ptr() == out.data_ptr() else addend, left, right, out=out)
+
+    def grouped_matmul(self, rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+        (pairs, depth), (groups, weight_depth, columns) = rows.shape, weights.shape
+        if depth != weight_depth or offsets.shape != (groups + 1,):
+            raise misfit("grouped_matmul", rows, weights, offsets)
+        work = work_dtype(rows.dtype)
+        left, right, offsets = cast(rows, work), cast(weights, work), indices(offsets)
+        out = empty((pairs, columns), work, CPU)
+        kernels, scratch, threads = self._kernels(work)
+        kernels.grouped_matmul(
+            *(left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()),
+            *(offsets.data_ptr(), groups, out.data_ptr(), pairs, columns, depth, scratch, threads),
+        )
+        return cast(out, rows.dtype)
+
+    def grouped_outer(self, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+        (pairs, rows), (right_pairs, columns), groups = left.shape, right.shape, offsets.numel() - 1
+        if pairs != right_pairs or groups < 0:
+            raise misfit("grouped_outer", left, right, offsets)
+        work = work_dtype(left.dtype)
+        left, right, offsets = cast(left, work), cast(right, work), indices(offsets)
+        out = empty((groups, rows, columns), work, CPU)
+        kernels, scratch, threads = self._kernels(work)
+        kernels.grouped_outer(
+            *(left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()),
+            *(offsets.data_ptr(), groups, out.data_ptr(), rows, columns, pairs, scratch, threads),
+        )
+        return out
+
+    def template_wins(self, dtype: torch.dtype) -> bool:
+        """Measured once per machine and kept on disk, so that all ranks and later runs round alike."""
+        if dtype not in self._template_wins:
+            key = ("faster gemm", Unit("gemm", dtype).source(), str(torch.__version__), *toolchain_key())
+            verdict = cached_file(key, ".txt", partial(self._write_winner, dtype))
+            self._template_wins[dtype] = verdict.read_text() == "template"
+        return self._template_wins[dtype]
+
+    def _write_winner(self, dtype: torch.dtype, path: Path) -> None:
+        tokens, inputs, outputs = _TRIAL_SHAPE
+        shapes = (tokens, inputs), (outputs, inputs), (tokens, outputs)
+        x, weight, dy = (torch.ones(shape, dtype=dtype, device=CPU) for shape in shapes)
+        seconds = {"template": 0.0, "torch": 0.0}
+        threads = torch.get_num_threads()
+        # One thread's own clock is not disturbed by the ranks that are starting beside it.
+        torch.set_num_threads(1)
+        try:
+            for left, right in (x, weight.T), (dy, weight), (dy.T, x):
+                out = left.new_empty(left.shape[0], right.shape[1])
+                for name, multiply in ("template", self.with_template), ("torch", self.with_torch):
+                    best = math.inf
+                    for _ in range(_TRIAL_ROUNDS):
+                        start = time.thread_time()
+                        multiply(left, right, None, out)
+                        best = min(best, time.thread_time() - start)
+                    seconds[name] += best
+        finally:
+            torch.set_num_threads(threads)
+        path.write_text(min(seconds, key=seconds.__getitem__))
+
+    def _kernels(self, dtype: torch.dtype) -> tuple[ctypes.CDLL, int, int]:
+        """The library, the address of its packing buffers, and the number of threads that they serve."""
+        kernels, threads = self._units.get("gemm", dtype), torch.get_num_threads()
+        if (dtype, threads) not in self._scratch:
+            self._scratch[dtype, threads] = empty((threads, kernels.scratch_per_thread()), dtype, CPU)
+        return kernels, self._scratch[dtype, threads].data_ptr(), threads

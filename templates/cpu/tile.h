@@ -1,0 +1,210 @@
+// The register-blocked product that matrix multiplication and attention are built on.
+// The left operand is read one scalar at a time, in place; the right one in panels of whole vectors.
+namespace ruda {
+
+using Real = {{ real }};
+using Reals = Vector<Real>;
+constexpr int width = lanes<Real>, line_reals = 64 / sizeof(Real);
+// A tile's sums, one row of a panel and one scalar of the left operand just fill the registers.
+constexpr int tile_rows = 6, tile_vectors = vector_registers / 8, tile_columns = tile_vectors * width;
+
+struct Matrix {
+  const Real* data;
+  int64_t row_step, column_step;
+
+  Matrix from(int64_t row, int64_t column) const {
+    return {data ? data + row * row_step + column * column_step : nullptr, row_step, column_step};
+  }
+  Matrix transposed() const { return {data, column_step, row_step}; }
+};
+
+// A matrix cut into panels of `tile_columns` columns, the last one padded with zeros.
+struct Panels {
+  const Real* data;
+  int64_t row_step, panel_step;
+};
+
+// Pulls a block that is needed next into the cache, a line at a time, while the arithmetic goes on.
+struct Lookahead {
+  const Real* run = nullptr;
+  int64_t runs = 0, run_length = 0, run_step = 0, position = 0;
+
+  Lookahead() = default;
+  Lookahead(Matrix block, int64_t rows, int64_t columns) : run(block.data) {
+    if (rows <= 0 || columns <= 0) return;
+    if (block.column_step == 1) runs = rows, run_length = columns, run_step = block.row_step;
+    else if (block.row_step == 1) runs = columns, run_length = rows, run_step = block.column_step;
+  }
+
+  RUDA_INLINE void advance() {
+    if (!runs) return;
+    __builtin_prefetch(run + position, 0, 2);
+    position += line_reals;
+    if (position >= run_length) position = 0, run += run_step, --runs;
+  }
+};
+
+// ---- Packing
+
+// Lane `lane` of the lower or upper result when two vectors trade their off-diagonal blocks of `block` lanes.
+constexpr int traded_lane(int lane, int block, bool upper) {
+  return (lane & block ? width + lane - block : lane) + (upper ? block : 0);
+}
+
+template <int Block, bool Upper, int... Lane> RUDA_INLINE Reals trade(Reals a, Reals b) {
+  if constexpr (sizeof...(Lane) < width) return trade<Block, Upper, Lane..., sizeof...(Lane)>(a, b);
+#ifdef __clang__
+  else return __builtin_shufflevector(a, b, traded_lane(Lane, Block, Upper)...);
+#else
+  else return __builtin_shuffle(a, b, decltype(a < b){traded_lane(Lane, Block, Upper)...});
+#endif
+}
+
+template <int Block = width / 2> RUDA_INLINE void transpose_square(Reals* rows) {
+#pragma GCC unroll 16
+  for (int i = 0; i < width; ++i) {
+    if (i & Block) continue;
+    Reals a = rows[i], b = rows[i + Block];
+    rows[i] = trade<Block, false>(a, b);
+    rows[i + Block] = trade<Block, true>(a, b);
+  }
+  if constexpr (Block > 1) transpose_square<Block / 2>(rows);
+}
+
+// Copies a matrix of any layout to rows that are contiguous and `to_step` apart.
+__attribute__((noinline)) static void copy_matrix(
+    Matrix from, int64_t rows, int64_t columns, Real* to, int64_t to_step) {
+  int64_t whole_rows = 0, whole_columns = columns / width * width;
+  if (from.column_step == 1) {
+    whole_rows = rows;
+    for (int64_t i = 0; i < rows; ++i)
+      for (int64_t j = 0; j < whole_columns; j += width)
+        store(to + i * to_step + j, load(from.data + i * from.row_step + j));
+  } else if (from.row_step == 1) {
+    whole_rows = rows / width * width;
+    for (int64_t j = 0; j < whole_columns; j += width)
+      for (int64_t i = 0; i < whole_rows; i += width) {
+        Reals square[width];
+#pragma GCC unroll 16
+        for (int n = 0; n < width; ++n) square[n] = load(from.data + (j + n) * from.column_step + i);
+        transpose_square(square);
+#pragma GCC unroll 16
+        for (int n = 0; n < width; ++n) store(to + (i + n) * to_step + j, square[n]);
+      }
+  }
+  for (int64_t i = whole_columns == columns ? whole_rows : 0; i < rows; ++i)
+    for (int64_t j = i < whole_rows ? whole_columns : 0; j < columns; ++j)
+      to[i * to_step + j] = from.data[i * from.row_step + j * from.column_step];
+}
+
+RUDA_INLINE void clear(Real* values, int64_t count) { __builtin_memset(values, 0, count * sizeof(Real)); }
+
+RUDA_INLINE int64_t packed_size(int64_t rows, int64_t columns) {
+  return (rows + 1) * round_up(columns, tile_columns);
+}
+
+__attribute__((noinline)) static Panels pack_panels(Matrix from, int64_t rows, int64_t columns, Real* to) {
+  int64_t whole = columns / tile_columns;
+  // The spare row keeps panels from lying a power of two apart, where they would share cache sets.
+  int64_t panel_step = (rows + 1) * tile_columns;
+  if (from.column_step == 1) {
+    for (int64_t i = 0; i < rows; ++i)
+      for (int64_t panel = 0; panel < whole; ++panel)
+#pragma GCC unroll 4
+        for (int j = 0; j < tile_columns; j += width)
+          store(to + panel * panel_step + i * tile_columns + j,
+                load(from.data + i * from.row_step + panel * tile_columns + j));
+  } else {
+    for (int64_t panel = 0; panel < whole; ++panel)
+      copy_matrix(from.from(0, panel * tile_columns), rows, tile_columns, to + panel * panel_step, tile_columns);
+  }
+  if (int64_t rest = columns % tile_columns) {
+    clear(to + whole * panel_step, panel_step);
+    copy_matrix(from.from(0, columns - rest), rows, rest, to + whole * panel_step, tile_columns);
+  }
+  return {to, tile_columns, panel_step};
+}
+
+// ---- Products
+
+// out = left @ panel + addend, on `rows` <= Rows rows. The addend's rows are contiguous; it may be null or `out`.
+template <int Rows, int Vectors>
+__attribute__((noinline)) static void multiply_tile(
+    const Matrix& left, const Real* panel, int64_t panel_step, int64_t rows, int64_t depth,
+    const Real* addend, int64_t addend_step, Real* out, int64_t out_step, Lookahead& lookahead) {
+  Reals sums[Rows][Vectors];
+  const Real* left_rows[Rows];
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+    int64_t row = i < Rows - 1 ? i : rows - 1;
+    left_rows[i] = left.data + row * left.row_step;
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) {
+      sums[i][j] = Reals{};
+      if (j * width % line_reals == 0) __builtin_prefetch(out + row * out_step + j * width, 1);
+    }
+  }
+  const int64_t left_step = left.column_step;
+  int64_t at = 0;
+  auto add_one_product = [&]() RUDA_INLINE_LAMBDA {
+    Reals right[Vectors];
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) right[j] = load(panel + j * width);
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+      Reals scalar = splat<Reals>(left_rows[i][at]);
+#pragma GCC unroll 8
+      for (int j = 0; j < Vectors; ++j) sums[i][j] += scalar * right[j];
+    }
+    at += left_step, panel += panel_step;
+  };
+  for (; depth >= 4 && lookahead.runs; depth -= 4) {
+    lookahead.advance();
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; ++k) add_one_product();
+  }
+  for (; depth > 0; --depth) add_one_product();
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+    if (i == Rows - 1 && rows < Rows) break;
+    if (addend) {
+#pragma GCC unroll 8
+      for (int j = 0; j < Vectors; ++j) sums[i][j] += load(addend + i * addend_step + j * width);
+    }
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) store(out + i * out_step + j * width, sums[i][j]);
+  }
+}
+
+// out [rows, columns] = left [rows, depth] @ right + addend, for a right operand that fits the cache.
+__attribute__((noinline)) static void multiply_panels(
+    Matrix left, Panels right, int64_t rows, int64_t columns, int64_t depth,
+    Matrix addend, Real* out, int64_t out_step, Lookahead& lookahead) {
+  constexpr int half = tile_vectors / 2;
+  static constexpr decltype(&multiply_tile<2, half>) tiles[3][2] = {
+      {multiply_tile<2, half>, multiply_tile<2, tile_vectors>},
+      {multiply_tile<4, half>, multiply_tile<4, tile_vectors>},
+      {multiply_tile<6, half>, multiply_tile<6, tile_vectors>},
+  };
+  for (int64_t i = 0; i < rows; i += tile_rows) {
+    int64_t height = min<int64_t>(tile_rows, rows - i);
+    Matrix strip = left.from(i, 0);
+    const Real* panel = right.data;
+    for (int64_t j = 0; j < columns; j += tile_columns, panel += right.panel_step) {
+      int64_t breadth = min<int64_t>(tile_columns, columns - j);
+      auto tile = tiles[(height - 1) / 2][breadth > half * width];
+      Matrix extra = addend.from(i, j);
+      Real* corner = out + i * out_step + j;
+      if (breadth % (half * width) == 0) {
+        tile(strip, panel, right.row_step, height, depth, extra.data, extra.row_step, corner, out_step, lookahead);
+        continue;
+      }
+      Real edge[tile_rows * tile_columns] = {};
+      if (extra.data) copy_matrix(extra, height, breadth, edge, tile_columns);
+      tile(strip, panel, right.row_step, height, depth, edge, tile_columns, edge, tile_columns, lookahead);
+      copy_matrix({edge, tile_columns, 1}, height, breadth, corner, out_step);
+    }
+  }
+}
+
+}  // namespace ruda
