@@ -1,0 +1,1 @@
+"""The `ruda-compile` command."""

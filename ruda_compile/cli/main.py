@@ -1,0 +1,47 @@
+"""Parses the command line and turns errors into messages.
+
+Help and argument errors must be instant, so a command imports torch only once it runs.
+"""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ruda_compile.cli import inspect, train
+from ruda_compile.cli.options import Parser, UsageError
+from ruda_compile.errors import RudaError
+
+_COMMANDS = (train, inspect)
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="ruda-compile",
+        description="Compile and train unchanged Hugging Face models on sharded ranks.",
+        epilog="To see it work, run `ruda-compile train`: it needs no download.",
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.register(commands)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    try:
+        options.run(options)
+        sys.stdout.flush()
+    except RudaError as error:
+        if os.environ.get("RUDA_TRACEBACK"):
+            raise
+        print(f"ruda-compile: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("\nruda-compile: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would flush again on exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0

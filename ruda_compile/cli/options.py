@@ -1,0 +1,110 @@
+"""The options that commands share, and the checks that need nothing but the options."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import NoReturn
+
+from ruda_compile.errors import RudaError
+
+DEFAULT_SEQ_LEN = 128
+_BUILT_IN_RANKS = 2
+
+
+class UsageError(RudaError):
+    """An option, or a file that it names, cannot be used."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"ruda-compile: error: {message}. See `{self.prog} --help`.\n")
+
+
+def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            value = int(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"needs a whole number, not {text!r}") from None
+        if not least <= value <= most:
+            limit = f"at least {least}" if value < least else f"at most {most}"
+            raise argparse.ArgumentTypeError(f"must be {limit}, not {value}")
+        return value
+
+    return parse
+
+
+def learning_rate(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"needs a finite number of at least 0, such as 1e-4, not {text!r}")
+    return value
+
+
+def add_step_options(parser: argparse.ArgumentParser, *, default_target: str) -> None:
+    """The options that decide which step is compiled."""
+    parser.add_argument(
+        "--model",
+        metavar="MODEL",
+        help="a hub name, a folder, or package.module:function (default: a small built-in MoE)",
+    )
+    parser.add_argument(
+        "--ranks", type=whole_number(1), metavar="N", help="ranks in all (default: 1; built-in model: 2)"
+    )
+    parser.add_argument(
+        "--expert-parallel",
+        type=whole_number(1),
+        metavar="E",
+        help="ranks on the expert axis; must divide N (default: 1; built-in model: 2)",
+    )
+    parser.add_argument(
+        "--batch-size",
+        type=whole_number(1),
+        metavar="ROWS",
+        help="sequences a step, over all ranks (default: 4; built-in model: 8)",
+    )
+    parser.add_argument(
+        "--seq-len",
+        type=whole_number(2),
+        metavar="TOKENS",
+        help=f"tokens a sequence (default: {DEFAULT_SEQ_LEN}, or the model's limit if that is less)",
+    )
+    parser.add_argument(
+        "--target",
+        choices=("auto", "cpu", "triton", "cuda"),
+        default=default_target,
+        help="which kernels to generate (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--precision",
+        choices=("fp32", "bf16"),
+        default="fp32",
+        help="dtype of gathers and compute (default: %(default)s)",
+    )
+
+
+def batch_size_of(options: argparse.Namespace) -> int:
+    return options.batch_size or (8 if options.model is None else 4)
+
+
+def mesh_sizes(options: argparse.Namespace, running: int | None = None) -> tuple[int, int]:
+    """The sizes of the data and expert axes. `running` is the size of a job that has already started."""
+    ranks, expert = options.ranks, options.expert_parallel
+    if running is not None:
+        if ranks not in (None, running):
+            raise UsageError(f"--ranks is {ranks}, but torchrun started {running}. Leave --ranks out.")
+        ranks = running
+    built_in = options.model is None
+    if ranks is None:
+        ranks = max(expert or 1, _BUILT_IN_RANKS if built_in else 1)
+    if expert is None:
+        expert = math.gcd(ranks, _BUILT_IN_RANKS) if built_in else 1
+    if ranks % expert:
+        raise UsageError(
+            f"--expert-parallel {expert} does not divide the number of ranks, {ranks}. "
+            f"Use a multiple of {expert} ranks, or --expert-parallel {math.gcd(ranks, expert)}."
+        )
+    return ranks // expert, expert

@@ -1,0 +1,132 @@
+"""`ruda-compile train`, run as a user runs it."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ruda_compile.cli.batches import cut_into_rows
+from ruda_compile.cli.built_in import byte_tokenizer
+from ruda_compile.cli.models import find_model
+from ruda_compile.cli.train import BUILT_IN_TEXT
+from tests.cli.running import json_lines, python, ruda_compile
+
+STORY = BUILT_IN_TEXT.read_text(encoding="utf-8")
+
+
+def loss_on_story(name):
+    tokens = AutoTokenizer.from_pretrained(name)(STORY[:400], return_tensors="pt")["input_ids"][:, :128]
+    with torch.no_grad():
+        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(
+            tokens, labels=tokens
+        ).loss.item()
+
+
+def test_the_demo_learns_and_transformers_loads_the_result(tmp_path):
+    result = ruda_compile("train", "--steps", 30, "--json", cwd=tmp_path)
+
+    steps = json_lines(result)
+    assert "data=1 x expert=2" in result.stderr
+    assert [step["step"] for step in steps] == list(range(1, 31))
+    assert {step["tokens"] for step in steps} == {8 * 127}
+    assert steps[0]["loss"] > 5
+    assert steps[-1]["loss"] < 3
+    assert loss_on_story(tmp_path / "out" / "small-moe") < 3
+
+
+def eager_losses(model_name, documents, *, steps, batch_size, lr):
+    torch.manual_seed(0)
+    model, _ = find_model(model_name).build()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    rows = cut_into_rows(documents, byte_tokenizer(), 32)
+    losses = []
+    for step in range(steps):
+        loss = model(**rows.batch(0, step, batch_size)).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize(
+    ("launcher", "mesh", "batch_size"),
+    [
+        pytest.param([], ["--ranks", 1], 3, id="one rank"),
+        pytest.param([], ["--ranks", 3], 2, id="an empty rank"),
+        pytest.param([], ["--ranks", 4, "--expert-parallel", 2], 5, id="2x2", marks=pytest.mark.slow),
+        pytest.param(
+            ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"],
+            [],
+            3,
+            id="torchrun",
+        ),
+    ],
+)
+def test_losses_are_those_of_eager_on_any_mesh(tmp_path, launcher, mesh, batch_size):
+    documents = [STORY[start : start + 10 + start // 10] for start in range(0, 400, 40)]
+    data = tmp_path / "data.jsonl"
+    data.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    options = [
+        "--data",
+        data,
+        "--steps",
+        4,
+        "--batch-size",
+        batch_size,
+        "--seq-len",
+        32,
+        "--lr",
+        1e-3,
+        "--json",
+    ]
+
+    steps = json_lines(python(*launcher, "-m", "ruda_compile", "train", *mesh, *options, cwd=tmp_path))
+
+    expected = eager_losses(None, documents, steps=4, batch_size=batch_size, lr=1e-3)
+    assert [step["loss"] for step in steps] == pytest.approx(expected, rel=1e-4)
+
+
+_MODEL_FUNCTION = """
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+def build():
+    print("noise from the model")
+    config = LlamaConfig(
+        vocab_size=256, hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2
+    )
+    return AutoModelForCausalLM.from_config(config)
+"""
+
+
+def test_a_model_from_a_function(tmp_path):
+    (tmp_path / "mine.py").write_text(_MODEL_FUNCTION)
+
+    result = ruda_compile("train", "--model", "mine:build", "--steps", 10, "--json", cwd=tmp_path)
+
+    steps = json_lines(result)
+    assert steps[-1]["loss"] < steps[0]["loss"]
+    assert loss_on_story(tmp_path / "out" / "mine-build") < steps[0]["loss"]
+
+
+def test_a_diverged_run_says_so_once_and_saves_nothing(tmp_path):
+    result = ruda_compile("train", "--lr", 1e30, "--steps", 20, cwd=tmp_path)
+
+    assert result.returncode == 1
+    assert result.stderr.count("Try a lower --lr") == 1
+    assert "Traceback" not in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_a_pretrained_model_learns_on_two_ranks(tmp_path, name):
+    data, out = tmp_path / "story.txt", tmp_path / "tuned"
+    data.write_text(STORY[:500])
+    options = ["--data", data, "--out", out, "--ranks", 2, "--steps", 6, "--batch-size", 2, "--seq-len", 64]
+
+    steps = json_lines(ruda_compile("train", "--model", name, *options, "--json"))
+
+    assert steps[-1]["loss"] < steps[0]["loss"]
+    assert loss_on_story(out) < loss_on_story(name)
