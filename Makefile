@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: demo test test-all lint bench setup
+
+demo: $(INSTALLED)
+	$(BIN)/ruda-compile train
+
+test: lint
+	$(BIN)/pytest -m "not slow"
+
+test-all: lint
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p ruda_compile -p benchmarks
+
+# For example: make bench ARGS="--workload toy --no-startup"
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.step $(ARGS)
+
+setup: $(INSTALLED)
+
+# torch goes first and alone, so that no other package's range picks another release of it.
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install torch==2.13.0
+	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@
