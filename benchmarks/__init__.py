@@ -1,0 +1,1 @@
+"""Benchmarks. Run one from the repository root, as in `python -m benchmarks.step`."""

@@ -1,0 +1,170 @@
+"""One rank's training step on ruda-compile and on its peers, from the same weights and the same batch."""
+
+import importlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.jobs import COMPILED, LIGER, Setup
+from benchmarks.workloads import Workload
+
+_WEIGHT_DECAY = 0.01
+_IGNORED_LABEL = -100
+# torch 2.13 renamed them.
+_FSDP_COLLECTIVES = {
+    "all_gather_single": "all_gather",
+    "all_gather_into_tensor": "all_gather",
+    "reduce_scatter_single": "reduce_scatter",
+    "reduce_scatter_tensor": "reduce_scatter",
+}
+
+
+def build_model(workload: Workload, device: torch.device, experts: str | None = None) -> Any:
+    config = AutoConfig.for_model(workload.model_type, **workload.config)
+    options = {"experts_implementation": experts} if workload.is_moe and experts else {}
+    torch.manual_seed(0)
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options).train()
+
+
+def build_batch(workload: Workload, rank: int) -> dict[str, Tensor]:
+    """Every step trains on this one batch, so the loss falls, and a wrong update shows in it."""
+    generator = torch.Generator().manual_seed(rank)
+    tokens = torch.randint(
+        workload.config["vocab_size"], (workload.rows, workload.length), generator=generator
+    )
+    return {"input_ids": tokens, "labels": tokens.clone()}
+
+
+class RudaTrainer:
+    def __init__(self, setup: Setup, device: torch.device) -> None:
+        import ruda_compile as rc
+
+        workload = setup.workload
+        self._batch = build_batch(workload, dist.get_rank())
+        model = build_model(workload, device)
+        mesh = rc.Mesh(data=1, expert=setup.ranks) if workload.is_moe else rc.Mesh(data=setup.ranks)
+        compile_model = rc.compile  # the first use of the name imports the compiler
+        start = time.perf_counter()
+        self._program = compile_model(
+            model, self._batch, mesh=mesh, target=setup.target, precision=setup.precision
+        )
+        self._compile_seconds = time.perf_counter() - start
+        del model
+        self._optimizer = rc.AdamW(self._program, lr=workload.lr, weight_decay=_WEIGHT_DECAY)
+
+    def step(self) -> None:
+        self._loss = self._program.step(self._batch)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def last_loss(self) -> float:
+        return float(self._loss.global_mean())
+
+    def facts(self) -> dict[str, Any]:
+        counts: Counter[str] = Counter()
+        for entry in self._program.report().collectives:
+            counts[entry.kind] += entry.count
+        return {"collectives": dict(counts), "compile_seconds": self._compile_seconds}
+
+    def state_bytes(self) -> int:
+        """Parameters, gradients and optimizer state, counted by the storage behind them."""
+        self._program.step(self._batch)
+        shards = list(self._program.parameters())
+        moments = [value for state in self._optimizer.state.values() for value in state.values()]
+        tensors = [*shards, *(shard.grad for shard in shards), *moments]
+        storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, Tensor)]
+        self._optimizer.zero_grad()
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+class FsdpTrainer:
+    def __init__(self, system: str, setup: Setup, device: torch.device) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        workload = setup.workload
+        self._batch = {
+            name: value.to(device) for name, value in build_batch(workload, dist.get_rank()).items()
+        }
+        if system == LIGER:
+            patches = importlib.import_module("liger_kernel.transformers")
+            patch = getattr(patches, f"apply_liger_kernel_to_{workload.model_type}")
+            patch(cross_entropy=False, fused_linear_cross_entropy=True)
+        model = build_model(workload, device, setup.experts)
+        mesh = init_device_mesh(device.type, (setup.ranks,))
+        policy = MixedPrecisionPolicy()
+        if setup.precision == "bf16":
+            policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        for block in model.model.layers:
+            if system == COMPILED:
+                block.compile()
+            fully_shard(block, mesh=mesh, mp_policy=policy)
+        head_loss = torch.compile(next_token_loss) if system == COMPILED and device.type == "cuda" else None
+        self._model = WithLoss(model, head_loss)
+        fully_shard(self._model, mesh=mesh, mp_policy=policy)
+        self._optimizer = torch.optim.AdamW(
+            self._model.parameters(), lr=workload.lr, weight_decay=_WEIGHT_DECAY, fused=True
+        )
+        self._collectives: Counter[str] = Counter()
+        self._is_first_step = True
+
+    def step(self) -> None:
+        with _counting(self._collectives) if self._is_first_step else nullcontext():
+            loss = self._model(**self._batch)
+            loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self._loss, self._is_first_step = loss.detach(), False
+
+    def last_loss(self) -> float:
+        return float(self._loss)
+
+    def facts(self) -> dict[str, Any]:
+        return {"collectives": dict(self._collectives)}
+
+
+class WithLoss(nn.Module):
+    """Returns only the loss, so that the logits are freed as early as they can be."""
+
+    def __init__(self, model: Any, head_loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None) -> None:
+        super().__init__()
+        self.model, self.head_loss = model, head_loss
+
+    def forward(self, input_ids: Tensor, labels: Tensor) -> Tensor:
+        if self.head_loss is None:
+            return self.model(input_ids=input_ids, labels=labels).loss
+        hidden = self.model.model(input_ids=input_ids).last_hidden_state
+        return self.head_loss(hidden, self.model.lm_head.weight, labels)
+
+
+def next_token_loss(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+    targets = F.pad(labels[:, 1:], (0, 1), value=_IGNORED_LABEL)
+    return F.cross_entropy(F.linear(hidden, head).flatten(0, 1).float(), targets.flatten())
+
+
+@contextmanager
+def _counting(counts: Counter[str]) -> Iterator[None]:
+    """Count FSDP's collectives. A dispatch mode would count them too, but would turn torch.compile off."""
+
+    def counted(kind: str, collective: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            counts[kind] += 1
+            return collective(*arguments, **options)
+
+        return call
+
+    with ExitStack() as patches:
+        for name, kind in _FSDP_COLLECTIVES.items():
+            if hasattr(dist, name):
+                patches.enter_context(mock.patch.object(dist, name, counted(kind, getattr(dist, name))))
+        yield

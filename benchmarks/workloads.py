@@ -1,0 +1,141 @@
+"""The models and batches that the step benchmarks run."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    model_type: str
+    config: dict[str, Any]
+    rows: int  # on each rank
+    length: int
+    steps: int  # timed ones
+    lr: float = 1e-4
+
+    @property
+    def is_moe(self) -> bool:
+        return "num_experts" in self.config
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.length
+
+    def with_config(self, **changes: Any) -> "Workload":
+        return replace(self, config=self.config | changes)
+
+    def matmul_flops(self) -> int:
+        """One rank's forward and backward, with evenly loaded experts and the causal half of attention."""
+        config = self.config
+        width, head_dim = config["hidden_size"], config["head_dim"]
+        heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+        projections = 2 * width * head_dim * (heads + kv_heads)
+        attention = heads * head_dim * self.length
+        if self.is_moe:
+            experts = config["num_experts_per_tok"] * 3 * config["moe_intermediate_size"]
+            feed_forward = width * (config["num_experts"] + experts)
+        else:
+            feed_forward = 3 * width * config["intermediate_size"]
+        blocks = config["num_hidden_layers"] * (projections + attention + feed_forward)
+        # Two operations a product, once forward and twice backward.
+        return 6 * self.tokens * (blocks + width * config["vocab_size"])
+
+
+def _decoder(width: int, layers: int, heads: tuple[int, int, int], vocabulary: int) -> dict[str, Any]:
+    return {
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads[0],
+        "num_key_value_heads": heads[1],
+        "head_dim": heads[2],
+        "vocab_size": vocabulary,
+        "use_cache": False,
+    }
+
+
+def _dense(inner_width: int) -> dict[str, Any]:
+    return {"intermediate_size": inner_width, "tie_word_embeddings": True}
+
+
+def _experts(count: int, width: int, top: int) -> dict[str, Any]:
+    return {
+        "num_experts": count,
+        "moe_intermediate_size": width,
+        "num_experts_per_tok": top,
+        "norm_topk_prob": True,
+    }
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        # SmolLM2-135M's shape.
+        Workload(
+            "dense",
+            "llama",
+            _decoder(576, 30, (9, 3, 64), 49_152) | _dense(1536),
+            rows=2,
+            length=256,
+            steps=3,
+        ),
+        Workload(
+            "head-heavy-moe",
+            "qwen3_moe",
+            _decoder(256, 4, (4, 2, 64), 32_000) | _experts(32, 128, top=4),
+            rows=4,
+            length=256,
+            steps=7,
+        ),
+        Workload(
+            "expert-heavy-moe",
+            "qwen3_moe",
+            _decoder(512, 4, (8, 4, 64), 4096) | _experts(32, 256, top=4),
+            rows=4,
+            length=256,
+            steps=7,
+        ),
+        # Llama-3.2-1B's shape.
+        Workload(
+            "llama-1b",
+            "llama",
+            _decoder(2048, 16, (32, 8, 64), 128_256) | _dense(8192),
+            rows=4,
+            length=2048,
+            steps=9,
+            lr=1e-5,
+        ),
+        # Four layers of Qwen3-30B-A3B.
+        Workload(
+            "qwen3-moe",
+            "qwen3_moe",
+            _decoder(2048, 4, (32, 4, 128), 151_936) | _experts(128, 768, top=8),
+            rows=4,
+            length=2048,
+            steps=9,
+            lr=1e-5,
+        ),
+        Workload(
+            "toy",
+            "llama",
+            _decoder(64, 2, (4, 2, 16), 512) | _dense(128),
+            rows=2,
+            length=32,
+            steps=3,
+            lr=3e-3,
+        ),
+        Workload(
+            "toy-moe",
+            "qwen3_moe",
+            _decoder(64, 2, (4, 2, 16), 512) | _experts(4, 32, top=2),
+            rows=2,
+            length=32,
+            steps=3,
+            lr=3e-3,
+        ),
+    )
+}
+DEFAULT_WORKLOADS = {
+    "cpu": ("dense", "head-heavy-moe", "expert-heavy-moe"),
+    "cuda": ("llama-1b", "qwen3-moe"),
+}
