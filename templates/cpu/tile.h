@@ -132,17 +132,18 @@ template <int Rows, int Vectors>
 __attribute__((noinline)) static void multiply_tile(
     const Matrix& left, const Real* panel, int64_t panel_step, int64_t rows, int64_t depth,
     const Real* addend, int64_t addend_step, Real* out, int64_t out_step, Lookahead& lookahead) {
+  // Left rolled, this loop does not tempt the compiler to keep every address until the stores.
+#pragma GCC unroll 1
+  for (int64_t i = 0; i < rows; ++i)
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors * width; j += line_reals) __builtin_prefetch(out + i * out_step + j, 1);
   Reals sums[Rows][Vectors];
   const Real* left_rows[Rows];
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
-    int64_t row = i < Rows - 1 ? i : rows - 1;
-    left_rows[i] = left.data + row * left.row_step;
+    left_rows[i] = left.data + (i < Rows - 1 ? i : rows - 1) * left.row_step;
 #pragma GCC unroll 8
-    for (int j = 0; j < Vectors; ++j) {
-      sums[i][j] = Reals{};
-      if (j * width % line_reals == 0) __builtin_prefetch(out + row * out_step + j * width, 1);
-    }
+    for (int j = 0; j < Vectors; ++j) sums[i][j] = Reals{};
   }
   const int64_t left_step = left.column_step;
   int64_t at = 0;
@@ -158,21 +159,20 @@ __attribute__((noinline)) static void multiply_tile(
     }
     at += left_step, panel += panel_step;
   };
-  for (; depth >= 4 && lookahead.runs; depth -= 4) {
-    lookahead.advance();
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; ++k) add_one_product();
+  for (; depth > 0 && lookahead.runs; --depth) {
+    if (depth % 4 == 0) lookahead.advance();
+    add_one_product();
   }
   for (; depth > 0; --depth) add_one_product();
 #pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i) {
+  for (int i = 0; i < Rows; ++i, out += out_step) {
     if (i == Rows - 1 && rows < Rows) break;
     if (addend) {
 #pragma GCC unroll 8
       for (int j = 0; j < Vectors; ++j) sums[i][j] += load(addend + i * addend_step + j * width);
     }
 #pragma GCC unroll 8
-    for (int j = 0; j < Vectors; ++j) store(out + i * out_step + j * width, sums[i][j]);
+    for (int j = 0; j < Vectors; ++j) store(out + j * width, sums[i][j]);
   }
 }
 

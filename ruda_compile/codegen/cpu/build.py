@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 
 from ruda_compile.codegen.cache import Entry, cached_files
@@ -55,7 +56,7 @@ def _compiler() -> _Compiler:
 @cache
 def _find_compiler(chosen: str, extra_flags: str, search_path: str) -> _Compiler:
     if chosen.strip():
-        command = tuple(shlex.split(chosen))
+        command = _words("CXX", chosen)
     else:
         found = (shutil.which(name, path=search_path or None) for name in ("c++", "g++", "clang++"))
         command = tuple(filter(None, found))[:1]
@@ -67,7 +68,14 @@ def _find_compiler(chosen: str, extra_flags: str, search_path: str) -> _Compiler
             f"The C++ compiler `{shlex.join(command)}` does not work: {answer.stderr}\n{_WAY_OUT}"
         )
     tuning = _X86_FLAGS if platform.machine().lower() in ("x86_64", "amd64") else ("-mcpu=native",)
-    return _Compiler(command, (*_FLAGS, *tuning, *shlex.split(extra_flags)), answer.stdout)
+    return _Compiler(command, (*_FLAGS, *tuning, *_words("RUDA_CXXFLAGS", extra_flags)), answer.stdout)
+
+
+def _words(variable: str, text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as error:
+        raise BuildError(f"{variable}={text} is not a command line: {error}. Correct or unset it.") from error
 
 
 def _compile(compiler: _Compiler, source: str, library: Path) -> None:
@@ -105,12 +113,8 @@ def _load(path: Path) -> ctypes.CDLL:
 def _host() -> str:
     lines = [platform.system(), platform.machine(), *platform.libc_ver()]
     with suppress(OSError), open("/proc/cpuinfo") as file:
-        first_core = iter(file.readline, "\n")
-        for line in first_core:
-            if not line:
-                break
-            if line.partition(":")[0].strip() in _CPU_FIELDS:
-                lines.append(line)
+        first_core = takewhile(str.strip, file)
+        lines += (line for line in first_core if line.partition(":")[0].strip() in _CPU_FIELDS)
         return "\n".join(lines)
     # The CPU's features are unknown, so share nothing with other machines.
     return "\n".join([*lines, platform.node()])

@@ -22,7 +22,7 @@ _METHODS = {
     "gemm": {"matmul", "grouped_matmul", "grouped_outer", "linear_cross_entropy"},
     "sums": {"rescale", "sum_into", "sum_squares"},
     "loss": {"cross_entropy_rows", "linear_cross_entropy"},
-    "rows": {"sort_pairs", "permute_rows", "combine_rows", "embedding_gradient"},
+    "rows": {"sort_pairs", "permute_rows", "combine_rows", "embedding_gradient", "linear_cross_entropy"},
     "adamw": {"adamw"},
 }
 # The other templates are built for the work precision, which is also that of shards and gradients.
@@ -177,6 +177,28 @@ class CpuLibrary(KernelLibrary):
             *((False, 0.0) if scale is None else (True, scale.item())),
             *(losses.data_ptr(), torch.get_num_threads()),
         )
+
+    def linear_cross_entropy(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        scale: Tensor,
+        ignore_index: int,
+        smoothing: float,
+        wanted: tuple[bool, bool, bool],
+    ) -> tuple[Tensor | None, ...]:
+        """Rows whose label is ignored, such as padding and prompts, are left out of the products."""
+        counted = labels != ignore_index
+        source = counted.nonzero().flatten()
+        options = scale, ignore_index, smoothing, wanted
+        if len(source) == len(labels):
+            return super().linear_cross_entropy(hidden, weight, bias, labels, *options)
+        place = torch.where(counted, counted.cumsum(0) - 1, -1)[:, None]
+        kept = self.permute_rows(hidden, source, place)
+        total, d_kept, *others = super().linear_cross_entropy(kept, weight, bias, labels[source], *options)
+        return total, None if d_kept is None else self.combine_rows(d_kept, source, place), *others
 
     def rescale(self, values: Tensor, ratio: Tensor) -> Tensor:
         if (factor := ratio.item()) != 1:

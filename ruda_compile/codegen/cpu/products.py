@@ -41,7 +41,8 @@ class Products(threading.local):
         if addend is not None:
             addend = with_dense_rows(cast(addend, work).expand(shape))
         wide = out if dtype == work else empty(shape, work, CPU)
-        multiply = self.with_template if self.template_wins(work) else self.with_torch
+        # Packing cannot pay for itself in a product with a vector.
+        multiply = self.with_template if 1 not in shape and self.template_wins(work) else self.with_torch
         multiply(cast(left, work), cast(right, work), addend, wide)
         return out if wide is out else out.copy_(wide)
 
