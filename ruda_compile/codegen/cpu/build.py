@@ -22,7 +22,7 @@ _FLAGS = (
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-fno-strict-aliasing"),
 )
 _X86_FLAGS = ("-march=native", "-mprefer-vector-width=512")
-_WAY_OUT = "Install g++ or clang++ (on Debian or Ubuntu: apt install g++), or set CXX to a C++17 compiler."
+_WAY_OUT = "Install g++ 11 or later, or clang++ (on Debian or Ubuntu: apt install g++), or set CXX to one."
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "isa")
 _SHOWN_ERROR_CHARACTERS = 3000
 
