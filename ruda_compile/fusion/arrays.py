@@ -48,6 +48,21 @@ class Array:
     node: fx.Node = field(init=False, repr=False)
 
     @property
+    def is_column_sum(self) -> bool:
+        return self.reduction is not None and self.reduction.form == "column"
+
+    def retyped(self, shape: Shape, dtype: torch.dtype) -> Array:
+        """The same computation, with a reshaped result that is stored as `dtype`."""
+        element, rank = self.element, len(shape)
+        assert element is not None
+
+        def reshaped(scope: Scope, index: Index) -> Term:
+            return element(scope, scope.ranges.reshape(index[:rank], shape, self.shape) + index[rank:])
+
+        kind = self.kind if shape == self.shape else "indexed"
+        return Array(kind, shape, dtype, self.inputs, reshaped, self.reduction, self.work, self.copies)
+
+    @property
     def typical_numel(self) -> int:
         return typical(product(self.shape))
 

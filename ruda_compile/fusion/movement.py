@@ -13,6 +13,7 @@ from ruda_compile.fusion.arrays import Array, Element, Scope, repeated_inputs
 from ruda_compile.fusion.indexing import Index, Shape, flatten, typical
 from ruda_compile.fusion.values import Term
 from ruda_compile.ir.graph import TensorSpec
+from ruda_compile.ir.loops import COMPUTE_DTYPES
 from ruda_compile.ir.sizes import Size, product
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -32,6 +33,8 @@ def _view(spec: TensorSpec, source: Array, move: Callable[[Scope, Index], Index]
 
 
 def _reshape(spec: TensorSpec, source: Array, _shape: object) -> Array:
+    if source.is_column_sum:
+        return source.retyped(spec.shape, spec.dtype)
     return _view(spec, source, lambda scope, index: scope.ranges.reshape(index, spec.shape, source.shape))
 
 
@@ -58,6 +61,10 @@ def _indexed(spec: TensorSpec, inputs: Sequence[Array], element: Element, **cost
 
 
 def _convert(spec: TensorSpec, source: Array, *_: object, **_options: object) -> Array:
+    # Nothing can follow a column sum in its kernel, so a reshape or a cast becomes part of it.
+    if source.is_column_sum and COMPUTE_DTYPES[spec.dtype] == COMPUTE_DTYPES[source.dtype]:
+        return source.retyped(spec.shape, spec.dtype)
+
     def element(scope: Scope, index: Index) -> Term:
         term = scope.read(source, index)
         if spec.dtype.is_floating_point:

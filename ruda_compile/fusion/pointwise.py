@@ -25,8 +25,37 @@ def _plain(op: str) -> Formula:
     return lambda x, *others: x.apply(op, *others)
 
 
-def _rounding(op: str) -> Formula:
-    return lambda x: x.apply(op) if x.is_float else x
+def _ceil(x: Term) -> Term:
+    return x.apply("neg").apply("floor").apply("neg")
+
+
+def _trunc(x: Term) -> Term:
+    return (x < 0).choose(_ceil(x), x.apply("floor"))
+
+
+def _round(x: Term) -> Term:
+    """Floats from `spacing_one` up are integers, so adding it rounds to the nearest even."""
+    size, spacing_one = x.apply("abs"), 1 / torch.finfo(x.value.dtype).eps
+    rounded = (size + spacing_one) - spacing_one
+    return (size < spacing_one).choose((x < 0).choose(rounded.apply("neg"), rounded), x)
+
+
+def _on_floats(formula: Formula) -> Formula:
+    return lambda x: formula(x) if x.is_float else x
+
+
+def _log1p(x: Term) -> Term:
+    """The quotient undoes the rounding of 1 + x."""
+    total = x + 1
+    plain = total.apply("eq", 1).apply("or", x.apply("eq", math.inf))
+    return plain.choose(x, total.apply("log") * (x / (total - 1)))
+
+
+def _expm1(x: Term) -> Term:
+    """Near 0, the quotient undoes the rounding of exp(x)."""
+    power = x.apply("exp")
+    small = power.apply("eq", 1).choose(x, (power - 1) * x / power.apply("log"))
+    return (x.apply("abs") < 0.5).choose(small, power - 1)
 
 
 def _clamp(x: Term, min: Term | None = None, max: Term | None = None) -> Term:
@@ -59,7 +88,7 @@ def floor_divide(left: Term, right: Term) -> Term:
 
 def _divide(left: Term, right: Term, rounding_mode: str | None = None) -> Term:
     if left.is_float:
-        return left / right if rounding_mode is None else (left / right).apply("trunc")
+        return left / right if rounding_mode is None else _trunc(left / right)
     return floor_divide(left, right) if rounding_mode == "floor" else left.apply("divide_ints", right)
 
 
@@ -75,7 +104,12 @@ def _shift(op: str) -> Formula:
 # Arguments arrive in the result's dtype.
 _ARITHMETIC: dict[str, Formula] = {
     **{name: _plain(name) for name in (*ELEMENTARY_FUNCTIONS, "mul", "neg", "minimum", "maximum")},
-    **{name: _rounding(name) for name in ("floor", "ceil", "round", "trunc")},
+    "floor": _on_floats(_plain("floor")),
+    "ceil": _on_floats(_ceil),
+    "round": _on_floats(_round),
+    "trunc": _on_floats(_trunc),
+    "log1p": _log1p,
+    "expm1": _expm1,
     **{f"bitwise_{name}": _plain(name) for name in ("and", "or", "xor", "not")},
     **dict.fromkeys(("bitwise_left_shift", "__lshift__"), _shift("shift_left")),
     **dict.fromkeys(("bitwise_right_shift", "__rshift__"), _shift("shift_right")),
@@ -114,6 +148,7 @@ _PREDICATES: dict[str, Formula] = {
         x.to(torch.promote_types(x.value.dtype, torch.float32)).apply("abs").apply("eq", math.inf)
     ),
 }
+_FUNCTIONS = ELEMENTARY_FUNCTIONS | {"log1p", "expm1", "exp2", "log2", "log10", "tan"}
 _CONDITION_POSITIONS = {"where": 0, "masked_fill": 1}
 _ONLY_ON_INTEGERS = ("floor_divide", "fmod", "remainder")
 
@@ -141,7 +176,7 @@ def lower_pointwise(name: str, spec: TensorSpec, args: Any, kwargs: dict[str, An
         return result if spec.dtype.is_floating_point else result.narrow(spec.dtype)
 
     inputs = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Array)]
-    is_function = name in ELEMENTARY_FUNCTIONS and not (name == "pow" and args[1] in (1, 2, 3))
+    is_function = name in _FUNCTIONS and not (name == "pow" and args[1] in (1, 2, 3))
     work, repeated = _FUNCTION_WORK if is_function else 1, repeated_inputs(spec.shape, inputs)
     return Array("pointwise", spec.shape, spec.dtype, inputs, element, work=work, repeated=repeated)
 

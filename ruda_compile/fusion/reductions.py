@@ -43,10 +43,11 @@ def _lower(
     is_logical = name in ("any", "all") or spec.dtype == torch.bool
     dtype = torch.int32 if is_logical else COMPUTE_DTYPES[spec.dtype]
     read_as = torch.bool if is_logical else dtype
-    total = _map(source, source.shape, dtype, lambda term: term.to(read_as).to(dtype))
+    total = _map(source, dtype, lambda term: term.to(read_as).to(dtype))
     stages = _stages(source.shape, [dim for dim in dims if source.shape[dim] != 1])
     for stage in stages:
         total = _reduce(total, stage, combine)
+    total = total.retyped(spec.shape, dtype)
     if (
         name != "mean"
         and stages
@@ -59,22 +60,13 @@ def _lower(
             term = term > 0 if is_logical else term / count if name == "mean" else term
             return term if spec.dtype.is_floating_point else term.narrow(spec.dtype)
 
-        total = _map(total, total.shape, spec.dtype, finish)
-    if total.shape == spec.shape:
-        return total
-    kept = total
-    return Array(
-        "view",
-        spec.shape,
-        spec.dtype,
-        [kept],
-        lambda scope, index: scope.read(kept, scope.ranges.reshape(index, spec.shape, kept.shape)),
-    )
+        total = _map(total, spec.dtype, finish)
+    return total
 
 
-def _map(source: Array, shape: Shape, dtype: torch.dtype, function: Callable[[Term], Term]) -> Array:
+def _map(source: Array, dtype: torch.dtype, function: Callable[[Term], Term]) -> Array:
     return Array(
-        "pointwise", shape, dtype, [source], lambda s, index: function(s.read(source, index)), work=0
+        "pointwise", source.shape, dtype, [source], lambda s, index: function(s.read(source, index)), work=0
     )
 
 

@@ -40,7 +40,7 @@ COMPUTE_DTYPES = {
 }
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 ELEMENTARY_FUNCTIONS = frozenset(
-    {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "sqrt", "rsqrt", "pow"}
+    {"exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "sqrt", "rsqrt", "pow"}
 )
 
 

@@ -1,0 +1,109 @@
+"""Decides how each tensor reaches the nodes that stay: as views of which buffer."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import fx
+
+from ruda_compile.fusion.arrays import Array
+from ruda_compile.fusion.indexing import Shape, matching_runs, strides_of
+from ruda_compile.fusion.lowering import LoweredGraph, is_view
+from ruda_compile.ir.graph import Function, arguments, spec_of
+from ruda_compile.ir.sizes import Size
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Route:
+    """`source` is stored contiguously, and `views` of it give the argument."""
+
+    source: fx.Node
+    views: tuple[fx.Node, ...]
+
+
+def plan_routes(graph: LoweredGraph) -> dict[fx.Node, dict[fx.Node, Route]]:
+    """For each external node, the route of each of its tensor arguments."""
+    routes: dict[fx.Node, dict[fx.Node, Route]] = {node: {} for node in graph.external}
+    stored: set[Array] = set()
+    # Readers that take any strides come last, to share what the others had stored.
+    for node in sorted(graph.external, key=lambda node: not _needs_contiguous(node)):
+        for argument in node.all_input_nodes:
+            if argument in graph.arrays:
+                route = routes[node][argument] = _route(argument, _needs_contiguous(node), graph, stored)
+                stored.add(graph.arrays[route.source])
+    return routes
+
+
+def _needs_contiguous(node: fx.Node) -> bool:
+    return node.op == "output" or isinstance(node.target, Function)
+
+
+def _route(argument: fx.Node, contiguous: bool, graph: LoweredGraph, stored: set[Array]) -> Route:
+    chain = [argument]
+    while is_view(chain[-1]):
+        chain.append(arguments(chain[-1])[0])
+    chain.reverse()
+    fitting = [at for at in range(len(chain)) if _fits(chain[at], chain[at + 1 :], contiguous)]
+    arrays = [graph.arrays[node] for node in chain]
+    at = next((at for at in fitting if arrays[at].kind == "buffer" or arrays[at] in stored), None)
+    if at is None:
+        earliest = _last_row_permute(chain) if arrays[0].kind != "buffer" else 0
+        at = next(at for at in fitting if at >= earliest)
+    return Route(chain[at], tuple(chain[at + 1 :]))
+
+
+def _last_row_permute(chain: list[fx.Node]) -> int:
+    """Writing rows in another order costs a kernel nothing, unlike a transpose or an expansion."""
+    last = 0
+    for at, node in enumerate(chain[1:], start=1):
+        if node.target is aten.permute.default:
+            dims = arguments(node)[1]
+            if not dims or dims[-1] % len(dims) != len(dims) - 1:
+                break
+            last = last if _fits(chain[at - 1], [node], contiguous=True) else at
+        elif node.target is not aten.view.default:
+            break
+    return last
+
+
+def _fits(source: fx.Node, views: list[fx.Node], contiguous: bool) -> bool:
+    """Whether strides over a contiguous `source` can express the views."""
+    if contiguous and any(_selects(view) for view in views):
+        return False
+    shape = spec_of(source).shape
+    strides = strides_of(shape)
+    for view in views:
+        after = _strides_after(view, shape, strides)
+        if after is None:
+            return False
+        shape, strides = spec_of(view).shape, after
+    dims = zip(shape, strides, strides_of(shape), strict=True)
+    return not contiguous or all(size == 1 or stride == dense for size, stride, dense in dims)
+
+
+def _selects(view: fx.Node) -> bool:
+    return view.target is aten.slice.Tensor and spec_of(view) != spec_of(arguments(view)[0])
+
+
+def _strides_after(view: fx.Node, shape: Shape, strides: Shape) -> Shape | None:
+    new_shape, args = spec_of(view).shape, arguments(view)
+    if view.target is aten.permute.default:
+        return tuple(strides[dim] for dim in args[1])
+    if view.target is aten.expand.default:
+        added = len(new_shape) - len(shape)
+        return (0,) * added + tuple(0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True))
+    if view.target is aten.slice.Tensor:
+        sliced, step = args[1] % len(shape), args[4] if len(args) > 4 else 1
+        return tuple(stride * step if dim == sliced else stride for dim, stride in enumerate(strides))
+    if 0 in shape:
+        return strides_of(new_shape)
+    result: list[Size] = [0] * len(new_shape)
+    for dims, new_dims in matching_runs(shape, new_shape):
+        if any(strides[a] != strides[b] * shape[b] for a, b in pairwise(dims)):
+            return None
+        stride = strides[dims[-1]] if dims else 1
+        for dim in reversed(new_dims):
+            result[dim], stride = stride, stride * new_shape[dim]
+    return tuple(result)
