@@ -6,11 +6,18 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode", "pytree"]
+
+VALUE_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 @contextmanager
@@ -31,3 +38,72 @@ def core_decompositions() -> dict[Any, Callable[..., Any]]:
 def current_raw_stream(device_index: int) -> int:
     """The CUDA handle of torch's current stream, without the cost of making a `Stream`."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def symbolic_int(shape_env: Any, name: str, hint: int) -> Any:
+    """A new size that is taken to be at least 2, and is never merged with another of equal value."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    source = ConstantSource(name)
+    expression = shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC)
+    return shape_env.create_symintnode(expression, hint=hint, source=source)
+
+
+def unreplaced_expression(value: Any) -> Any:
+    """The sympy expression of a SymInt or SymBool, without the equalities learnt since it was made."""
+    return value.node._expr
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether ATen defines `op` by other operators."""
+    return bool(op._can_decompose())
+
+
+@contextmanager
+def intercepted_autograd_functions(hook: Callable[..., Any]) -> Iterator[None]:
+    """Send every `torch.autograd.Function.apply` to `hook(function class, real apply, *args)`."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return hook(cls, super(base, cls).apply, *args, **kwargs)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table behind a module's parameters; writing to it skips nn.Module's type checks."""
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    parameters = module.parameters(recurse=False)
+    return bool(
+        module._backward_hooks or module._backward_pre_hooks or any(p._backward_hooks for p in parameters)
+    )
+
+
+def coalesced(group: Any) -> Any:
+    """A context that sends its collectives as one; its value has `wait`."""
+    return torch.distributed.distributed_c10d._coalescing_manager(group, async_ops=True)
+
+
+# The vendors' attention kernels, with their softmax statistics. Tensors are [batch, head, position, channel].
+flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
+flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
+cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
+efficient_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default

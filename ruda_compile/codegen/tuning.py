@@ -35,6 +35,10 @@ class Tuner(Generic[Config]):
         self.identity, self.candidates = identity, candidates
         self._chosen: dict[torch.device, Config] = {}
 
+    def settled(self, device: torch.device) -> Config | None:
+        """The choice, if it has been made or there is none to make."""
+        return self.candidates[0] if len(self.candidates) == 1 else self._chosen.get(device)
+
     def choose(
         self, device: torch.device, launch: Callable[[Config], None], overwritten: Sequence[Tensor] = ()
     ) -> Config:

@@ -3,6 +3,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from ruda_compile.codegen.cuda.library import CudaLibrary
+from ruda_compile.codegen.triton.library import TritonLibrary
 from tests.gpu.cuda_emulator import emulated_cuda
 
 
@@ -14,3 +16,13 @@ def device(monkeypatch):
     torch.manual_seed(0)
     with nullcontext() if real else emulated_cuda():
         yield torch.device("cuda", 0) if real else torch.device("cpu")
+
+
+@pytest.fixture(params=[TritonLibrary, CudaLibrary], ids=["triton", "cuda"])
+def library(request):
+    return request.param()
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def dtype(request):
+    return request.param

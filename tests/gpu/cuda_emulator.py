@@ -8,11 +8,14 @@ work; a misaligned access, or a barrier that only some threads reach, raises `Em
 """
 
 import ctypes
+import os
 import subprocess
 import threading
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -77,6 +80,8 @@ class Emulator:
 _emulator = Emulator()
 
 
-def emulated_cuda() -> AbstractContextManager[None]:
-    """Inside, `target="cuda"` runs on CPU tensors."""
-    return use_driver(_emulator)
+@contextmanager
+def emulated_cuda() -> Iterator[None]:
+    """Inside, `target="cuda"` runs on CPU tensors. Its grouped products run in Triton's interpreter."""
+    with use_driver(_emulator), patch.dict(os.environ, TRITON_INTERPRET="1"):
+        yield

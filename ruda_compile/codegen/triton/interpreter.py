@@ -3,6 +3,7 @@
 Importing this module imports Triton.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -58,6 +59,7 @@ def _call_helper(helper: Any, *args: Any, **keywords: Any) -> Any:
 def _mended() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=DeprecationWarning))
         stack.enter_context(patch.object(_Builder, "cast_impl", _cast))
         stack.enter_context(patch.object(_Builder, "create_dot", _dot))
         # Helpers such as tl.sum then work even if Triton was imported before TRITON_INTERPRET was set,

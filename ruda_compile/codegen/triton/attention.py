@@ -1,0 +1,114 @@
+"""Generated attention for padded batches, which the vendors' fast kernels do not take."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ruda_compile.codegen.gpu_tiling import ceil_div
+from ruda_compile.codegen.render import render
+from ruda_compile.codegen.triton.build import TritonKernel
+from ruda_compile.codegen.tuning import Tuner
+
+HEAD_WIDTHS = (32, 64, 128)
+_PADDING = 128  # the largest block
+
+
+class Blocks(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# A program's own block is a multiple of the one that it loops over. No block of queries in
+# `key_value_gradients` is larger than any in `query_gradient`, which fills in the terms that it reads.
+CANDIDATES = {
+    "attention": [Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 3)],
+    "query_gradient": [Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 2)],
+    "key_value_gradients": [Blocks(32, 64, 4, 3), Blocks(64, 128, 8, 2)],
+}
+
+
+@cache
+def attention_source() -> str:
+    return render("triton/attention.py.j2")
+
+
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Tensors are 16-bit, with heads of one of `HEAD_WIDTHS` that start at multiples of 16 bytes."""
+    batch, length, heads, _ = query.shape
+    result = query.new_empty(query.shape)
+    statistics = query.new_empty((batch, heads, length), dtype=torch.float32)
+    shared = _shared_arguments(query, key, value, key_mask, scale)
+    _launch("attention", query, key, causal, result, statistics, *shared)
+    return result, statistics
+
+
+def masked_attention_backward(
+    gradient: Tensor,
+    result: Tensor,
+    statistics: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_mask: Tensor,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    batch, length, heads, _ = query.shape
+    d_query, d_key, d_value = (part.new_empty(part.shape) for part in (query, key, value))
+    padded = ceil_div(length, _PADDING) * _PADDING
+    terms = query.new_empty((batch, heads, 2, padded), dtype=torch.float32), padded // 8
+    saved = statistics.contiguous(), result.contiguous()
+    shared = *_strided(gradient), *_shared_arguments(query, key, value, key_mask, scale)
+    _launch("query_gradient", query, key, causal, d_query, *terms, *saved, *shared)
+    _launch("key_value_gradients", query, key, causal, d_key, d_value, *terms, *shared)
+    return d_query, d_key, d_value
+
+
+def _strided(tensor: Tensor) -> Sequence[Any]:
+    return tensor, *(stride // 8 for stride in tensor.stride()[:3])
+
+
+def _shared_arguments(
+    query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor, scale: float
+) -> Sequence[Any]:
+    batch, keys = key.shape[:2]
+    padded = ceil_div(keys, _PADDING) * _PADDING
+    key_bias = query.new_empty((batch, padded), dtype=torch.float32)
+    extents = query.new_empty((batch, 2), dtype=torch.int32)
+    visible = key_mask.expand(batch, keys).contiguous().view(torch.uint8)
+    _kernel("describe_mask").launch((batch,), key_bias, extents, visible, padded // 8, keys)
+    inputs = *_strided(query), *_strided(key), *_strided(value)
+    return *inputs, key_bias, extents, padded // 8, float(scale), query.shape[1], keys
+
+
+def _launch(name: str, query: Tensor, key: Tensor, causal: bool, *args: Any) -> None:
+    (batch, queries, heads, width), (_, keys, key_heads, _) = query.shape, key.shape
+    sizes = {"HEADS": heads, "GROUP": heads // key_heads, "D": width, "CAUSAL": int(causal)}
+    kernel, tuner = _kernel(name), _tuner(name, query.dtype, *sizes.values())
+
+    def launch(blocks: Blocks) -> None:
+        if name == "key_value_gradients":
+            programs = batch * key_heads * ceil_div(keys, blocks.keys)
+        else:
+            programs = batch * heads * ceil_div(queries, blocks.queries)
+        options = {"num_warps": blocks.warps, "num_stages": blocks.stages}
+        kernel.launch((programs,), *args, **sizes, QUERIES=blocks.queries, KEYS=blocks.keys, **options)
+
+    launch(tuner.choose(query.device, launch))
+
+
+@cache
+def _kernel(name: str) -> TritonKernel:
+    return TritonKernel(attention_source(), name)
+
+
+@cache
+def _tuner(name: str, *static: object) -> Tuner[Blocks]:
+    return Tuner([attention_source(), name, *static], CANDIDATES[name])

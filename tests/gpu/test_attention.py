@@ -1,0 +1,73 @@
+"""Attention against its meaning. The vendors' kernels need a GPU; the generated ones do not."""
+
+import pytest
+import torch
+
+from ruda_compile import ops
+from ruda_compile.codegen.gpu_attention import GpuAttention, PlannedShapes
+from ruda_compile.codegen.triton.attention import masked_attention, masked_attention_backward
+from tests.gpu.checks import assert_matches, random
+
+# Fused kernels round the probabilities to bfloat16 too, and not only the result.
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-6}
+
+
+def inputs(device, dtype, queries, keys, width, value_width):
+    query = random(2, 4, queries, width, dtype=dtype, device=device).transpose(1, 2)
+    key, value = (random(2, keys, 2, size, dtype=dtype, device=device) for size in (width, value_width))
+    key_mask = torch.ones(2, keys, dtype=torch.bool, device=device)
+    key_mask[0, : keys // 2] = key_mask[1, -3:] = False  # under a causal mask, the first queries see nothing
+    return query, key, value, key_mask
+
+
+def check(forward, backward, *args):
+    expected, _ = ops.attention(*args)
+    gradient = torch.randn_like(expected)
+    result, statistics = forward(*args)
+    gradients = backward(gradient, result, statistics, *args)
+
+    assert statistics.shape == result.transpose(1, 2).shape[:3] and statistics.is_contiguous()
+    references = expected, *ops.attention_backward(gradient, result, statistics, *args)
+    for actual, reference in zip((result, *gradients), references, strict=True):
+        assert_matches(actual, reference, TOLERANCE[reference.dtype])
+
+
+@pytest.mark.parametrize(("queries", "keys", "causal"), [(150, 150, True), (9, 70, False), (70, 9, True)])
+def test_generated_attention(device, queries, keys, causal):
+    query, key, value, key_mask = inputs(device, torch.bfloat16, queries, keys, 32, 32)
+
+    def without_bias(function):
+        return lambda *args: function(*args[:-4], *args[-3:])
+
+    kernels = without_bias(masked_attention), without_bias(masked_attention_backward)
+    check(*kernels, query, key, value, None, key_mask, causal, 0.2)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("masks", ["", "causal", "causal padding", "padding", "bias", "causal padding bias"])
+@pytest.mark.parametrize(
+    "shape", [(300, 300, 64, 64), (37, 37, 22, 22), (37, 50, 24, 16), (5, 9, 64, 64)], ids=str
+)
+def test_vendor_attention(device, dtype, masks, shape):
+    query, key, value, key_mask = inputs(device, dtype, *shape)
+    bias = random(1, 4, *shape[:2], dtype=dtype, device=device)
+    bias[:, :, 2] = bias[:, :, :, 1] = -torch.inf
+    chosen = bias if "bias" in masks else None, key_mask if "padding" in masks else None, "causal" in masks
+    attention = GpuAttention()
+
+    check(attention.forward, attention.backward, query, key, value, *chosen, 0.2)
+
+
+@pytest.mark.parametrize(("batch", "length"), [(0, 4), (2, 0)])
+def test_empty_attention(library, device, batch, length):
+    query = torch.zeros(batch, length, 2, 8, device=device)
+    check(library.attention, library.attention_backward, query, query, query, None, None, True, 1.0)
+
+
+def test_only_the_first_shape_and_a_lasting_one_get_a_cudnn_graph():
+    shapes = PlannedShapes()
+
+    assert shapes.admits("first")
+    assert not any(shapes.admits(length % 3) for length in range(2000))
+    assert [shapes.admits("lasting") for _ in range(2000)][::1999] == [False, True]
+    assert shapes.admits("first")

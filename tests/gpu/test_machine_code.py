@@ -1,0 +1,144 @@
+"""What the compilers make of every library kernel, at the sizes of real models. No GPU is needed."""
+
+import pytest
+import torch
+
+from ruda_compile.codegen.cuda.library import CudaLibrary
+from ruda_compile.codegen.library import AdamWStep
+from ruda_compile.codegen.triton import attention, grouped
+from ruda_compile.codegen.triton.library import TritonLibrary
+from tests.gpu.aot import compile_ahead, recorded_launches
+
+ARCHITECTURES = [90, pytest.param(80, marks=pytest.mark.slow)]
+METHODS = [
+    *(
+        "adamw",
+        "combine_rows",
+        "embedding_gradient",
+        "grouped_matmul",
+        "grouped_outer",
+        "linear_cross_entropy",
+    ),
+    *("permute_rows", "rescale", "sort_pairs", "sum_into", "sum_squares", "topk"),
+]
+
+
+def indices(*shape):
+    return torch.empty(shape, dtype=torch.int64)
+
+
+def run_streaming(library, dtype, tokens):
+    hidden, shard, scalar = torch.empty(tokens, 2048, dtype=dtype), torch.empty(tokens, 2048), torch.empty(())
+    library.adamw(shard, shard, shard, shard, AdamWStep(tokens, 1, 0.9, 0.99, 1e-8, 0))
+    library.sum_into(hidden, [shard])
+    library.sum_into(shard, [shard] * 8)
+    library.sum_squares([shard])
+    library.rescale(hidden, scalar)
+    library.permute_rows(hidden, indices(tokens * 8), indices(tokens, 8))
+    library.combine_rows(hidden, indices(tokens), indices(tokens, 8))
+    library.embedding_gradient(hidden, indices(tokens), tokens, 1, None)
+    logits = torch.empty(tokens, 128256, dtype=dtype)
+    library.cross_entropy_rows(logits, indices(tokens), scalar, -100, 0.0, torch.empty(tokens))
+
+
+def run_routing(library, dtype, tokens):
+    library.topk(torch.empty(tokens, 128, dtype=dtype), 8)
+    library.sort_pairs(indices(tokens, 8), 128, tokens * 8)
+
+
+def run_grouped(library, dtype, tokens, depth=2048, width=1536):
+    rows, gradient = torch.empty(tokens, depth, dtype=dtype), torch.empty(tokens, width, dtype=dtype)
+    weights = torch.empty(2, depth, width, dtype=dtype)
+    library.grouped_matmul(rows, weights, indices(3))
+    library.grouped_matmul(gradient, weights.transpose(1, 2), indices(3))
+    library.grouped_outer(rows, gradient, indices(3))
+
+
+def run_attention(tokens, width):
+    query, key = (
+        torch.empty(2, heads, tokens, width, dtype=torch.bfloat16).transpose(1, 2) for heads in (32, 8)
+    )
+    args = query, key, key, torch.ones(2, tokens, dtype=torch.bool), True, 0.1
+    attention.masked_attention_backward(query, *attention.masked_attention(*args), *args)
+
+
+def compiled(architecture, run, *args):
+    with recorded_launches() as launches:
+        run(*args)
+    codes = [compile_ahead(launch, architecture) for launch in launches]
+    assert [code.name for code in codes if code.spill_bytes] == []
+    return codes
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_streaming_kernels_move_128_bits_at_a_time(library, dtype, architecture):
+    codes = compiled(architecture, run_streaming, library, dtype, 3)
+
+    assert [code.name for code in codes if not code.has_vector_loads] == []
+    assert {code.name for code in codes if not code.has_vector_stores} == {
+        "sum_squares",
+        "embedding_gradient",
+    }
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_routing_kernels_use_warp_shuffles(library, architecture):
+    codes = {code.name: code for code in compiled(architecture, run_routing, library, torch.float32, 3)}
+    assert "SHFL" in codes["topk"].sass and "SHFL" in codes["scan_counts"].sass
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_only_bfloat16_products_use_tensor_cores(dtype, architecture, monkeypatch):
+    monkeypatch.setattr(
+        grouped, "hardware", lambda _: grouped.Hardware(132, has_descriptors=architecture >= 90)
+    )
+    _, *products = compiled(architecture, run_grouped, TritonLibrary(), dtype, 3)
+
+    assert len(products) == 3
+    for code in products:
+        assert code.has_vector_loads and code.uses_tensor_cores == (dtype == torch.bfloat16)
+        assert ("HGMMA" in code.sass) == (dtype == torch.bfloat16 and architecture == 90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_products_of_odd_widths_compile(dtype, architecture):
+    assert compiled(architecture, run_grouped, TritonLibrary(), dtype, 3, 22, 67)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("width", [64, pytest.param(128, marks=pytest.mark.slow)])
+def test_generated_attention_uses_tensor_cores(architecture, width):
+    _, *codes = compiled(architecture, run_attention, 3, width)
+    assert len(codes) == 3 and all(code.uses_tensor_cores and code.has_vector_loads for code in codes)
+
+
+def test_a_new_length_builds_and_tunes_nothing(library, dtype, monkeypatch):
+    def run(tokens):
+        for part in (run_streaming, run_routing, run_grouped):
+            part(library, dtype, tokens)
+        run_attention(tokens, 64)
+
+    with recorded_launches() as launches:
+        run(7)
+        first = list(launches)
+        monkeypatch.setattr("ruda_compile.codegen.tuning.Tuner.__init__", None)
+        for tokens in (1, 16, 129):
+            run(tokens)
+
+    assert launches == first
+
+
+def test_sources_stand_alone(library, dtype):
+    texts = library.sources([*METHODS, "attention"], dtype)
+
+    assert any(name.startswith("cross_entropy_rows") for name in texts)
+    for name, text in texts.items():
+        assert "ruda_compile" not in text and "#include" not in text
+        if name.endswith(".py"):
+            compile(text, name, "exec")
+
+
+@pytest.mark.parametrize("kind", [TritonLibrary, CudaLibrary])
+def test_prepare(device, kind):
+    kind().prepare(METHODS, torch.bfloat16)
