@@ -6,13 +6,12 @@ from typing import NamedTuple
 from ruda_compile.fusion.indexing import flatten, typical
 from ruda_compile.fusion.statements import FEWEST_USEFUL_COLUMNS, Statement
 from ruda_compile.fusion.values import Read
+from ruda_compile.ir.loops import LONGEST_RESIDENT_ROW
 from ruda_compile.ir.sizes import Size
 
 _MOST_STATEMENTS = 32
 _MOST_VALUES = 600
 _MOST_COLUMN_SUMS = 4
-# A GPU block keeps a row of this length in registers, together with its column sums.
-LONGEST_RESIDENT_ROW = 8192
 # A value may be recomputed this often rather than stored.
 _MOST_REPEATS = 4
 # Rows this short cost little however they are indexed.

@@ -38,6 +38,8 @@ COMPUTE_DTYPES = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float32),
     torch.float64: torch.float64,
 }
+# A GPU block keeps a row this long in registers. Only such rows have both reductions and column sums.
+LONGEST_RESIDENT_ROW = 8192
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 ELEMENTARY_FUNCTIONS = frozenset(
     {"exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "sqrt", "rsqrt", "pow"}

@@ -7,7 +7,7 @@ from tests.fusion.support import TargetInterpreter
 from tests.gpu.cuda_emulator import emulated_cuda
 
 
-@pytest.fixture(params=["description", "cpu"])
+@pytest.fixture(params=["description", "cpu", "triton", "cuda"])
 def runner(request, monkeypatch):
     """Makes an interpreter for a fused function. GPU targets use the GPU, or else stand-ins on the CPU."""
     on_gpu = request.param in ("triton", "cuda") and torch.cuda.is_available()
