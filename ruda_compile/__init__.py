@@ -1,1 +1,28 @@
 """A graph compiler for sharded training."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ruda_compile.errors import RudaError
+from ruda_compile.mesh import Mesh
+
+if TYPE_CHECKING:
+    from ruda_compile.api import compile
+    from ruda_compile.runtime.loss import Loss
+    from ruda_compile.runtime.optimizer import AdamW
+    from ruda_compile.runtime.program import Program
+
+__all__ = ["AdamW", "Loss", "Mesh", "Program", "RudaError", "compile"]
+
+# These need torch, which takes seconds to import; the command line's help and errors should not wait for it.
+_LAZY = {"compile": "api", "Loss": "runtime.loss", "AdamW": "runtime.optimizer", "Program": "runtime.program"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ruda_compile' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ruda_compile.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

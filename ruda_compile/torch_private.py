@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -24,6 +25,13 @@ VALUE_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeExcept
 def real_tensors() -> Iterator[None]:
     """Leave every tracing mode for a while."""
     with _disable_current_modes():
+        yield
+
+
+@contextmanager
+def symbolic_kernels() -> Iterator[None]:
+    """Prefer torch's Python shape rules, which keep sizes symbolic where the C++ ones would fix them."""
+    with enable_python_dispatcher():
         yield
 
 

@@ -5,22 +5,27 @@ another `Function`, or `operator.getitem`. Graphs are functional and say nothing
 is a reshape of the row-major order. An argument that depends on the batch's shape is an `Expr`.
 
 Keys of `node.meta`:
-  spec    a `TensorSpec`, a tuple of specs, or None for a value that is not a tensor
+  spec    a `TensorSpec`; a tuple of specs; a symbol, for an integer that sets it; or None for anything else
+  input   on placeholders, an `ir.step.Input`
   module  the path of the module that made the node, relative to its block
   source  the model's file and line
+  label   a name for the value in generated code
+  overwrites  the position of an argument that nothing else reads, and whose buffer takes the result
 """
 
 from __future__ import annotations
 
+import keyword
 import operator
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
-from ruda_compile.ir.sizes import Size, product
+from ruda_compile.ir.sizes import Expr, Size, product, symbols_in
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Function:
 
     name: str
     graph: fx.Graph = field(default_factory=fx.Graph)
+    # After autodiff: the function that reads what this one saves.
+    backward: Function | None = None
 
     @property
     def __name__(self) -> str:
@@ -111,11 +118,88 @@ def add_item(node: fx.Node, index: int) -> fx.Node:
     return add_node(node.graph, operator.getitem, (node, index), node.meta["spec"][index], like=node)
 
 
-def add_input(graph: fx.Graph, name: str, spec: Any) -> fx.Node:
-    node = graph.create_node("placeholder", name, name=name)
+def add_input(graph: fx.Graph, name: str, spec: Any, feed: Any = None) -> fx.Node:
+    """Add a placeholder after the last one."""
+    earlier = graph.find_nodes(op="placeholder", sort=False)
+    with graph.inserting_after(earlier[-1]) if earlier else graph.inserting_before(None):
+        node = graph.create_node("placeholder", identifier(name), name=identifier(name))
     node.target = node.name
     node.meta["spec"] = spec
+    if feed is not None:
+        node.meta["input"] = feed
     return node
+
+
+def identifier(text: str) -> str:
+    """A plain ASCII name made from any text, safe to write into generated code."""
+    name = re.sub(r"[^0-9A-Za-z]+", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", text)).strip("_").lower()
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"x_{name}"
+
+
+def copy_node(graph: fx.Graph, node: fx.Node, replacement: Callable[[fx.Node], Any]) -> fx.Node:
+    if node.op == "placeholder":
+        added = add_input(graph, node.name, node.meta["spec"])
+    else:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), replacement)
+        added = graph.create_node(node.op, node.target, args, kwargs, name=node.name)
+    added.meta.update(node.meta)
+    return added
+
+
+def copy_function(function: Function) -> Function:
+    """A copy that calls the same functions."""
+    twin = Function(function.name)
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in function.graph.nodes:
+        copies[node] = copy_node(twin.graph, node, copies.__getitem__)
+    return twin
+
+
+def ancestors(values: Any, stop: Callable[[fx.Node], bool] = lambda node: False) -> set[fx.Node]:
+    """The nodes in `values`, and all that they are made from, not looking behind a node where `stop` holds."""
+    pending: list[fx.Node] = []
+    fx.map_arg(values, pending.append)
+    found: set[fx.Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending += [] if stop(node) else node.all_input_nodes
+    return found
+
+
+def in_order(graph: fx.Graph, nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    chosen = set(nodes)
+    return [node for node in graph.nodes if node in chosen]
+
+
+def tensor_specs(spec: Any) -> list[TensorSpec]:
+    parts = spec if isinstance(spec, tuple) else (spec,)
+    return [part for part in parts if isinstance(part, TensorSpec)]
+
+
+def map_sizes(value: Any, change: Callable[[Expr], Any]) -> Any:
+    """`value`, an argument list or a spec, with every symbolic size passed through `change`."""
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, TensorSpec):
+            return TensorSpec(map_sizes(item.shape, change), item.dtype)
+        return change(item) if isinstance(item, Expr) else item
+
+    return fx.node.map_aggregate(value, visit)
+
+
+def symbols_of(value: Any) -> set[str]:
+    """The symbols in an argument list or a spec."""
+    found: set[str] = set()
+    map_sizes(value, lambda size: found.update(symbols_in(size)))
+    return found
+
+
+def where(node: fx.Node) -> str:
+    """The place in the model that made `node`, for a message."""
+    module, source = node.meta.get("module"), node.meta.get("source")
+    return " ".join(filter(None, [module and f"in {module}", source and f"at {source}"])) or "in the model"
 
 
 def remove_dead_nodes(graph: fx.Graph) -> None:

@@ -21,7 +21,7 @@ class Interpreter:
 
         def resolve(argument: Any) -> Any:
             if isinstance(argument, Expr):
-                return evaluate(argument, self.sizes.__getitem__, torch.sym_min, torch.sym_max)
+                return self.size(argument)
             return values[argument] if isinstance(argument, fx.Node) else argument
 
         for node in function.graph.nodes:
@@ -31,6 +31,9 @@ class Interpreter:
             if node.op != "output":
                 self._bind_sizes(node.meta["spec"], values[node])
         return tuple(fx.node.map_aggregate(function.outputs, resolve))
+
+    def size(self, size: Expr) -> Any:
+        return evaluate(size, self.sizes.__getitem__)
 
     def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target: Callable[..., Any] = node.target  # type: ignore[assignment]
@@ -44,6 +47,8 @@ class Interpreter:
         if isinstance(spec, tuple):
             for part, item in zip(spec, value, strict=True):
                 self._bind_sizes(part, item)
+        elif isinstance(spec, Expr):
+            self.sizes[str(spec)] = value
         elif isinstance(spec, TensorSpec) and value is not None:
             for size, actual in zip(spec.shape, value.shape, strict=True):
                 if name := symbol_name(size):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ruda_compile.ops.base import Op, work_dtype
+from ruda_compile.ops.base import Op, composite, work_dtype
 
 
 @Op
@@ -78,8 +78,30 @@ def _(gradient: Tensor, result: Tensor, statistics: Tensor, *args: Any) -> tuple
     return tuple(part.new_empty(part.shape) for part in args[:3])
 
 
+@composite
+def causal_mask(batch: int, length: int, key_mask: Tensor | None, padding: Tensor | None) -> Tensor:
+    """[B, 1, T, T], true where a query sees a key: at or before it, and true in `key_mask` [B, T].
+
+    `padding` is `padding_mask(key_mask)`, which attention takes when this mask is folded into it.
+    """
+    position = torch.arange(length)
+    visible = position[:, None] >= position
+    if key_mask is not None:
+        visible = visible & key_mask[:, None, None, :]
+    return visible.expand(batch, 1, length, length)
+
+
+@causal_mask.shape
+def _(batch: int, length: int, *_: object) -> Tensor:
+    return torch.empty(batch, 1, length, length, dtype=torch.bool)
+
+
 @Op
-def causal_mask(key_mask: Tensor) -> Tensor:
-    """[B, 1, T, T], true where a query sees a key: at or before it, and true in `key_mask` [B, T]."""
-    position = torch.arange(key_mask.shape[1], device=key_mask.device)
-    return (position[:, None] >= position) & key_mask[:, None, None, :]
+def padding_mask(key_mask: Tensor) -> Tensor | None:
+    """`key_mask`, or None when it hides nothing, which lets attention take its fastest path."""
+    return None if key_mask.all() else key_mask
+
+
+@padding_mask.shape
+def _(key_mask: Tensor) -> Tensor:
+    return key_mask.new_empty(key_mask.shape)

@@ -16,10 +16,12 @@ class Op:
     `meaning` is plain PyTorch, and is what every kernel for the operator is tested against.
     `shape_rule(*args)` returns empty tensors like the results.
     `gradient_rule(args, results, *gradients)` returns `{argument position: gradient}`.
+    A `composite` operator is whole only for the early passes; autodiff replaces it by its meaning.
     """
 
-    def __init__(self, meaning: Callable[..., Any], has_effect: bool = False) -> None:
+    def __init__(self, meaning: Callable[..., Any], has_effect: bool = False, composite: bool = False) -> None:
         self.meaning = meaning
+        self.composite = composite
         self.has_effect = has_effect
         self.shape_rule = meaning
         self.gradient_rule: Callable[..., dict[int, Any]] | None = None
@@ -39,6 +41,15 @@ class Op:
 
     def __repr__(self) -> str:
         return f"ruda.{self.__name__}"
+
+
+def composite(meaning: Callable[..., Any]) -> Op:
+    return Op(meaning, composite=True)
+
+
+def effect(meaning: Callable[..., Any]) -> Op:
+    """An operator that must run even when nothing reads its result."""
+    return Op(meaning, has_effect=True)
 
 
 def work_dtype(dtype: torch.dtype) -> torch.dtype:

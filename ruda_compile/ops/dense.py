@@ -14,6 +14,22 @@ def matmul(left: Tensor, right: Tensor, addend: Tensor | None, dtype: torch.dtyp
     return (result if addend is None else result + addend).to(dtype)
 
 
+@matmul.shape
+def _(left: Tensor, right: Tensor, addend: object, dtype: torch.dtype) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[1], dtype=dtype)
+
+
+@Op
+def stack_rows(*parts: Tensor) -> Tensor:
+    """Parameters joined along their first dimension. It costs nothing when they are neighbours in a bucket."""
+    return torch.cat(parts)
+
+
+@stack_rows.gradient
+def _(parts: tuple[Tensor, ...], results: object, gradient: Tensor) -> dict[int, Tensor]:
+    return dict(enumerate(gradient.split([part.shape[0] for part in parts])))
+
+
 @Op
 def embedding_gradient(
     gradient: Tensor, ids: Tensor, rows: int, skipped_id: int, addend: Tensor | None

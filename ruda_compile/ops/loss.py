@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ruda_compile.ops.base import Op, work_dtype
+from ruda_compile.ops.base import Op, composite, work_dtype
 
 
-@Op
+@composite
 def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float) -> Tensor:
     """The loss of each row of `logits` [N, V], in work precision; 0 where the label is ignored."""
     valid = labels != ignore_index

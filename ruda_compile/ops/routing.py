@@ -1,5 +1,6 @@
 """The local parts of an expert layer: sorting (token, expert) pairs, moving rows, grouped products."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -7,6 +8,12 @@ import torch
 from torch import Tensor
 
 from ruda_compile.ops.base import Op, work_dtype
+
+
+@Op
+def topk(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k largest of each row of the last dimension, best first, and their positions."""
+    return tuple(values.topk(k))  # type: ignore[return-value]
 
 
 @Op
@@ -78,10 +85,11 @@ def _(rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
 @grouped_matmul.gradient
 def _(args: tuple[Any, ...], results: object, gradient: Tensor) -> dict[int, Tensor]:
     rows, weights, offsets = args
-    return {
-        0: grouped_matmul(gradient, weights.transpose(1, 2), offsets),
-        1: grouped_outer(rows, gradient, offsets).to(weights.dtype),
-    }
+    d_rows = grouped_matmul(gradient, weights.transpose(1, 2), offsets)
+    if weights.is_contiguous():
+        return {0: d_rows, 1: grouped_outer(rows, gradient, offsets).to(weights.dtype)}
+    # Form the gradient in the order that the transposed weights are stored in.
+    return {0: d_rows, 1: grouped_outer(gradient, rows, offsets).to(weights.dtype).transpose(1, 2)}
 
 
 @Op
@@ -97,3 +105,29 @@ def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
 @grouped_outer.shape
 def _(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
     return left.new_empty(offsets.shape[0] - 1, left.shape[1], right.shape[1], dtype=work_dtype(left.dtype))
+
+
+def run_local_experts(
+    body: Callable[..., Any], tokens: Tensor, ids: Tensor, weights: Tensor, pairs: int, *parameters: Tensor
+) -> Tensor:
+    """Each token's weighted sum over those of its experts that `parameters` hold; other ids are holes."""
+    source, place, offsets = sort_pairs(ids, parameters[0].shape[0], pairs)
+    row_weights = permute_rows(weights.reshape(-1, 1), source, place.reshape(-1, 1))
+    (rows,) = body(permute_rows(tokens, source, place), row_weights, offsets, *parameters)
+    return combine_rows(rows, source, place)
+
+
+@Op
+def routed_experts(
+    body: Callable[..., Any], ownership: Any, tokens: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor
+) -> Tensor:
+    """A whole expert layer: `tokens` [T, H] go to experts `ids` [T, k] and are summed with `weights` [T, k].
+
+    `body(rows, row_weights, offsets, *parameters)` computes the weighted experts on rows sorted by expert.
+    """
+    return run_local_experts(body, tokens, ids, weights, ids.numel(), *parameters)
+
+
+@routed_experts.shape
+def _(body: object, ownership: object, tokens: Tensor, *_: object) -> Tensor:
+    return tokens.new_empty(tokens.shape)

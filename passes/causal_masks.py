@@ -1,0 +1,95 @@
+"""Lets attention apply causality and share key heads by itself."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ruda_compile import ops
+from ruda_compile.ir.graph import Function, TensorSpec, add_input, add_node, arguments, copy_function, remove_dead_nodes, spec_of
+from ruda_compile.ir.step import Step
+
+aten = torch.ops.aten
+
+
+def fold_causal_masks(step: Step) -> None:
+    """Afterwards no attention reads a dense causal mask, or keys that were only repeated for each head.
+
+    A block that was given such a mask takes the padding instead, and builds the mask only if it needs it.
+    """
+    rebuilt: dict[Any, Function] = {}
+    for call in list(step.forward.calls()):
+        _move_masks_inside(call, rebuilt)
+    for function in step.functions():
+        for node in function.graph.find_nodes(op="call_function", target=ops.attention):
+            _fold_mask(node)
+            _fold_repeated_heads(node)
+        remove_dead_nodes(function.graph)
+
+
+def _is(node: Any, target: Any) -> bool:
+    return isinstance(node, fx.Node) and node.target is target
+
+
+def _move_masks_inside(call: fx.Node, rebuilt: dict[Any, Function]) -> None:
+    masks = {position: arg for position, arg in enumerate(arguments(call)) if _is(arg, ops.causal_mask)}
+    if not masks:
+        return
+    key = (call.target, tuple((position, len(mask.all_input_nodes)) for position, mask in masks.items()))
+    if key not in rebuilt:
+        rebuilt[key] = function = copy_function(call.target)  # type: ignore[arg-type]
+        inputs = function.inputs
+        for position, mask in masks.items():
+            names = zip(("key_mask", "padding"), mask.all_input_nodes, strict=False)
+            parts = {part: add_input(function.graph, name, part.meta["spec"]) for name, part in names}
+            with function.graph.inserting_after(function.inputs[-1]):
+                args = tuple(parts.get(arg, arg) for arg in mask.args)
+                inside = add_node(function.graph, ops.causal_mask, args, mask.meta["spec"])
+            inputs[position].replace_all_uses_with(inside)
+            function.graph.erase_node(inputs[position])
+    kept = [arg for position, arg in enumerate(call.args) if position not in masks]
+    call.target = rebuilt[key]
+    call.args = (*kept, *(part for mask in masks.values() for part in mask.all_input_nodes))
+
+
+def _fold_mask(attention: fx.Node) -> None:
+    *inputs, bias, _key_mask, _causal, scale = arguments(attention)
+    if not _is(bias, aten.where.self):
+        return
+    mask, *fills = bias.args
+    fills = [fill.args[1] if _is(fill, aten.full.default) else None for fill in fills]
+    lengths = {spec_of(part).shape[1] for part in inputs}
+    if _is(mask, ops.causal_mask) and fills == [0, -torch.inf] and lengths == {mask.args[1]}:
+        attention.args = (*inputs, None, mask.args[3], True, scale)
+
+
+def _fold_repeated_heads(attention: fx.Node) -> None:
+    query, key, value, *rest = arguments(attention)
+    shared = [_before_repeat(part) for part in (key, value)]
+    if shared[0] is None or shared[1] is None or spec_of(shared[0]).shape[:4] != spec_of(shared[1]).shape[:4]:
+        return
+    graph, parts = attention.graph, []
+    with graph.inserting_before(attention):
+        for source in filter(None, shared):
+            (batch, groups, _, length, width), dtype = spec_of(source).shape, spec_of(source).dtype
+            shape = (batch, groups, length, width)
+            part = add_node(graph, aten.view.default, (source, list(shape)), TensorSpec(shape, dtype), attention)
+            spec = TensorSpec((batch, length, groups, width), dtype)
+            parts.append(add_node(graph, aten.permute.default, (part, [0, 2, 1, 3]), spec, attention))
+    attention.args = (query, *parts, *rest)
+
+
+def _before_repeat(node: fx.Node) -> fx.Node | None:
+    """The [B, G, 1, S, D] tensor, if `node` is [B, S, G * n, D] with each of its heads n times in a row."""
+    if not _is(node, aten.permute.default) or list(arguments(node)[1]) != [0, 2, 1, 3]:
+        return None
+    merged = arguments(node)[0]
+    if not _is(merged, aten.view.default) or not _is(merged.args[0], aten.expand.default):
+        return None
+    repeated = merged.args[0]
+    source: fx.Node = repeated.args[0]
+    if len(spec_of(repeated).shape) != 5:
+        return None
+    batch, groups, repeats, length, width = spec_of(repeated).shape
+    fits = spec_of(source).shape == (batch, groups, 1, length, width)
+    return source if fits and spec_of(merged).shape == (batch, groups * repeats, length, width) else None

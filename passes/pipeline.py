@@ -1,0 +1,46 @@
+"""The passes, in the order in which they run."""
+
+from collections.abc import Callable
+
+from ruda_compile.ir.step import Step
+from ruda_compile.passes.autodiff import differentiate
+from ruda_compile.passes.batch_checks import check_batch_on_host
+from ruda_compile.passes.causal_masks import fold_causal_masks
+from ruda_compile.passes.experts import distribute_experts
+from ruda_compile.passes.fuse import fuse_function
+from ruda_compile.passes.gradient_sums import fold_gradient_sums
+from ruda_compile.passes.linear_cross_entropy import fuse_linear_cross_entropy
+from ruda_compile.passes.loss import complete_loss
+from ruda_compile.passes.projections import merge_projections
+from ruda_compile.passes.recompute import recompute_cheap_values
+from ruda_compile.passes.schedule import overlap_communication
+from ruda_compile.passes.shard import shard_parameters
+
+Pass = Callable[[Step], None]
+
+
+def pipeline(target: str) -> dict[str, Pass]:
+    def fuse(step: Step) -> None:
+        for function in step.functions():
+            # `prepare` runs on the host, where only the CPU target has kernels.
+            if function is not step.prepare or target == "cpu":
+                fuse_function(function)
+
+    return {
+        "loss": complete_loss,
+        "batch_checks": check_batch_on_host,
+        "causal_masks": fold_causal_masks,
+        "experts": distribute_experts,
+        "linear_cross_entropy": fuse_linear_cross_entropy,
+        "projections": merge_projections,
+        "autodiff": differentiate,
+        "gradient_sums": fold_gradient_sums,
+        "recompute": recompute_cheap_values,
+        "shard": shard_parameters,
+        "schedule": overlap_communication,
+        "fuse": fuse,
+    }
+
+
+# What a lone expert layer needs. It has no loss, and the runtime hands it gathered parameters.
+EXPERT_LAYER_PASSES = ("experts", "autodiff", "gradient_sums", "recompute", "schedule", "fuse")

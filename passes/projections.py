@@ -1,0 +1,75 @@
+"""Runs linear layers that read one input as a single product."""
+
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ruda_compile import ops
+from ruda_compile.ir.graph import Function, TensorSpec, add_node, arguments, in_order, remove_dead_nodes, spec_of
+from ruda_compile.ir.sizes import Size
+from ruda_compile.ir.step import Step, input_of, is_parameter
+
+aten = torch.ops.aten
+
+
+class _Linear(NamedTuple):
+    node: fx.Node
+    rows: fx.Node
+    weight: fx.Node
+    bias: fx.Node | None
+
+
+def merge_projections(step: Step) -> None:
+    """Afterwards projections of one input whose weights are neighbours in a bucket share one product."""
+    for function in step.functions():
+        # In the step's own function, neighbours in the input list may still lie in different buckets.
+        buckets = step.layout.bucket_of if function is step.forward else {}
+        linears = {linear.weight: linear for linear in map(_as_linear, function.graph.nodes) if linear}
+
+        def kind(weight: fx.Node, linears: Any = linears, buckets: Any = buckets) -> Any:
+            if weight not in linears:
+                return weight
+            _, rows, _, bias = linears[weight]
+            bucket = buckets.get(getattr(input_of(weight), "key", None))
+            return rows, weight.meta["trainable"], bias and bias.meta["trainable"], bucket and bucket.name
+
+        for _, weights in groupby(function.inputs, kind):
+            if len(run := list(weights)) > 1:
+                _merge(function, [linears[weight] for weight in run])
+        remove_dead_nodes(function.graph)
+
+
+def _as_linear(node: fx.Node) -> _Linear | None:
+    if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+        return None
+    bias, rows, matrix = (None, *arguments(node))[-3:]
+    if matrix.target is not aten.permute.default or not is_parameter(matrix.args[0]):
+        return None
+    plain_bias = bias is None or (is_parameter(bias) and spec_of(bias).shape == spec_of(node).shape[1:])
+    return _Linear(node, rows, matrix.args[0], bias) if plain_bias else None
+
+
+def _merge(function: Function, linears: list[_Linear]) -> None:
+    graph, (_, rows, _, bias) = function.graph, linears[0]
+    first = in_order(graph, (linear.node for linear in linears))[0]
+    (count, width), dtype = spec_of(rows).shape, spec_of(first).dtype
+    total = sum(spec_of(linear.weight).shape[0] for linear in linears)
+
+    def add(target: Any, args: tuple[Any, ...], *shape: Size) -> fx.Node:
+        return add_node(graph, target, args, TensorSpec(shape, dtype), first)
+
+    with graph.inserting_before(first):
+        weight = add(ops.stack_rows, tuple(linear.weight for linear in linears), total, width)
+        operands = (rows, add(aten.permute.default, (weight, [1, 0]), width, total))
+        if bias is None:
+            merged = add(aten.mm.default, operands, count, total)
+        else:
+            biases = add(ops.stack_rows, tuple(linear.bias for linear in linears), total)
+            merged = add(aten.addmm.default, (biases, *operands), count, total)
+        start: Size = 0
+        for linear in linears:
+            size = spec_of(linear.weight).shape[0]
+            linear.node.replace_all_uses_with(add(aten.slice.Tensor, (merged, 1, start, start + size, 1), count, size))
+            start = start + size

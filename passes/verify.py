@@ -1,0 +1,79 @@
+"""The rules that every pass must keep."""
+
+import operator
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import fx
+
+from ruda_compile import ops
+from ruda_compile.errors import GraphError
+from ruda_compile.ir.graph import Function, TensorSpec, arguments, spec_of, symbols_of
+from ruda_compile.ir.listing import target_name
+from ruda_compile.ir.step import Step
+
+aten = torch.ops.aten
+_STARTS = (ops.gather, ops.reduce_scatter, ops.start_all_to_all)
+
+
+def verify(step: Step, after: str) -> None:
+    """Raise `GraphError` unless shapes agree, each collective ends once, and each gradient is reduced once."""
+    for function in step.functions():
+        seen: set[fx.Node] = set()
+        for node in function.graph.nodes:
+            fault = "reads a value before it is made" if set(node.all_input_nodes) - seen else _fault(node)
+            if fault:
+                raise GraphError(f"After pass {after}, {node.name} in {function.name} {fault}.")
+            seen.add(node)
+    if step.backward is not None and not step.backward.outputs:
+        reductions = step.backward.graph.find_nodes(op="call_function", target=ops.reduce_scatter)
+        reduced = Counter(name for node in reductions for name in arguments(node)[1])
+        for name in sorted({*reduced, *step.differentiated}):
+            if reduced[name] != (name in step.differentiated):
+                raise GraphError(f"After pass {after}, the gradient of {name} is reduced {reduced[name]} times.")
+
+
+def _fault(node: fx.Node) -> str | None:
+    if node.op == "output":
+        return None
+    if "spec" not in node.meta:
+        return "has no shape"
+    args, spec = arguments(node), node.meta["spec"]
+    if node.target in _STARTS and [user.target for user in node.users] != [ops.wait]:
+        return f"starts {target_name(node.target)} but is not awaited exactly once"
+    if isinstance(node.target, Function):
+        given = [arg.meta["spec"] for arg in args]
+        expected = [own.meta["spec"] for own in node.target.inputs]
+        returned = [output.meta["spec"] for output in node.target.outputs]
+        if not _agree(given, expected) or not _agree(spec, returned):
+            return f"maps {given} to {list(spec)}, but {node.target.name} maps {expected} to {returned}"
+    expected = _expected_spec(node.target, args)
+    if expected is not None and expected != spec:
+        return f"is marked {spec} but gives {expected}"
+    if node.target is aten.view.default and spec_of(args[0]).numel != spec.numel:
+        # Sizes that divide symbolically are equal only under the trace's guards.
+        if "//" not in f"{spec.numel}{spec_of(args[0]).numel}" and not symbols_of(spec):
+            return f"reshapes {spec_of(args[0])} to {spec}"
+    return None
+
+
+def _expected_spec(target: Any, args: tuple[Any, ...]) -> Any:
+    if target is operator.getitem:
+        return args[0].meta["spec"][args[1]]
+    if target is aten.permute.default:
+        return TensorSpec(tuple(spec_of(args[0]).shape[dim] for dim in args[1]), spec_of(args[0]).dtype)
+    if target is ops.matmul:
+        return TensorSpec((spec_of(args[0]).shape[0], spec_of(args[1]).shape[1]), args[3])
+    return None
+
+
+def _agree(ours: Any, theirs: Any) -> bool:
+    """A callee may have symbols of its own, so only dtypes, ranks and constant sizes are compared."""
+
+    def outline(spec: Any) -> Any:
+        if not isinstance(spec, TensorSpec):
+            return spec
+        return spec.dtype, [size if isinstance(size, int) else None for size in spec.shape]
+
+    return list(map(outline, ours)) == list(map(outline, theirs))

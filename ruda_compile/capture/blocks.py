@@ -1,0 +1,135 @@
+"""Traces each distinct block once, and records every use of it as a call."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ruda_compile.capture.attributes import behaves_alike, recording_reads
+from ruda_compile.capture.session import Session
+from ruda_compile.ir.graph import Function, identifier
+from ruda_compile.ir.step import Input
+from ruda_compile.torch_private import pytree
+from ruda_compile.tracing.recorder import ForeignTensorError, differentiable
+
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.SymInt)
+
+
+class NotABlockError(BaseException):
+    """A layer does more than map tensors to tensors, so layers of its class must be traced in line.
+
+    It is no `Exception`, so that the model's own handlers let it pass.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        self.kind = type(block)
+
+
+@dataclass
+class _Trace:
+    block: nn.Module
+    reads: dict[int, set[str]]
+    function: Function
+    result_structure: Any
+    result_leaves: list[Any]
+
+
+class Blocks:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._traces: dict[Any, list[_Trace]] = {}
+        self._wrappers: set[int] = session.wrappers
+
+    def wrap(self, block: nn.Module) -> Callable[..., Any]:
+        """What stands in for `block.forward`."""
+        forward = block.forward
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self.session.depth > 1:
+                return forward(*args, **kwargs)
+            return self._call(block, forward, args, kwargs)
+
+        return call
+
+    def _call(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        recorder = self.session.recorder
+        paths, structure = pytree.tree_flatten_with_path((args, kwargs))
+        leaves = [leaf for _, leaf in paths]
+        if not all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in leaves):
+            raise NotABlockError(block)
+        parameters = list(block.named_parameters(remove_duplicate=False))
+        parameters.sort(key=lambda pair: pair[1].dim() < 2)  # as in their bucket
+        named = [
+            *((_argument_name(forward, path), leaf, None) for path, leaf in paths if isinstance(leaf, Tensor)),
+            *((name, value, Input("parameter", name)) for name, value in parameters),
+            *((name, value, None) for name, value in block.named_buffers(remove_duplicate=False)),
+        ]
+        inputs = {id(value): (name, value, feed) for name, value, feed in reversed(named)}
+        inputs = {id(value): inputs[id(value)] for _, value, _ in named}
+        key = (
+            type(block),
+            str(structure),
+            tuple(None if isinstance(leaf, Tensor) else repr(recorder.sizes.size(leaf)) for leaf in leaves),
+            tuple((name, list(inputs).index(id(value))) for name, value, _ in named),
+            tuple((recorder.sizes.spec(value), value.requires_grad) for _, value, _ in inputs.values()),
+            torch.is_grad_enabled(),
+        )
+        traces = self._traces.setdefault(key, [])
+        trace = next((old for old in traces if behaves_alike(old.block, block, old.reads, self._wrappers)), None)
+        if trace is None:
+            trace = self._trace(block, lambda: forward(*args, **kwargs), list(inputs.values()))
+            after = pytree.tree_leaves((args, kwargs))
+            if list(map(id, after)) != list(map(id, leaves)):
+                raise NotABlockError(block)
+            traces.append(trace)
+        return self._record_call(block, trace, [value for _, value, _ in inputs.values()])
+
+    def _trace(self, block: nn.Module, run: Callable[[], Any], inputs: list[tuple[str, Any, Any]]) -> _Trace:
+        buffers = list(map(id, block.buffers()))
+        try:
+            with self.session.recording(identifier(type(block).__name__), block) as recorder:
+                nodes = [recorder.add_input(*entry) for entry in inputs]
+                for node, (_, value, _) in zip(nodes, inputs, strict=True):
+                    node.meta["trainable"] = value.requires_grad
+                with recording_reads() as reads:
+                    leaves, structure = pytree.tree_flatten(run())
+                tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+                changed = any(recorder.node_of(entry[1]) is not node for entry, node in zip(inputs, nodes, strict=True))
+                function = recorder.finish(tensors)
+        except ForeignTensorError:
+            raise NotABlockError(block) from None
+        opaque = not all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in leaves)
+        # A scalar may be part of the loss, which the loss pass must see whole.
+        scalar = any(tensor.dim() == 0 for tensor in tensors)
+        if changed or opaque or scalar or buffers != list(map(id, block.buffers())):
+            raise NotABlockError(block)
+        return _Trace(block, reads, function, structure, leaves)
+
+    def _record_call(self, block: nn.Module, trace: _Trace, inputs: list[Tensor]) -> Any:
+        recorder = self.session.recorder
+        traced = [leaf for leaf in trace.result_leaves if isinstance(leaf, Tensor)]
+
+        def run() -> tuple[Tensor, ...]:
+            results = recorder.example(tuple(recorder.sizes.spec(tensor) for tensor in traced))
+            recorder.record(trace.function, inputs, results).meta["module"] = self.session.paths[id(block)]
+            return results  # type: ignore[no-any-return]
+
+        results = iter(differentiable(run, dict, inputs))
+
+        def result_like(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            return next(results) if leaf.requires_grad else next(results).detach()
+
+        return pytree.tree_unflatten(map(result_like, trace.result_leaves), trace.result_structure)
+
+
+def _argument_name(forward: Callable[..., Any], path: tuple[Any, ...]) -> str:
+    """The name of the argument that a leaf of `(args, kwargs)` belongs to."""
+    if hasattr(path[1], "key"):
+        return str(path[1].key)
+    names = list(inspect.signature(forward).parameters)
+    return names[min(path[1].idx, len(names) - 1)]

@@ -1,0 +1,273 @@
+"""Traces a model's loss on one kind of batch."""
+
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from ruda_compile import ops
+from ruda_compile.capture import huggingface
+from ruda_compile.capture.blocks import Blocks, NotABlockError
+from ruda_compile.capture.session import Session, trace_expert_body
+from ruda_compile.capture.skeleton import repeated_blocks
+from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
+from ruda_compile.ir.batch import BatchForm
+from ruda_compile.ir.graph import TensorSpec, map_sizes
+from ruda_compile.ir.layout import Layout
+from ruda_compile.ir.listing import list_step
+from ruda_compile.ir.simplify import simplify
+from ruda_compile.ir.sizes import substitute, symbol
+from ruda_compile.ir.step import Guard, Input, Step
+from ruda_compile.torch_private import VALUE_DEPENDENT_ERRORS, intercepted_autograd_functions, own_buffers, own_parameters
+from ruda_compile.tracing.intercepts import Intercepts
+from ruda_compile.tracing.recorder import ForeignTensorError, Recorder
+from ruda_compile.tracing.shapes import GENERIC_SIZE, SymbolicSizes
+from ruda_compile.tracing.source import last_model_line
+
+
+def capture(
+    model: nn.Module, layout: Layout, batch: Mapping[str, Any], trainable: frozenset[str]
+) -> tuple[Step, BatchForm]:
+    """The graph of `model(**batch)`'s loss, and the form of the batches that it holds for, given its guards.
+
+    `model` is a weightless copy, and is left as it was. With nothing `trainable`, it runs under `no_grad`.
+    """
+    form, found = BatchForm.of(batch)
+    actual = {name: size or 2 for name, size in found.items()}
+    hints = {name: max(size, 2) for name, size in actual.items()}
+    failure: RudaError | None = None
+    # The true number of rows might equal a width by chance, so a generic one is tried first.
+    for attempt in ({**hints, "batch": GENERIC_SIZE}, hints):
+        try:
+            step, settled = _Capture(model, layout, form, trainable, attempt, actual).run()
+        except (CaptureError, UnsupportedError) as error:
+            failure = error
+            continue
+        if all(guard.holds({**step.hints, **actual}) for guard in step.guards):
+            return step, settled
+    raise failure or BatchError(f"The model cannot run on a batch of these sizes: {found}.")
+
+
+def capture_expert_layer(layer: nn.Module, layout: Layout, name: str, inputs: list[TensorSpec]) -> Step:
+    """A step that is one expert layer on tokens, ids and weights, for a rank that only serves its experts."""
+    sizes = SymbolicSizes({})
+    infos = [layout.parameters[f"{name}.{key}"] for key, _ in layer.named_parameters()]
+    body = trace_expert_body(layer, [inputs[0], inputs[2], *(info.spec for info in infos)], sizes)
+    recorder = Recorder("forward", sizes, {}, keep_detach=True)
+    feeds = [Input("batch", key) for key in ("tokens", "ids", "weights")]
+    feeds += [Input("parameter", info.name) for info in infos]
+    values = [recorder.example(spec) for spec in (*inputs, *(info.spec for info in infos))]
+    for feed, value in zip(feeds, values, strict=True):
+        recorder.add_input(feed.key, value, feed)
+    with recorder.active():
+        result = ops.routed_experts(body, infos[0].ownership, *values)
+    return Step(recorder.finish([result]), layout)
+
+
+class _Capture:
+    def __init__(
+        self,
+        model: nn.Module,
+        layout: Layout,
+        form: BatchForm,
+        trainable: frozenset[str],
+        hints: dict[str, int],
+        actual: dict[str, int],
+    ) -> None:
+        self.model, self.layout, self.form, self.trainable = model, layout, form, trainable
+        self.hints, self.actual = hints, actual
+        self.blocks = repeated_blocks(model)
+
+    def run(self) -> tuple[Step, BatchForm]:
+        while True:
+            try:
+                return self._trace_stateless()
+            except NotABlockError as error:
+                self.blocks = {name: block for name, block in self.blocks.items() if type(block) is not error.kind}
+            except ForeignTensorError:
+                if not self.blocks:
+                    raise
+                self.blocks = {}
+            except RudaError:
+                raise
+            except Exception as error:
+                raise _explained(error) from error
+
+    def _trace_stateless(self) -> tuple[Step, BatchForm]:
+        """Python state is not part of the graph, so a loss that follows it is refused."""
+        with _restored(self.model):
+            before = _numbers(self.model)
+            step, form = self._trace()
+            changed = [name for name, value in _numbers(self.model).items() if before.get(name, value) != value]
+            if changed and list_step(self._trace()[0]) != list_step(step):
+                raise CaptureError(
+                    f"The model changes its attribute {changed[0]} on each call, and its loss depends on it. "
+                    "Keep that value in a buffer (register_buffer)."
+                )
+        return step, form
+
+    def _trace(self) -> tuple[Step, BatchForm]:
+        sizes = SymbolicSizes(self.hints, self.actual)
+        session = Session(self.model, sizes)
+        with ExitStack() as stack:
+            stack.enter_context(huggingface.traceable(self.model, self.form.entries))
+            stack.enter_context(self._standing_in(session))
+            stack.enter_context(torch.set_grad_enabled(bool(self.trainable)))
+            recorder = stack.enter_context(session.recording("forward", self.model))
+            batch = {key: self._batch_entry(recorder, key) for key in self.form.entries}
+            parameters, buffers = stack.enter_context(self._fake_state(recorder))
+            nodes = {name: recorder.node_of(value) for name, value in (*parameters.items(), *buffers.items())}
+            with (
+                sizes.watching_branches(huggingface.shortcuts()),
+                intercepted_autograd_functions(session.apply_autograd_function),
+                self._mixed_precision(),
+                Intercepts(),
+            ):
+                loss = _loss_of(self.model(**batch))
+            for name, value in parameters.items():
+                if recorder.node_of(value) is not nodes[name]:
+                    raise UnsupportedError(f"The forward changes parameter {name}. Use a buffer for such state.")
+            updates = self._buffer_updates(recorder, buffers, nodes)
+            forward = recorder.finish([loss.view(()), *updates.values()])
+        step = Step(forward, self.layout, self.trainable, updated_buffers=list(updates))
+        return step, self._settle_sizes(step, sizes)
+
+    def _batch_entry(self, recorder: Recorder, key: str) -> Any:
+        entry = self.form.entries[key]
+        if isinstance(entry, TensorSpec):
+            entry = recorder.example(entry)
+            recorder.add_input(key, entry, Input("batch", key))
+        return entry
+
+    def _mixed_precision(self) -> Any:
+        """Floating inputs keep their dtype, and are narrowed only where they meet bf16 weights."""
+        narrow = any(info.compute_dtype == torch.bfloat16 for info in self.layout.parameters.values())
+        specs = [entry for entry in self.form.entries.values() if isinstance(entry, TensorSpec)]
+        floating = any(spec.dtype.is_floating_point for spec in specs)
+        return torch.autocast("cpu", torch.bfloat16, enabled=narrow and floating, cache_enabled=False)
+
+    @contextmanager
+    def _standing_in(self, session: Session) -> Iterator[None]:
+        blocks = Blocks(session)
+        wrappers = {block: blocks.wrap(block) for block in self.blocks.values()}
+        for name, layer in huggingface.expert_layers(self.model).items():
+            ownership = self.layout.bucket_named[name].ownership
+            assert ownership is not None
+            wrappers[layer] = session.wrap_experts(layer, ownership)
+        session.wrappers.update(map(id, wrappers.values()))
+        with ExitStack() as stack:
+            for module, wrapper in wrappers.items():
+                stack.enter_context(mock.patch.object(module, "forward", wrapper))
+            yield
+
+    @contextmanager
+    def _fake_state(self, recorder: Recorder) -> Iterator[tuple[dict[str, Tensor], dict[str, Tensor]]]:
+        """Put a placeholder in the place of each parameter and buffer."""
+        real_parameters, real_buffers = dict(self.model.named_parameters()), dict(self.model.named_buffers())
+        parameters, buffers = {}, {}
+        for name, info in self.layout.parameters.items():
+            parameters[name] = recorder.example(info.spec).requires_grad_(name in self.trainable)
+            node = recorder.add_input(name, parameters[name], Input("parameter", name))
+            node.meta["trainable"] = name in self.trainable
+        for name, buffer in real_buffers.items():
+            buffers[name] = recorder.example(TensorSpec(tuple(buffer.shape), buffer.dtype))
+            recorder.add_input(name, buffers[name], Input("buffer", name))
+        fakes = {id(real): parameters[name] for name, real in real_parameters.items()}
+        fakes |= {id(real): buffers[name] for name, real in real_buffers.items()}
+        with ExitStack() as stack:
+            for module in self.model.modules():
+                for table in (own_parameters(module), own_buffers(module)):
+                    swapped = {key: fakes.get(id(value), value) for key, value in table.items()}
+                    stack.enter_context(mock.patch.dict(table, swapped))
+            yield parameters, buffers
+
+    def _buffer_updates(self, recorder: Recorder, buffers: dict[str, Tensor], nodes: Any) -> dict[str, Tensor]:
+        updates = {}
+        for name, value in self.model.named_buffers(remove_duplicate=False):
+            if name in buffers and recorder.node_of(value) is not nodes[name]:
+                if recorder.sizes.spec(value).shape != recorder.sizes.spec(buffers[name]).shape:
+                    raise UnsupportedError(f"The forward changes the shape of buffer {name}. Keep it fixed.")
+                updates[name] = value.detach().to(buffers[name].dtype)
+        return updates
+
+    def _settle_sizes(self, step: Step, sizes: SymbolicSizes) -> BatchForm:
+        """Apply what the trace learnt about the symbols, such as that a width is fixed by a weight."""
+        replacements = sizes.replacements()
+        if isinstance(replacements.get("batch"), int):
+            sizes.note_fixed_symbols()
+            raise UnsupportedError(
+                f"The model fixes the number of rows (near {sizes.fixed_at.get('batch') or 'its end'}), so its "
+                "loss cannot be completed over ranks. Use x.shape[0] rather than len(x) or int(...), and do "
+                "not loop over rows in Python."
+            )
+
+        def settled(value: Any) -> Any:
+            return map_sizes(value, lambda size: substitute(size, replacements))
+
+        for function in step.functions():
+            for node in function.graph.nodes if replacements else ():
+                node.args, node.kwargs = settled(node.args), settled(node.kwargs)
+                node.meta["spec"] = settled(node.meta.get("spec"))
+            simplify(function)
+        form = BatchForm({key: settled(entry) for key, entry in self.form.entries.items()})
+        step.hints = dict(sizes.hints)
+        step.guards = [Guard(settled(guard.size), guard.relation) for guard in sizes.guards()]
+        step.guards = [guard for guard in step.guards if guard.size != 0]
+        firsts = [symbol(name) for name in self.actual if name.startswith(("batch", "rows"))]
+        step.row_symbols = frozenset(str(size) for size in firsts if settled(size) == size)
+        return form
+
+
+def _loss_of(output: Any) -> Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    loss = loss[0] if isinstance(loss, tuple | list) and loss else loss
+    if loss is None:
+        raise CaptureError("The model returned no loss. Add `labels` to the batch.")
+    is_scalar = isinstance(loss, Tensor) and all(isinstance(size, int) and size == 1 for size in loss.shape)
+    if not is_scalar or not loss.is_floating_point():
+        found = f"a {loss.dtype} tensor of {loss.dim()} dimensions" if isinstance(loss, Tensor) else type(loss).__name__
+        raise CaptureError(
+            f"The model must return a scalar loss, or something with `.loss`, but it returned {found}. "
+            "Reduce the loss with .mean() in the model's forward."
+        )
+    return loss  # type: ignore[no-any-return]
+
+
+def _explained(error: Exception) -> CaptureError:
+    line = last_model_line(traceback.walk_tb(error.__traceback__))
+    place = f" at {line}" if line else ""
+    if isinstance(error, VALUE_DEPENDENT_ERRORS):
+        return CaptureError(
+            f"The model cannot be traced{place}: its control flow or a shape depends on a tensor's values "
+            f"({str(error).splitlines()[0]}). Write that step with torch.where or a mask, not with .item(), "
+            "`if tensor` or boolean indexing."
+        )
+    return CaptureError(
+        f"The model cannot be traced{place}: {type(error).__name__}: {error}. "
+        "Check that model(**batch) runs in eager PyTorch on this batch, and uses only torch operators."
+    )
+
+
+@contextmanager
+def _restored(model: nn.Module) -> Iterator[None]:
+    """Undo the attributes that the forward sets, which would hold tensors of this trace."""
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for attributes, before in saved:
+            attributes.clear()
+            attributes.update(before)
+
+
+def _numbers(model: nn.Module) -> dict[str, Any]:
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float) and value == value
+    }

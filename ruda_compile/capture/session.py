@@ -1,0 +1,110 @@
+"""The state of one trace of a model, and what stands in for the parts that are not traced through."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
+
+from ruda_compile import ops
+from ruda_compile.capture import huggingface
+from ruda_compile.ir.graph import Function, TensorSpec
+from ruda_compile.ir.layout import Ownership
+from ruda_compile.ir.sizes import symbol
+from ruda_compile.tracing import trace_function
+from ruda_compile.tracing.recorder import Differentiable, Recorder
+from ruda_compile.tracing.rules import CAPTURE_RULES
+from ruda_compile.tracing.shapes import SymbolicSizes
+from ruda_compile.tracing.source import model_line
+
+
+class Session:
+    def __init__(self, model: nn.Module, sizes: SymbolicSizes) -> None:
+        self.sizes = sizes
+        self.paths = {id(module): name for name, module in model.named_modules()}
+        # The ids of the functions that stand in for `forward` methods.
+        self.wrappers: set[int] = set()
+        self._recorders: list[Recorder] = []
+
+    @property
+    def recorder(self) -> Recorder:
+        return self._recorders[-1]
+
+    @property
+    def depth(self) -> int:
+        return len(self._recorders)
+
+    @contextmanager
+    def recording(self, name: str, module: nn.Module) -> Iterator[Recorder]:
+        """Record a new function, whose nodes name their modules relative to `module`."""
+        recorder = Recorder(name, self.sizes, CAPTURE_RULES, keep_detach=True)
+        recorder.origin = lambda: self._origin(self.paths[id(module)])
+        self._recorders.append(recorder)
+        try:
+            with recorder.active():
+                yield recorder
+        finally:
+            self._recorders.pop()
+
+    def wrap_experts(self, layer: nn.Module, ownership: Ownership) -> Callable[..., Tensor]:
+        """What stands in for an expert layer's `forward`."""
+
+        def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+            parameters = list(layer.parameters())
+            specs = [self.sizes.spec(value) for value in (hidden_states, top_k_weights, *parameters)]
+            body = trace_expert_body(layer, specs, self.sizes)
+            return ops.routed_experts(  # type: ignore[no-any-return]
+                body, ownership, hidden_states, top_k_index.long(), top_k_weights, *parameters
+            )
+
+        return forward
+
+    def apply_autograd_function(self, function: Any, apply: Callable[..., Any], *args: Any) -> Any:
+        """Keep a model's own autograd function whole until autodiff, which then runs its backward."""
+        if function is Differentiable:
+            return apply(*args)
+        if function is CheckpointFunction:
+            return args[0](*args[2:])
+
+        def meaning(*args: Any) -> Any:
+            return apply(*args)
+
+        meaning.__name__ = "autograd_function"
+        op = ops.Op(meaning, composite=True)
+        op.shape(lambda *args: _fresh(apply(*args)))
+        return op(*args)
+
+    def _origin(self, root: str) -> dict[str, str]:
+        self.sizes.note_fixed_symbols()
+        frame: FrameType | None = sys._getframe(1)
+        path = root
+        while frame is not None:
+            if frame.f_code.co_name == "forward" and id(frame.f_locals.get("self")) in self.paths:
+                path = self.paths[id(frame.f_locals["self"])]
+                break
+            frame = frame.f_back
+        return {"module": path.removeprefix(root).lstrip("."), "source": model_line()}
+
+
+def _fresh(result: Any) -> Any:
+    if isinstance(result, tuple):
+        return tuple(map(_fresh, result))
+    return torch.empty_like(result) if isinstance(result, Tensor) else result
+
+
+def trace_expert_body(layer: nn.Module, specs: list[TensorSpec], sizes: SymbolicSizes) -> Function:
+    """`specs` are those of the layer's tokens, its routing weights and its parameters."""
+    tokens, weights, *parameters = specs
+    pairs = symbol("pairs")
+    inputs = [
+        TensorSpec((pairs, tokens.shape[1]), tokens.dtype),
+        TensorSpec((pairs, 1), weights.dtype),
+        TensorSpec((parameters[0].shape[0] + 1,), torch.int64),
+        *parameters,
+    ]
+    names = ["rows", "row_weights", "offsets", *(name for name, _ in layer.named_parameters())]
+    return trace_function(huggingface.expert_body(layer), inputs, names=names, sizes=sizes)

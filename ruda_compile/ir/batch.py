@@ -1,0 +1,66 @@
+"""The form of a batch: its keys, dtypes and symbolic shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ruda_compile.ir.graph import TensorSpec
+from ruda_compile.ir.sizes import Size, evaluate, symbol, symbol_name
+
+
+def row_count(batch: Mapping[str, Any]) -> int:
+    """The first dimension of the main tensor: `input_ids`, or else the first tensor that has one."""
+    tensors = [batch.get("input_ids"), *batch.values()]
+    return next((len(value) for value in tensors if isinstance(value, Tensor) and value.dim()), 0)
+
+
+@dataclass(frozen=True)
+class BatchForm:
+    """A `TensorSpec` for each tensor, and the value itself for each other entry."""
+
+    entries: dict[str, Any]
+
+    @staticmethod
+    def of(batch: Mapping[str, Any]) -> tuple[BatchForm, dict[str, int]]:
+        """The most general form that is worth trying, and its symbols' values in `batch`.
+
+        Equal sizes at one position share a symbol. A size of 1 may broadcast, so it stays 1 unless it counts
+        the rows.
+        """
+        names = {(0, row_count(batch)): "batch"}
+
+        def size(position: int, value: int) -> Size:
+            if value == 1 and (position, value) not in names:
+                return 1
+            stem = ("rows", "length", "size")[min(position, 2)]
+            taken = sum(name.startswith(stem) for name in names.values())
+            return symbol(names.setdefault((position, value), f"{stem}_{taken + 1}" if taken else stem))
+
+        entries = {
+            key: TensorSpec(tuple(size(*pair) for pair in enumerate(value.shape)), value.dtype)
+            if isinstance(value, Tensor)
+            else value
+            for key, value in batch.items()
+        }
+        return BatchForm(entries), {name: value for (_, value), name in names.items()}
+
+    def bind(self, batch: Mapping[str, Any]) -> dict[str, int] | None:
+        """The symbols' values if `batch` has this form."""
+        if batch.keys() != self.entries.keys():
+            return None
+        pairs: list[tuple[Size, int]] = []
+        for key, entry in self.entries.items():
+            value = batch[key]
+            if not isinstance(entry, TensorSpec):
+                if type(value) is not type(entry) or value != entry:
+                    return None
+            elif isinstance(value, Tensor) and value.dtype == entry.dtype and value.dim() == len(entry.shape):
+                pairs += zip(entry.shape, value.shape, strict=True)
+            else:
+                return None
+        sizes = {name: actual for size, actual in pairs if (name := symbol_name(size))}
+        return sizes if all(evaluate(size, sizes.__getitem__) == actual for size, actual in pairs) else None

@@ -1,0 +1,148 @@
+"""What a compiled step asks of the other ranks, and how the wishes of several ranks become one order."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import operator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
+
+import networkx
+from torch import fx
+
+from ruda_compile import ops
+from ruda_compile.errors import UnsupportedError
+from ruda_compile.ir.graph import Function, arguments, spec_of
+from ruda_compile.ir.step import Step, Term, is_parameter
+
+
+class Event(NamedTuple):
+    """One gather, one reduction, or all the exchanges of one call of an expert layer.
+
+    For an expert layer, `inputs` holds the width and dtype of its tokens, ids and weights.
+    """
+
+    kind: Literal["gather", "reduce", "experts", "experts backward"]
+    bucket: str
+    repeat: int = 0
+    inputs: tuple[tuple[int, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Itinerary:
+    forward: tuple[Event, ...] = ()
+    backward: tuple[Event, ...] = ()
+    gradients: tuple[str, ...] = ()
+    terms: tuple[Term, ...] = ()
+    draws_random: bool = False
+
+    @staticmethod
+    def of(step: Step) -> Itinerary:
+        nodes = (node for function in step.functions() for node in function.graph.nodes)
+        return Itinerary(
+            _numbered(_events(step.forward, {})),
+            _numbered(_events(step.backward, {})) if step.backward else (),
+            tuple(step.differentiated),
+            tuple(step.terms),
+            any(node.target is ops.draw_seed for node in nodes),
+        )
+
+    @cached_property
+    def gradient_set(self) -> frozenset[str]:
+        return frozenset(self.gradients)
+
+    @cached_property
+    def text(self) -> str:
+        return json.dumps(astuple(self))
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()[:16]
+
+    @staticmethod
+    def parse(text: str) -> Itinerary:
+        forward, backward, gradients, terms, draws_random = json.loads(text)
+
+        def events(rows: Any) -> tuple[Event, ...]:
+            return tuple(Event(*row[:3], tuple(map(tuple, row[3]))) for row in rows)  # type: ignore[call-arg]
+
+        terms = tuple(Term(*term) for term in terms)
+        return Itinerary(events(forward), events(backward), tuple(gradients), terms, draws_random)
+
+    def expert_events(self, bucket: str) -> list[Event]:
+        events = (*self.forward, *self.backward)
+        return [event for event in events if event.bucket == bucket and event.kind.startswith("experts")]
+
+
+def merge(itineraries: Sequence[Itinerary]) -> Itinerary:
+    """One order that contains each rank's own. A rank stands in at the events that are not its own."""
+    merged = Itinerary(
+        _common_order([own.forward for own in itineraries]),
+        _common_order([own.backward for own in itineraries]),
+        tuple(sorted({name for own in itineraries for name in own.gradients})),
+        max((own.terms for own in itineraries), key=len, default=()),
+        any(own.draws_random for own in itineraries),
+    )
+    for bucket in {event.bucket for event in merged.forward if event.kind == "experts"}:
+        events = merged.expert_events(bucket)
+        if any(own.expert_events(bucket) not in ([], events) for own in itineraries):
+            raise UnsupportedError(
+                f"The ranks call expert layer {bucket} in different ways: more often on one than on another, or "
+                "with gradients on only some. Make those calls the same on every rank that makes any."
+            )
+    return merged
+
+
+def _common_order(sequences: list[tuple[Event, ...]]) -> tuple[Event, ...]:
+    order = networkx.DiGraph()
+    for events in sequences:
+        order.add_nodes_from(events)
+        order.add_edges_from(pairwise(events))
+    try:
+        return tuple(networkx.lexicographical_topological_sort(order))
+    except networkx.NetworkXUnfeasible:
+        names = sorted({event.bucket for event, _ in networkx.find_cycle(order)})
+        raise UnsupportedError(
+            f"The ranks run {' and '.join(names)} in different orders, so they would wait for each other. "
+            "Run shared layers in one order on every rank."
+        ) from None
+
+
+def _numbered(events: Iterator[Event]) -> tuple[Event, ...]:
+    counts: Counter[tuple[str, str]] = Counter()
+    numbered = []
+    for event in events:
+        numbered.append(event._replace(repeat=counts[event.kind, event.bucket]))
+        counts[event.kind, event.bucket] += 1
+    return tuple(numbered)
+
+
+def _events(function: Function, buckets: dict[fx.Node, str]) -> Iterator[Event]:
+    """`buckets` names the bucket that each gathered value came from."""
+    for node in function.graph.nodes:
+        args = arguments(node)
+        if node.target is ops.gather:
+            buckets[node] = args[0]
+            yield Event("gather", args[0])
+        elif node.target in (ops.wait, operator.getitem) and args[0] in buckets:
+            buckets[node] = buckets[args[0]]
+        elif node.target is ops.reduce_scatter:
+            yield Event("reduce", args[0])
+        elif isinstance(node.target, Function):
+            pairs = zip(node.target.inputs, args, strict=True)
+            yield from _events(node.target, {own: buckets[arg] for own, arg in pairs if arg in buckets})
+        elif node.target is ops.exchange_counts:
+            specs = map(spec_of, function.inputs[:3])
+            inputs = tuple((int(str(spec.shape[1])), str(spec.dtype).removeprefix("torch.")) for spec in specs)
+            yield Event("experts", _expert_bucket(function, buckets), inputs=inputs)
+        elif node.target in (ops.all_to_all, ops.start_all_to_all) and args[2] == "return gradient":
+            yield Event("experts backward", _expert_bucket(function, buckets))
+
+
+def _expert_bucket(layer: Function, buckets: dict[fx.Node, str]) -> str:
+    return buckets.get(next(filter(is_parameter, layer.inputs)), "")

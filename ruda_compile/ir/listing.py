@@ -1,0 +1,38 @@
+"""A step as text."""
+
+import operator
+from typing import Any
+
+from ruda_compile.ir.graph import Function
+from ruda_compile.ir.step import Step
+
+
+def list_step(step: Step) -> str:
+    return "\n".join(map(list_function, step.functions()))
+
+
+def list_function(function: Function) -> str:
+    inputs = "".join(f"\n    {node.name}: {node.meta['spec'] or 'object'}," for node in function.inputs)
+    lines = [f"def {function.name}({inputs}\n):"]
+    module = None
+    for node in function.graph.nodes:
+        if node.op != "call_function":
+            continue
+        if node.meta.get("module", module) != module:
+            module = node.meta["module"]
+            lines.append(f"    # {comment(module) or function.name}")
+        values = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
+        call = f"{target_name(node.target)}({', '.join(values)})"
+        call = f"{node.args[0]}[{node.args[1]}]" if node.target is operator.getitem else call
+        spec = node.meta["spec"]
+        lines.append(f"    {node.name}{'' if spec is None or isinstance(spec, tuple) else f': {spec}'} = {call}")
+    return "\n".join([*lines, f"    return {', '.join(map(repr, function.outputs))}", ""])
+
+
+def target_name(target: Any) -> str:
+    return str(target) if hasattr(target, "overloadpacket") or hasattr(target, "meaning") else target.__name__
+
+
+def comment(text: str) -> str:
+    """Any text on one line of printable ASCII, so that it cannot leave a comment."""
+    return text.encode("unicode_escape").decode("ascii")

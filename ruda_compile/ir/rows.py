@@ -1,0 +1,89 @@
+"""Tells which values belong to single rows of the batch, and refuses operators that mix rows."""
+
+import operator
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import fx
+
+from ruda_compile.errors import UnsupportedError
+from ruda_compile.ir.graph import Function, ancestors, arguments, in_order, is_tensor, spec_of, symbols_of, tensor_specs, where
+from ruda_compile.ir.listing import target_name
+from ruda_compile.ir.sizes import Size, symbols_in, terms_of
+from ruda_compile.torch_private import OpOverload, schema_of
+
+aten = torch.ops.aten
+
+# These name a dimension without making its entries depend on each other.
+_ROW_MOVES = {aten.permute, aten.cat, aten.stack, aten.slice, aten.slice_scatter, aten.gather, aten.index_select}
+
+
+class Scope(Enum):
+    SHARED = "the same on every rank"
+    ROW = "one part for each row"
+    REDUCED = "made from several rows"
+
+
+def refusal(node: fx.Node, fault: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{target_name(node.target)} {where(node)} {fault}, so the loss would depend on how the batch is split "
+        "over ranks. The loss must be a linear combination of sums or means over rows."
+    )
+
+
+def counts_rows(size: Size, rows: frozenset[str]) -> bool:
+    """Whether `size` is a fixed amount for each row, so that its values on the ranks add up."""
+    return bool(terms_of(size)) and all(
+        sum(atom in rows for atom in factors) == 1
+        and not any(rows & (symbols_in(atom.left) | symbols_in(atom.right)) for atom in factors if not isinstance(atom, str))
+        for factors, _ in terms_of(size)
+    )
+
+
+def row_scopes(graph: fx.Graph, results: Any, rows: frozenset[str]) -> dict[fx.Node, Scope]:
+    """The scope of each node that `results` depend on. Only reduced values may be made from several rows."""
+    scopes: dict[fx.Node, Scope] = {}
+    checked: set[Function] = set()
+    for node in in_order(graph, ancestors(results)):
+        sources = {scopes[source] for source in node.all_input_nodes}
+        if isinstance(node.target, Function) and node.target not in checked:
+            checked.add(node.target)
+            _check_callee(node.target, rows)
+        if rows & symbols_of(node.meta["spec"]):
+            if Scope.REDUCED in sources:
+                raise refusal(node, "feeds a statistic of the whole batch back into its rows")
+            _check_row_by_row(node, rows)
+            scopes[node] = Scope.ROW
+        elif node.target is operator.getitem and isinstance(arguments(node)[0].target, Function):
+            scopes[node] = Scope.SHARED
+        else:
+            reduced = sources - {Scope.SHARED} or rows & symbols_of(node.args)
+            scopes[node] = Scope.REDUCED if reduced else Scope.SHARED
+    return scopes
+
+
+def _check_callee(function: Function, rows: frozenset[str]) -> None:
+    for node, scope in row_scopes(function.graph, function.outputs, rows).items():
+        if scope is Scope.REDUCED:
+            raise refusal(node, "takes a statistic over rows")
+
+
+def _check_row_by_row(node: fx.Node, rows: frozenset[str]) -> None:
+    for spec in tensor_specs(node.meta["spec"]):
+        if rows & symbols_in(spec.numel) and not counts_rows(spec.numel, rows):
+            raise refusal(node, "pairs rows with each other, or leaves some out")
+    if not isinstance(node.target, OpOverload):
+        return
+    if torch.Tag.pointwise in node.target.tags and rows & symbols_of(node.args):
+        raise refusal(node, "uses the number of rows on this rank")
+    args = arguments(node)
+    if node.target.overloadpacket in _ROW_MOVES or not args or not is_tensor(args[0]):
+        return
+    shape = spec_of(args[0]).shape
+    for position, formal in enumerate(schema_of(node.target).arguments):
+        if formal.name in ("dim", "dims") and shape:
+            given = args[position] if position < len(args) else node.kwargs.get(formal.name, formal.default_value)
+            dims = [given] if isinstance(given, int) else given or range(len(shape))
+            if any(rows & symbols_in(shape[dim]) for dim in dims):
+                raise refusal(node, "works across rows")

@@ -1,0 +1,125 @@
+"""The unit that passes work on: one training or evaluation step, for one kind of batch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from torch import fx
+
+from ruda_compile.ir.graph import Function, copy_function
+from ruda_compile.ir.layout import Layout
+from ruda_compile.ir.sizes import Size, evaluate
+
+
+class Input(NamedTuple):
+    """What feeds a placeholder; kept in its `meta["input"]`.
+
+    A `scale` is the gradient that the main loss term expects. A `prepared` value comes from `Step.prepare`.
+    """
+
+    kind: Literal["batch", "parameter", "buffer", "scale", "prepared"]
+    key: Any = None
+
+
+def input_of(node: fx.Node) -> Input | None:
+    found: Input | None = node.meta.get("input")
+    return found
+
+
+def is_parameter(node: object) -> bool:
+    return isinstance(node, fx.Node) and getattr(input_of(node), "kind", None) == "parameter"
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A fact about sizes that the trace relied on: `size` compared with 0."""
+
+    size: Size
+    relation: Literal["==", "!=", ">="]
+
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        value = evaluate(self.size, sizes.__getitem__)
+        return bool({"==": value == 0, "!=": value != 0, ">=": value >= 0}[self.relation])
+
+    def __repr__(self) -> str:
+        return f"{self.size} {self.relation} 0"
+
+
+class Term(NamedTuple):
+    """One sum in the loss, and what divides it once all ranks and micro-batches are added up.
+
+    The divisor is `max(total + offset, floor)`, where the total is of counts or of weights; with "none" the
+    sum stands as it is. A divisor of 0 makes the term 0.
+    """
+
+    name: str
+    divided_by: Literal["count", "weight", "none"] = "count"
+    offset: float = 0.0
+    floor: float = 0.0
+
+
+class IndexCheck(NamedTuple):
+    """Indices made from `keys` of the batch must lie in [low, high), or equal `ignored`."""
+
+    keys: tuple[str, ...]
+    what: str
+    low: Size
+    high: Size
+    ignored: int | None = None
+
+
+@dataclass
+class Step:
+    """`forward` returns the loss, then the new values of `updated_buffers`.
+
+    After the loss pass the loss is one sum per term, and `prepare`, which runs on the host before any rank
+    communicates, returns each term's count and weight, each check's indices, then the
+    `prepared` inputs. After autodiff `forward` also returns its saved state, and `backward` takes that state
+    and one gradient per term, and returns the gradients of `differentiated`. After sharding neither function
+    takes parameters, and `backward` returns nothing.
+    """
+
+    forward: Function
+    layout: Layout
+    trainable: frozenset[str] = frozenset()
+    row_symbols: frozenset[str] = frozenset()
+    hints: dict[str, int] = field(default_factory=dict)
+    guards: list[Guard] = field(default_factory=list)
+    updated_buffers: list[str] = field(default_factory=list)
+    terms: list[Term] = field(default_factory=list)
+    checks: list[IndexCheck] = field(default_factory=list)
+    differentiated: list[str] = field(default_factory=list)
+    prepare: Function | None = None
+    backward: Function | None = None
+
+    @property
+    def entries(self) -> list[Function]:
+        return [entry for entry in (self.prepare, self.forward, self.backward) if entry is not None]
+
+    def functions(self) -> list[Function]:
+        """Every function once, callees first."""
+        return list(dict.fromkeys(function for entry in self.entries for function in _reachable(entry)))
+
+    def copy(self) -> Step:
+        copies: dict[Function, Function] = {}
+        for function in self.functions():
+            copies[function] = copy_function(function)
+            for call in copies[function].calls():
+                call.target = copies[call.target]  # type: ignore[index]
+        for function, twin in copies.items():
+            twin.backward = function.backward and copies.get(function.backward)
+        return Step(
+            **{
+                name: copies[value] if isinstance(value, Function) else copy.copy(value)  # type: ignore[arg-type]
+                for name, value in vars(self).items()
+            }
+        )
+
+
+def _reachable(function: Function) -> Iterator[Function]:
+    for callee in dict.fromkeys(call.target for call in function.calls()):
+        yield from _reachable(callee)  # type: ignore[arg-type]
+    yield function

@@ -1,0 +1,78 @@
+"""Operators that communicate. Only the runtime gives them a meaning; see `runtime.round.Round`."""
+
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from ruda_compile.errors import GraphError
+from ruda_compile.ir.sizes import symbol
+from ruda_compile.ops.base import Op, effect
+
+# Sizes that belong to one call of an expert layer: its tokens, and what `exchange_counts` gives.
+ROUTING_SYMBOLS = ("tokens", "sent", "received", "pairs")
+
+
+class Handle:
+    """Stands for a value that is not a tensor while a graph is recorded."""
+
+
+def _needs_ranks() -> NoReturn:
+    raise GraphError("A collective has no meaning in one process. Run this graph through a compiled Program.")
+
+
+@effect
+def gather(bucket: str) -> Any:
+    """Start gathering a bucket's parameters."""
+    _needs_ranks()
+
+
+@effect
+def reduce_scatter(bucket: str, names: list[str], gradients: list[Tensor]) -> Any:
+    """Start summing whole gradients over the ranks, each rank getting its piece to add to `.grad`."""
+    _needs_ranks()
+
+
+@effect
+def wait(pending: Any) -> Any:
+    """Finish a collective and give its result."""
+    _needs_ranks()
+
+
+@effect
+def exchange_counts(counts: Tensor) -> tuple[Any, int, int, int]:
+    """Tell each expert rank how many tokens and pairs it will get, from `counts` [degree, 2].
+
+    Returns the plan of the layer's exchanges, and the tokens sent, tokens received and pairs received.
+    """
+    _needs_ranks()
+
+
+@exchange_counts.shape
+def _(counts: Tensor) -> tuple[Any, ...]:
+    return Handle(), *map(symbol, ROUTING_SYMBOLS[1:])
+
+
+@effect
+def all_to_all(rows: Tensor, plan: Any, phase: str, result_rows: int) -> Tensor:
+    """Exchange rows over the expert axis. `phase` is "dispatch" or "return", or the gradient of one."""
+    _needs_ranks()
+
+
+@all_to_all.shape
+def _(rows: Tensor, plan: object, phase: str, result_rows: int) -> Tensor:
+    return rows.new_empty(result_rows, rows.shape[1])
+
+
+@all_to_all.gradient
+def _(args: tuple[Any, ...], results: object, gradient: Tensor) -> dict[int, Tensor]:
+    rows, plan, phase, _ = args
+    return {0: all_to_all(gradient, plan, f"{phase} gradient", rows.shape[0])}
+
+
+@effect
+def start_all_to_all(rows: Tensor, plan: Any, phase: str) -> Any:
+    """The first half of `all_to_all`; `wait` is the second."""
+    _needs_ranks()
+
+
+COLLECTIVES: tuple[Op, ...] = (gather, reduce_scatter, exchange_counts, all_to_all, start_all_to_all)

@@ -1,0 +1,57 @@
+"""What a generated program calls on `step` that involves no other rank."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from ruda_compile import ops
+from ruda_compile.memory import empty
+
+HOST = torch.device("cpu")
+
+_placed_constants: WeakKeyDictionary[ops.Constant, Tensor] = WeakKeyDictionary()
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A contiguous tensor on `device`. A copy from pageable memory would wait for the GPU, so it is pinned."""
+    tensor = tensor.detach().contiguous()
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+class Context:
+    restore = staticmethod(ops.restore.meaning)
+
+    def __init__(self, sizes: Mapping[str, int], device: torch.device) -> None:
+        self.sizes, self.device = sizes, device
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return empty(shape, dtype, self.device)
+
+    def constant(self, holder: ops.Constant) -> Tensor:
+        if holder.tensor.device == self.device:
+            return holder.tensor
+        if holder not in _placed_constants or _placed_constants[holder].device != self.device:
+            _placed_constants[holder] = to_device(holder.tensor, self.device)
+        return _placed_constants[holder]
+
+    def padding_mask(self, key_mask: Tensor) -> Tensor | None:
+        """Only the host may look at the values; a GPU would have to be waited for."""
+        return None if key_mask.is_cpu and key_mask.numpy().all() else key_mask
+
+    @staticmethod
+    def contiguous(results: Sequence[Any]) -> list[Any]:
+        return [part.contiguous() if isinstance(part, Tensor) else part for part in results]
+
+    @staticmethod
+    def stack_rows(*parts: Tensor) -> Tensor:
+        first, end = parts[0], parts[0].data_ptr()
+        for part in parts:
+            if part.data_ptr() != end or part.untyped_storage().data_ptr() != first.untyped_storage().data_ptr():
+                return torch.cat(parts)
+            end += part.nbytes
+        return first.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())

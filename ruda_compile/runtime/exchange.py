@@ -1,0 +1,39 @@
+"""The collectives of an expert layer, as a generated program calls them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ruda_compile.runtime.context import Context
+from ruda_compile.runtime.ranks import Ranks
+
+
+class ExchangePlan(NamedTuple):
+    """How many tokens go to, and come from, each rank on the expert axis."""
+
+    sent: list[int]
+    received: list[int]
+
+
+class ExchangeContext(Context):
+    def __init__(self, sizes: Mapping[str, int], ranks: Ranks) -> None:
+        super().__init__(sizes, ranks.device)
+        self.ranks = ranks
+
+    def wait(self, pending: Callable[[], Any]) -> Any:
+        return pending()
+
+    def exchange_counts(self, counts: Tensor) -> tuple[ExchangePlan, int, int, int]:
+        group = self.ranks.groups["expert"]
+        counts, one_each = counts.contiguous(), [1] * group.size
+        arrived = group.all_to_all(counts, one_each, one_each)()
+        # The layer's one wait for the device: buffers and splits must be known on the host.
+        sent, _, received, pairs = torch.cat([counts, arrived], 1).T.tolist()
+        return ExchangePlan(sent, received), sum(sent), sum(received), sum(pairs)
+
+    def start_all_to_all(self, rows: Tensor, plan: ExchangePlan, phase: str) -> Callable[[], Tensor]:
+        outward = phase in ("dispatch", "return gradient")
+        sent, received = plan if outward else reversed(plan)
+        return self.ranks.groups["expert"].all_to_all(rows.contiguous(), sent, received)

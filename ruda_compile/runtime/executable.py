@@ -1,0 +1,75 @@
+"""A generated program, loaded, with what the runtime needs to call it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy
+from torch import Tensor
+
+from ruda_compile.errors import BatchError
+from ruda_compile.ir.batch import BatchForm
+from ruda_compile.ir.itinerary import Itinerary
+from ruda_compile.ir.sizes import evaluate
+from ruda_compile.ir.step import Guard, IndexCheck, Input
+from ruda_compile.runtime.context import HOST, Context
+
+
+@dataclass(frozen=True)
+class Executable:
+    """`inputs` lists what feeds each of the module's entry functions; see `ir.step.Step`."""
+
+    module: ModuleType
+    inputs: dict[str, list[Input | None]]
+    itinerary: Itinerary
+    form: BatchForm
+    guards: list[Guard]
+    checks: list[IndexCheck]
+    updated_buffers: list[str]
+    differentiated: list[str]
+
+    def sizes_for(self, batch: Mapping[str, Any], known: Mapping[str, int]) -> dict[str, int] | None:
+        """The values of the symbols, if this program holds for `batch`."""
+        sizes = self.form.bind(batch)
+        if sizes is None:
+            return None
+        sizes |= known
+        return sizes if all(guard.holds(sizes) for guard in self.guards) else None
+
+    def prepare(self, batch: Mapping[str, Any], sizes: dict[str, int], buffers: Mapping[str, Tensor]) -> "Prepared":
+        """Count and check a batch on the host."""
+        sources: dict[str, Mapping[str, Any]] = {"batch": batch, "buffer": buffers}
+        feeds = filter(None, self.inputs["prepare"])
+        values = [sources[feed.kind][feed.key].cpu().contiguous() for feed in feeds]
+        results = iter(self.module.prepare(Context(sizes, HOST), *values))
+        totals = []
+        for _ in self.itinerary.terms:
+            count, weight = int(next(results)), next(results)
+            totals.append((count, count if weight is None else float(weight)))
+            if count < 0 or not 0 <= totals[-1][1] < float("inf"):
+                raise BatchError(f"The loss's denominator is {totals[-1][1]} here. It must be finite and not negative.")
+        for check in self.checks:
+            _check_indices(check, next(results), sizes)
+        return Prepared(self, batch, sizes, totals, list(results))
+
+
+class Prepared(NamedTuple):
+    """A checked micro-batch. `totals` holds each loss term's count and weight."""
+
+    executable: Executable
+    batch: Mapping[str, Any]
+    sizes: dict[str, int]
+    totals: list[tuple[int, float]]
+    values: list[Tensor | None]
+
+
+def _check_indices(check: IndexCheck, indices: Tensor, sizes: Mapping[str, int]) -> None:
+    low, high = (evaluate(bound, sizes.__getitem__) for bound in (check.low, check.high))
+    values = indices.numpy()
+    bad = values[((values < low) | (values >= high)) & (values != check.ignored)]
+    if numpy.size(bad):
+        allowed = f"{low} to {high - 1}" + ("" if check.ignored is None else f", or {check.ignored} to ignore it")
+        if not check.keys:
+            raise BatchError(f"The batch is too long: position {bad.max()} is {check.what}, which takes {allowed}.")
+        raise BatchError(f"{' or '.join(check.keys)} gives {bad[0]} as {check.what}, which takes {allowed}.")

@@ -1,0 +1,143 @@
+"""One micro-batch on every rank at once.
+
+The ranks have agreed on one order of events. A rank's program comes to its own events in that order, and
+before each, the rank stands in at those that only others have: it sends its shards, serves its experts and
+adds zeros. A rank with no rows has no program, and stands in at all of them.
+"""
+
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ruda_compile.ir.itinerary import Event, Itinerary
+from ruda_compile.runtime.context import to_device
+from ruda_compile.runtime.exchange import ExchangeContext, ExchangePlan
+from ruda_compile.runtime.executable import Executable, Prepared
+from ruda_compile.runtime.shards import Shards
+
+
+class Round(ExchangeContext):
+    """`servers` holds a program for each expert layer that this rank may have to serve."""
+
+    def __init__(
+        self,
+        shards: Shards,
+        agreed: Itinerary,
+        servers: Mapping[str, Executable],
+        prepared: Prepared | None,
+        seeds: Callable[[], int],
+    ) -> None:
+        self._layout_sizes = shards.layout.sizes(shards.ranks.expert_position)
+        super().__init__(prepared.sizes if prepared else self._layout_sizes, shards.ranks)
+        self.shards, self.agreed, self.servers, self.prepared, self.seeds = shards, agreed, servers, prepared, seeds
+        self._own = prepared.executable.itinerary if prepared else Itinerary()
+        self._own_events: deque[Event] = deque()
+        self._agreed_events: deque[Event] = deque()
+        self._saved: Any = None
+        self._served_parameters: dict[str, dict[str, Tensor]] = {}
+        self._served_state: dict[str, list[Any]] = {}
+        self._served_gradients: dict[str, Tensor] = {}
+        self._given_away: list[range] = []
+
+    def forward(self, buffers: MutableMapping[str, Tensor], scale: Tensor) -> list[Tensor]:
+        """This rank's sum for each loss term, or nothing if it has no rows. Updates `buffers`."""
+        self._own_events, self._agreed_events = deque(self._own.forward), deque(self.agreed.forward)
+        sums = []
+        if self.prepared:
+            executable, batch = self.prepared.executable, self.prepared.batch
+            sources: dict[str, Any] = {"batch": batch, "buffer": buffers, "prepared": self.prepared.values}
+            feeds = filter(None, executable.inputs["forward"])
+            values = [scale if feed.kind == "scale" else sources[feed.kind][feed.key] for feed in feeds]
+            inputs = [None if value is None else to_device(value, self.device) for value in values]
+            results = iter(executable.module.forward(self, *inputs))
+            sums = [next(results) for _ in self._own.terms]
+            buffers.update({name: next(results).clone() for name in executable.updated_buffers})
+            self._saved = next(results, None)
+        self._catch_up(None)
+        return sums
+
+    def backward(self, term_gradients: Sequence[Tensor]) -> None:
+        self._own_events, self._agreed_events = deque(self._own.backward), deque(self.agreed.backward)
+        if self.prepared and self._saved is not None:
+            self.prepared.executable.module.backward(self, self._saved, *term_gradients)
+        self._catch_up(None)
+
+    # What the generated program calls.
+
+    def draw_seed(self) -> Tensor:
+        return torch.full((), self.seeds(), dtype=torch.int64, device=self.device)
+
+    def gather(self, bucket: str) -> Callable[[], tuple[Tensor, ...]]:
+        self._arrive()
+        return self.shards.gather(self.shards.layout.bucket_named[bucket])
+
+    def reduce_scatter(self, bucket: str, names: list[str], gradients: list[Tensor]) -> Callable[[], None]:
+        self._arrive()
+        return self._reduce(bucket, dict(zip(names, gradients, strict=True)))
+
+    def exchange_counts(self, counts: Tensor) -> tuple[ExchangePlan, int, int, int]:
+        self._arrive()
+        return super().exchange_counts(counts)
+
+    def start_all_to_all(self, rows: Tensor, plan: ExchangePlan, phase: str) -> Callable[[], Tensor]:
+        if phase == "return gradient":
+            self._arrive()
+        return super().start_all_to_all(rows, plan, phase)
+
+    def _arrive(self) -> None:
+        self._catch_up(self._own_events.popleft())
+
+    def _catch_up(self, until: Event | None) -> None:
+        while self._agreed_events and (event := self._agreed_events.popleft()) != until:
+            self._stand_in(event)
+
+    def _stand_in(self, event: Event) -> None:
+        bucket = self.shards.layout.bucket_named[event.bucket]
+        if event.kind == "gather":
+            wholes = self.shards.gather(bucket)()
+            if event.bucket in self.servers:
+                names = (info.name for info in bucket.parameters)
+                self._served_parameters[event.bucket] = dict(zip(names, wholes, strict=True))
+        elif event.kind == "reduce":
+            served = [info.name for info in bucket.parameters if info.name in self._served_gradients]
+            self._reduce(event.bucket, {name: self._served_gradients.pop(name) for name in served})()
+        else:
+            self._serve(event)
+
+    def _serve(self, event: Event) -> None:
+        server, context = self.servers[event.bucket], ExchangeContext(self._layout_sizes, self.ranks)
+        later = any(other[:2] == event[:2] for other in self._agreed_events)
+        parameters = (self._served_parameters.get if later else self._served_parameters.pop)(event.bucket, {})
+        weights = [parameters[feed.key] for feed in server.inputs["forward"] if feed and feed.kind == "parameter"]
+        states = self._served_state.setdefault(event.bucket, [])
+        if event.kind == "experts":
+            nothing = [self.empty((0, width), getattr(torch, dtype)) for width, dtype in event.inputs]
+            states.append(server.module.forward(context, *nothing, *weights))
+            return
+        no_gradient, saved = states.pop()
+        gradients = server.module.backward(context, saved, *weights, no_gradient)
+        for name, gradient in zip(server.differentiated, gradients, strict=True):
+            if name in parameters:
+                earlier = self._served_gradients.get(name)
+                self._served_gradients[name] = gradient if earlier is None else earlier + gradient
+
+    def _reduce(self, name: str, gradients: dict[str, Tensor]) -> Callable[[], None]:
+        bucket = self.shards.layout.bucket_named[name]
+        if self.ranks.groups[bucket.group].size == 1:
+            gradients = {key: self._unshared(key, value) for key, value in gradients.items()}
+        agreed = [info.name for info in bucket.parameters if info.name in self.agreed.gradient_set]
+        return self.shards.reduce(bucket, {key: gradients.get(key) for key in agreed})
+
+    def _unshared(self, name: str, gradient: Tensor) -> Tensor:
+        """In a group of one a first gradient becomes `.grad` itself, so no two may share memory."""
+        if self.shards.parameters[name].grad is not None:
+            return gradient
+        gradient = gradient.contiguous()
+        span = range(gradient.data_ptr(), gradient.data_ptr() + gradient.nbytes)
+        if gradient.numel() <= 1 or any(span.start < old.stop and old.start < span.stop for old in self._given_away):
+            return gradient.clone()
+        self._given_away.append(span)
+        return gradient

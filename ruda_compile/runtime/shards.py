@@ -1,0 +1,110 @@
+"""This rank's piece of every parameter: how it is cut, gathered, and given its gradient."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ruda_compile.codegen.library import KernelLibrary
+from ruda_compile.ir.layout import Bucket, Layout, ParameterInfo
+from ruda_compile.memory import empty
+from ruda_compile.runtime.ranks import Ranks
+
+_ALIGNMENT_BYTES = 64
+
+
+def _carve(sizes: Sequence[int], dtypes: Sequence[torch.dtype], allocate: Callable[[int], Tensor]) -> list[Tensor]:
+    """Flat tensors that lie one after another in a single buffer."""
+    spans, end = [], 0
+    for size, dtype in zip(sizes, dtypes, strict=True):
+        spans.append(slice(end, end + size * dtype.itemsize))
+        end = -(-spans[-1].stop // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+    buffer = allocate(end)
+    return [buffer[span].view(dtype) for span, dtype in zip(spans, dtypes, strict=True)]
+
+
+class Shards:
+    """A parameter of n elements is flattened and cut into pieces of ceil(n / ranks), zero-padded."""
+
+    def __init__(self, layout: Layout, ranks: Ranks, kernels: KernelLibrary, source: Mapping[str, Tensor]) -> None:
+        self.layout, self.ranks, self.kernels = layout, ranks, kernels
+        cut = {name: piece for bucket in layout.buckets for name, piece in self._cut(bucket, source).items()}
+        self.parameters = {name: nn.Parameter(cut[name], whole.requires_grad) for name, whole in source.items()}
+
+    def gather(self, bucket: Bucket) -> Callable[[], tuple[Tensor, ...]]:
+        """Start gathering the bucket's parameters, in their compute dtypes."""
+        pieces = [self.parameters[info.name].data for info in bucket.parameters]
+        return self._gather(bucket, bucket.parameters, pieces, [info.compute_dtype for info in bucket.parameters])
+
+    def whole(self, name: str, piece: Tensor) -> Tensor:
+        """Collective. The whole tensor of which `piece` is this rank's part, on the host."""
+        info = self.layout.parameters[name]
+        (owned,) = self._gather(self.layout.bucket_of[name], [info], [piece], [piece.dtype])()
+        if info.ownership is not None:
+            group, width = self.ranks.groups["expert"], math.prod(info.shape[1:])
+            counts = [info.owned_shape(position)[0] for position in range(group.size)]
+            copies = owned.reshape(len(owned), width).repeat(group.size, 1)
+            owned = group.all_to_all(copies, [len(owned)] * group.size, counts)()
+        return owned.reshape(info.shape).to("cpu", copy=True)
+
+    def reduce(self, bucket: Bucket, gradients: Mapping[str, Tensor | None]) -> Callable[[], None]:
+        """Start adding the sums of whole `gradients` to the shards' `.grad`. None stands for zeros."""
+        wholes = [self._flat_gradient(name, gradient) for name, gradient in gradients.items()]
+        reduced = self.ranks.groups[bucket.group].reduce_scatter(wholes)
+        parameters = [self.parameters[name] for name in gradients]
+
+        def finish() -> None:
+            for parameter, piece in zip(parameters, reduced(), strict=True):
+                if parameter.grad is None:
+                    parameter.grad = piece.to(parameter.dtype)
+                else:
+                    parameter.grad = parameter.grad.contiguous()
+                    self.kernels.sum_into(parameter.grad, [parameter.grad, piece])
+
+        return finish
+
+    def _flat_gradient(self, name: str, gradient: Tensor | None) -> Tensor:
+        if gradient is not None:
+            return gradient.contiguous().view(-1)
+        info = self.layout.parameters[name]
+        size = math.prod(info.owned_shape(self.ranks.expert_position))
+        return empty((size,), torch.promote_types(info.compute_dtype, torch.float32), self.ranks.device).zero_()
+
+    def _cut(self, bucket: Bucket, source: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        group, position = self.ranks.groups[bucket.group], self.ranks.expert_position
+        pieces = _carve(
+            [info.piece_size(position, group.size) for info in bucket.parameters],
+            [info.stored_dtype for info in bucket.parameters],
+            lambda size: torch.zeros(size, dtype=torch.uint8, device=self.ranks.device),
+        )
+        for info, piece in zip(bucket.parameters, pieces, strict=True):
+            whole = source[info.name].detach()
+            owned = whole if info.ownership is None else whole[info.ownership.span(position)]
+            part = owned.reshape(-1)[group.index * len(piece) : (group.index + 1) * len(piece)]
+            piece[: len(part)].copy_(part)
+        # `.data` gives each its own version counter, as separate parameters have.
+        return {info.name: piece.data for info, piece in zip(bucket.parameters, pieces, strict=True)}
+
+    def _gather(
+        self, bucket: Bucket, infos: Sequence[ParameterInfo], pieces: list[Tensor], dtypes: list[torch.dtype]
+    ) -> Callable[[], tuple[Tensor, ...]]:
+        group = self.ranks.groups[bucket.group]
+        wholes = pieces
+        if group.size > 1 or dtypes != [piece.dtype for piece in pieces]:
+            sizes = [len(piece) * group.size for piece in pieces]
+            wholes = _carve(sizes, dtypes, lambda size: empty((size,), torch.uint8, self.ranks.device))
+            for whole, piece in zip(wholes, pieces, strict=True):
+                own = whole[group.index * len(piece) : (group.index + 1) * len(piece)]
+                if own.dtype == piece.dtype:
+                    own.copy_(piece)
+                else:
+                    self.kernels.sum_into(own, [piece])
+        gathered = group.all_gather(wholes)
+
+        def finish() -> tuple[Tensor, ...]:
+            gathered()
+            shapes = (info.owned_shape(self.ranks.expert_position) for info in infos)
+            return tuple(whole[: math.prod(shape)].view(shape) for whole, shape in zip(wholes, shapes, strict=True))
+
+        return finish

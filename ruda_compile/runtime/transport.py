@@ -1,0 +1,196 @@
+"""The collectives of one group, each in the form that its back end runs fastest.
+
+All work on flat, contiguous tensors, in place where they can. Each returns at once; the function that it
+returns finishes it, and keeps the buffers alive until then.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ruda_compile.codegen.library import KernelLibrary
+from ruda_compile.memory import empty
+from ruda_compile.runtime.control import communicating
+from ruda_compile.torch_private import coalesced
+
+# torch 2.13 renames these.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Transport(ABC):
+    def __init__(self, group: Any, kernels: KernelLibrary) -> None:
+        self.group, self.kernels = group, kernels
+        self.members = dist.get_process_group_ranks(group) if group else [0]
+        self.size = len(self.members)
+        self.index = dist.get_rank(group) if group else 0
+
+    @abstractmethod
+    def all_gather(self, wholes: Sequence[Tensor]) -> Callable[[], None]:
+        """Each tensor is `size` equal pieces, of which this rank's is filled in. Fill in the others."""
+
+    @abstractmethod
+    def reduce_scatter(self, wholes: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        """This rank's zero-padded piece of each tensor's sum over the group."""
+
+    @abstractmethod
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
+        """Send `sent[r]` rows to each rank r, and get `received[r]` from it."""
+
+    @abstractmethod
+    def all_reduce(self, values: Tensor) -> Tensor:
+        """The sum over the group; `values` may be overwritten."""
+
+    def piece_size(self, whole: Tensor) -> int:
+        return -(-whole.numel() // self.size)
+
+
+class Alone(Transport):
+    """A group of one."""
+
+    def all_gather(self, wholes: Sequence[Tensor]) -> Callable[[], None]:
+        return lambda: None
+
+    def reduce_scatter(self, wholes: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        return lambda: list(wholes)
+
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
+        return lambda: rows
+
+    def all_reduce(self, values: Tensor) -> Tensor:
+        return values
+
+
+class Collectives(Transport):
+    """The back end's own collectives, a bucket's tensors joined in one launch. This is what NCCL uses.
+
+    torch runs an asynchronous NCCL call on the group's own stream, after the work already on the current
+    stream; `wait` makes the current stream follow it in turn, and does not block the host.
+    """
+
+    def all_gather(self, wholes: Sequence[Tensor]) -> Callable[[], None]:
+        raw = [whole.view(torch.uint8) for whole in wholes if whole.numel()]
+        pairs = [(whole, whole.view(self.size, -1)[self.index]) for whole in raw]
+        return self._together(_all_gather, pairs, None)
+
+    def reduce_scatter(self, wholes: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        pieces = [empty((self.piece_size(whole),), whole.dtype, whole.device) for whole in wholes]
+        pairs = []
+        for piece, whole in zip(pieces, wholes, strict=True):
+            if piece.numel():
+                padding = piece.numel() * self.size - whole.numel()
+                pairs.append((piece, torch.nn.functional.pad(whole, (0, padding)) if padding else whole))
+        return self._together(_reduce_scatter, pairs, pieces)
+
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
+        result = empty((sum(received), rows.shape[1]), rows.dtype, rows.device)
+        work = dist.all_to_all_single(result, rows, list(received), list(sent), self.group, async_op=True)
+        return _finisher([work], rows, result)
+
+    def all_reduce(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values, group=self.group, async_op=True).wait()
+        return values
+
+    def _together(self, collective: Any, pairs: list[tuple[Tensor, Tensor]], result: Any) -> Callable[[], Any]:
+        works = []
+        for dtype in dict.fromkeys(source.dtype for _, source in pairs):
+            with coalesced(self.group) as work:
+                for destination, source in pairs:
+                    if source.dtype == dtype:
+                        collective(destination, source, group=self.group, async_op=True)
+            works.append(work)
+        return _finisher(works, pairs, result)
+
+
+class PointToPoint(Transport):
+    """Sends and receives, which gloo runs several times faster than its own collectives.
+
+    gloo sends only from the host, so GPU tensors pass through it.
+    """
+
+    def all_gather(self, wholes: Sequence[Tensor]) -> Callable[[], None]:
+        pieces = [whole.view(self.size, whole.numel() // self.size).unbind() for whole in wholes]
+        return self._swap([([own[self.index]] * self.size, own) for own in pieces])
+
+    def reduce_scatter(self, wholes: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        pieces, transfers = [], []
+        for whole in wholes:
+            size = self.piece_size(whole)
+            outgoing = [whole[rank * size : (rank + 1) * size] for rank in range(self.size)]
+            own = outgoing[self.index]
+            pieces.append(empty((size,), whole.dtype, whole.device))
+            # The next rank's part lands in the result itself.
+            landing = {self.index: own, (self.index + 1) % self.size: pieces[-1][: len(own)]}
+            incoming = [
+                landing[rank] if rank in landing else empty(own.shape, own.dtype, own.device) for rank in range(self.size)
+            ]
+            transfers.append((outgoing, incoming))
+        swapped = self._swap(transfers)
+
+        def finish() -> list[Tensor]:
+            swapped()
+            for piece, (_, parts) in zip(pieces, transfers, strict=True):
+                self.kernels.sum_into(parts[(self.index + 1) % self.size], parts)
+                if len(parts[0]) < len(piece):
+                    piece[len(parts[0]) :].zero_()
+            return pieces
+
+        return finish
+
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
+        result = empty((sum(received), rows.shape[1]), rows.dtype, rows.device)
+        outgoing, incoming = rows.split(list(sent)), result.split(list(received))
+        swapped = self._swap([(outgoing, incoming)])
+        incoming[self.index].copy_(outgoing[self.index])
+
+        def finish() -> Tensor:
+            swapped()
+            return result
+
+        return finish
+
+    def all_reduce(self, values: Tensor) -> Tensor:
+        parts = values.expand(self.size, *values.shape).contiguous()
+        self.all_gather([parts.view(-1)])()
+        return parts.sum(0)
+
+    def _swap(self, transfers: Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> Callable[[], None]:
+        """For each pair of lists, send entry r of the first to rank r, and receive entry r of the second."""
+        works, staged = [], []
+        for offset in range(1, self.size):
+            source, destination = (self.index - offset) % self.size, (self.index + offset) % self.size
+            for _, incoming in transfers:
+                if (place := incoming[source]).numel():
+                    host = place if place.is_cpu else torch.empty_like(place, device="cpu")
+                    staged += [] if place.is_cpu else [(place, host)]
+                    with self._talking_to(source):
+                        works.append((source, dist.irecv(host, group=self.group, group_src=source)))
+            for outgoing, _ in transfers:
+                if (host := outgoing[destination].cpu()).numel():
+                    with self._talking_to(destination):
+                        works.append((destination, dist.isend(host, group=self.group, group_dst=destination)))
+
+        def finish() -> None:
+            for peer, work in works:
+                with self._talking_to(peer):
+                    work.wait()
+            for place, host in staged:
+                place.copy_(host)
+
+        return finish
+
+    def _talking_to(self, peer: int) -> Any:
+        return communicating(self.members[self.index], f"exchange tensors with rank {self.members[peer]}")
+
+
+def _finisher(works: list[Any], operands: object, result: Any) -> Callable[[], Any]:
+    def finish(operands: object = operands) -> Any:
+        for work in works:
+            work.wait()
+        return result
+
+    return finish

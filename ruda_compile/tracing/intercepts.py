@@ -1,0 +1,99 @@
+"""Catches the torch functions that must stay whole, before ATen takes them apart."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ruda_compile import ops
+from ruda_compile.errors import UnsupportedError
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if weight.dim() != 2:
+        return NotImplemented
+    rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+    result = torch.mm(rows, weight.t()) if bias is None else torch.addmm(bias, rows, weight.t())
+    return result.view(*input.shape[:-1], weight.shape[0])
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    plain = all(part.dim() == 4 and part.shape[0] == query.shape[0] for part in (query, key, value))
+    plain = plain and key.shape[1] == value.shape[1] and query.shape[1] % key.shape[1] == 0
+    if plain and not dropout_p and not (attn_mask is not None and attn_mask.requires_grad):
+        if attn_mask is not None:
+            attn_mask = attn_mask.view(*[1] * (4 - attn_mask.dim()), *attn_mask.shape)
+            attn_mask = _as_bias(attn_mask, query.dtype)
+        inputs = (part.transpose(1, 2) for part in (query, key, value))
+        result, _ = ops.attention(*inputs, attn_mask, None, bool(is_causal), float(scale))
+        return result.transpose(1, 2)
+    if enable_gqa:
+        key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
+    scores = query @ key.transpose(-1, -2) * scale
+    if is_causal:
+        attn_mask = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
+    if attn_mask is not None:
+        scores = scores + _as_bias(attn_mask, query.dtype)
+    return functional.dropout(torch.ops.aten._safe_softmax(scores, -1), dropout_p) @ value
+
+
+def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if mask.dtype != torch.bool:
+        return mask.to(dtype)
+    return torch.where(mask, torch.full([], 0, dtype=dtype), torch.full([], -math.inf, dtype=dtype))
+
+
+def _cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    unusual = weight is not None or size_average is not None or reduce is not None
+    if unusual or target.dtype != torch.int64 or input.dim() < 2 or input.dim() != target.dim() + 1:
+        return NotImplemented
+    logits = input.movedim(1, -1)
+    if logits.shape[:-1] != target.shape:
+        return NotImplemented
+    labels = target.reshape(-1)
+    losses = ops.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels, ignore_index, label_smoothing)
+    if reduction == "none":
+        return losses.view(target.shape)
+    return losses.sum() / (labels != ignore_index).sum() if reduction == "mean" else losses.sum()
+
+
+def _refuse_hook(*_: Any) -> Any:
+    raise UnsupportedError("Gradient hooks on tensors would never run. Use a torch.autograd.Function.")
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    functional.linear: _linear,
+    functional.scaled_dot_product_attention: _attention,
+    functional.cross_entropy: _cross_entropy,
+    Tensor.register_hook: _refuse_hook,
+}
+
+
+class Intercepts(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        replacement = _REPLACEMENTS.get(func)
+        result = NotImplemented if replacement is None else replacement(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {})) if result is NotImplemented else result

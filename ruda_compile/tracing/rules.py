@@ -1,0 +1,165 @@
+"""Operators that no graph keeps: each rule runs the simpler torch code that is recorded in its place."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ruda_compile import ops
+from ruda_compile.errors import UnsupportedError
+from ruda_compile.torch_private import schema_of
+
+aten = torch.ops.aten
+Rules = dict[Any, Callable[..., Any]]
+
+CAPTURE_RULES: Rules = {}
+
+
+def registering(table: Rules) -> Callable[..., Any]:
+    """A decorator factory that files a rule in `table` under each of the given overloads."""
+
+    def rule(*overloads: Any) -> Callable[[Any], Any]:
+        def register(function: Any) -> Any:
+            table.update(dict.fromkeys(overloads, function))
+            return function
+
+        return register
+
+    return rule
+
+
+rule = registering(CAPTURE_RULES)
+
+
+def _filled(shape: Any, value: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return torch.full(shape, value, dtype=dtype or torch.get_default_dtype())
+
+
+def _like(like: Tensor, shape: Any, value: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return _filled(shape, value, dtype or like.dtype)
+
+
+# A tensor that is made "like" another must not keep that one alive.
+CAPTURE_RULES.update(
+    {
+        aten.empty.memory_format: lambda shape, **options: _filled(shape, 0, **options),
+        aten.empty_strided.default: lambda shape, strides, **options: _filled(shape, 0, **options),
+        aten.zeros.default: lambda shape, **options: _filled(shape, 0, **options),
+        aten.ones.default: lambda shape, **options: _filled(shape, 1, **options),
+        aten.scalar_tensor.default: lambda value, **options: _filled([], value, **options),
+        aten.empty_like.default: lambda x, **options: _like(x, x.shape, 0, **options),
+        aten.zeros_like.default: lambda x, **options: _like(x, x.shape, 0, **options),
+        aten.ones_like.default: lambda x, **options: _like(x, x.shape, 1, **options),
+        aten.full_like.default: lambda x, value, **options: _like(x, x.shape, value, **options),
+        aten.new_empty.default: lambda x, shape, **options: _like(x, shape, 0, **options),
+        aten.new_empty_strided.default: lambda x, shape, strides, **options: _like(x, shape, 0, **options),
+        aten.new_zeros.default: lambda x, shape, **options: _like(x, shape, 0, **options),
+        aten.new_ones.default: lambda x, shape, **options: _like(x, shape, 1, **options),
+        aten.new_full.default: _like,
+        aten.zero.default: lambda x: _like(x, x.shape, 0),
+        aten.fill.Scalar: lambda x, value: _like(x, x.shape, value),
+    }
+)
+
+
+@rule(aten.copy.default, aten.fill.Tensor)
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return source.to(target.dtype).expand(target.shape).clone()
+
+
+@rule(aten.rand.default)
+def _rand(shape: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return ops.uniform(ops.draw_seed(), list(shape)).to(dtype or torch.get_default_dtype())  # type: ignore[no-any-return]
+
+
+@rule(aten.randn.default)
+def _randn(shape: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    radius = (-2 * (1 - _rand(shape, torch.float32)).log()).sqrt()
+    return (radius * (2 * math.pi * _rand(shape, torch.float32)).cos()).to(dtype or torch.get_default_dtype())
+
+
+@rule(aten.bernoulli.p, aten.bernoulli.Tensor, aten.bernoulli.default)
+def _bernoulli(x: Tensor, chance: Any = None, generator: Any = None) -> Any:
+    if generator is not None:
+        return NotImplemented
+    return (_rand(x.shape, torch.float32) < (x if chance is None else chance)).to(x.dtype)
+
+
+@rule(aten.native_dropout.default)
+def _dropout(x: Tensor, chance: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    chance = 0.0 if train is False else chance
+    kept = _rand(x.shape, torch.float32) >= chance
+    return x * kept * (1 / (1 - chance) if chance < 1 else 0), kept
+
+
+@rule(aten.uniform.default)
+def _uniform(x: Tensor, low: float = 0, high: float = 1, generator: Any = None) -> Any:
+    return NotImplemented if generator else (_rand(x.shape, torch.float32) * (high - low) + low).to(x.dtype)
+
+
+@rule(aten.normal_functional.default)
+def _normal(x: Tensor, mean: float = 0, std: float = 1, generator: Any = None) -> Any:
+    return NotImplemented if generator else _randn(x.shape, x.dtype) * std + mean
+
+
+CAPTURE_RULES[aten.rand_like.default] = lambda x, dtype=None, **_: _rand(x.shape, dtype or x.dtype)
+CAPTURE_RULES[aten.randn_like.default] = lambda x, dtype=None, **_: _randn(x.shape, dtype or x.dtype)
+CAPTURE_RULES[aten.bernoulli_.float] = lambda x, chance=0.5, **kw: (
+    NotImplemented if kw.get("generator") else x.copy_(_bernoulli(x, chance))
+)
+
+
+def _reduced_apart(loss: Any) -> Callable[..., Any]:
+    """The loss pass must see a loss function's mean as an operator of its own."""
+    position = [argument.name for argument in schema_of(loss).arguments].index("reduction")
+
+    def split(*args: Any) -> Any:
+        reduction = args[position] if len(args) > position else _MEAN
+        if reduction == _NO_REDUCTION:
+            return NotImplemented
+        values = loss(*args[:position], *[None] * (position - len(args)), _NO_REDUCTION, *args[position + 1 :])
+        return values.mean() if reduction == _MEAN else values.sum()
+
+    return split
+
+
+_NO_REDUCTION, _MEAN = 0, 1
+_POINTWISE_LOSSES = (
+    aten.mse_loss,
+    aten.smooth_l1_loss,
+    aten.huber_loss,
+    aten.soft_margin_loss,
+    aten.binary_cross_entropy,
+    aten.binary_cross_entropy_with_logits,
+)
+CAPTURE_RULES.update({loss.default: _reduced_apart(loss.default) for loss in _POINTWISE_LOSSES})
+
+
+@rule(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+def _nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
+    valid = target != ignored
+    classes = torch.where(valid, target, 0).long()
+    weights = valid.to(x.dtype) if weight is None else weight[classes] * valid
+    dim = min(1, x.dim() - 1)
+    values = torch.where(valid, -x.gather(dim, classes.unsqueeze(dim)).squeeze(dim) * weights, 0)
+    total = weights.sum()
+    if reduction == _NO_REDUCTION:
+        return values, total
+    return values.sum() / total if reduction == _MEAN else values.sum(), total
+
+
+@rule(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+    training, _, eps = options
+    if training:
+        raise UnsupportedError(
+            "BatchNorm in training mode takes statistics over the rows that happen to share a rank, so its "
+            "result would depend on the mesh. Put the layer in eval mode, or use LayerNorm or GroupNorm."
+        )
+    shape = [-1] + [1] * (x.dim() - 2)
+    result = (x - mean.reshape(shape)) * (variance.reshape(shape) + eps).rsqrt()
+    result = result if weight is None else result * weight.reshape(shape)
+    result = result if bias is None else result + bias.reshape(shape)
+    return result.to(x.dtype), mean.new_zeros(0), mean.new_zeros(0)

@@ -1,0 +1,180 @@
+"""The bridge between torch's symbolic integers, which tracing needs, and the graph's own sizes."""
+
+import functools
+import operator
+import sys
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from ruda_compile.ir import sizes
+from ruda_compile.ir.graph import TensorSpec
+from ruda_compile.ir.sizes import Size
+from ruda_compile.ir.step import Guard
+from ruda_compile.torch_private import FakeTensorMode, symbolic_int, unreplaced_expression
+from ruda_compile.tracing.source import is_model_code, model_line
+
+# Unlikely to equal a width by chance, which would make torch take the size for a constant.
+GENERIC_SIZE = 1009
+
+_FOLDS = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Min": sizes.minimum,
+    "Max": sizes.maximum,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+}
+
+
+class _NotPolynomialError(Exception):
+    pass
+
+
+class SymbolicSizes:
+    """The symbols of one trace, and the facts about them that the trace relies on.
+
+    torch decides by `hints`. A comparison in the model's own code is decided by `actual` instead, because a
+    hint cannot be 0 or 1.
+    """
+
+    def __init__(self, hints: Mapping[str, int], actual: Mapping[str, int] | None = None) -> None:
+        self.hints = dict(hints)
+        self.actual = dict(actual or hints)
+        self.environment = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self.fake_mode = FakeTensorMode(shape_env=self.environment, allow_non_fake_inputs=True)
+        self.fixed_at: dict[str, str] = {}
+        self._symints: dict[str, Any] = {}
+        self._names: dict[sympy.Expr, str] = {}
+        self._converted: dict[sympy.Expr, Size] = {}
+        self._own_guards: list[Guard] = []
+
+    def symint(self, size: Size) -> Any:
+        return sizes.evaluate(size, self._symbol, torch.sym_min, torch.sym_max)
+
+    def size(self, value: Any) -> Any:
+        """The graph's form of a size. One that has no such form is fixed at its present value."""
+        if isinstance(value, torch.SymInt):
+            try:
+                return self._convert(value.node.expr)
+            except _NotPolynomialError:
+                return int(value)
+        if isinstance(value, torch.SymFloat):
+            return float(value)
+        return bool(value) if isinstance(value, torch.SymBool) else value
+
+    def spec(self, tensor: torch.Tensor) -> TensorSpec:
+        return TensorSpec(tuple(self.size(size) for size in tensor.shape), tensor.dtype)
+
+    def tensor(self, spec: TensorSpec) -> torch.Tensor:
+        with self.fake_mode:
+            return torch.empty([self.symint(size) for size in spec.shape], dtype=spec.dtype, device="cpu")
+
+    def require_non_negative(self, size: Size) -> None:
+        if not isinstance(size, int):
+            self._own_guards.append(Guard(size, ">="))
+
+    def replacements(self) -> dict[str, Size]:
+        """The symbols that turned out to be constants, or to follow from others."""
+        found = {name: self.size(value) for name, value in self._symints.items()}
+        return {name: size for name, size in found.items() if size != sizes.symbol(name)}
+
+    def guards(self) -> list[Guard]:
+        """torch's own `!=` tests are left out: they only choose a general path over a shortcut."""
+        found = list(self._own_guards)
+        for guard in self.environment.guards:
+            found += [fact for fact in self._facts(guard.expr, self.hints) if fact.relation != "!="]
+        return [guard for guard in dict.fromkeys(found) if not _always_holds(guard)]
+
+    def note_fixed_symbols(self) -> None:
+        """Remember where the model first forced each symbol to a constant."""
+        for expression in self.environment.replacements:
+            self.fixed_at.setdefault(self._names[expression], model_line())
+
+    @contextmanager
+    def watching_branches(self, shortcuts: Container[CodeType] = ()) -> Iterator[None]:
+        """Record the model's comparisons of sizes, including those that torch takes for granted.
+
+        Code in `shortcuts` only treats a size of 1 specially to save time, so its general path serves there too.
+        """
+        decide = torch.SymBool.__bool__
+
+        def watched(condition: Any) -> bool:
+            caller = sys._getframe(1)
+            if caller.f_code is torch.SymInt.__bool__.__code__ and caller.f_back:
+                caller = caller.f_back
+            if not is_model_code(caller) or caller.f_code in shortcuts:
+                return bool(decide(condition))
+            expression = unreplaced_expression(condition)
+            self._own_guards += self._facts(expression, self.actual)
+            truth = self._value(expression, self.actual)
+            # torch learns from the branch too, when its hints lead the same way.
+            return bool(decide(condition) if truth == self._value(expression, self.hints) else truth)
+
+        with mock.patch.object(torch.SymBool, "__bool__", watched):
+            yield
+
+    def _symbol(self, name: str) -> Any:
+        if name not in self._symints:
+            hint = self.hints.setdefault(name, GENERIC_SIZE)
+            self._symints[name] = symbolic_int(self.environment, name, hint)
+            self._names[self._symints[name].node.expr] = name
+        return self._symints[name]
+
+    def _convert(self, expression: sympy.Expr) -> Size:
+        if expression not in self._converted:
+            self._converted[expression] = self._convert_anew(expression)
+        return self._converted[expression]
+
+    def _convert_anew(self, expression: sympy.Expr) -> Size:
+        if expression.is_Integer:
+            return int(expression)
+        if expression in self._names:
+            return sizes.symbol(self._names[expression])
+        if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+            return sizes.product([self._convert(expression.base)] * int(expression.exp))
+        fold = _FOLDS.get(type(expression).__name__)
+        if fold is None:
+            raise _NotPolynomialError
+        return functools.reduce(fold, map(self._convert, expression.args))
+
+    def _value(self, expression: sympy.Expr, values: Mapping[str, int]) -> Any:
+        known = {**self.hints, **values}
+        return expression.xreplace({key: sympy.Integer(known[name]) for key, name in self._names.items()})
+
+    def _facts(self, condition: sympy.Expr, values: Mapping[str, int]) -> list[Guard]:
+        """Guards under which every comparison inside `condition` comes out as it does at `values`."""
+        known = {**self.hints, **values}
+        facts = []
+        for comparison in condition.atoms(sympy.core.relational.Relational):
+            if not self._value(comparison, values):
+                comparison = comparison.negated
+            try:
+                gap = self._convert(comparison.lhs) - self._convert(comparison.rhs)
+            except _NotPolynomialError:
+                names = [self._names[key] for key in comparison.free_symbols]
+                facts += [Guard(sizes.symbol(name) - known[name], "==") for name in sorted(names)]
+                continue
+            at_least = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}.get(comparison.rel_op)
+            facts.append(Guard(gap, comparison.rel_op) if at_least is None else Guard(at_least, ">="))
+        return facts
+
+
+def _always_holds(guard: Guard) -> bool:
+    """Whether the guard is true for all sizes from 1 to the largest that a tensor can have."""
+    if isinstance(guard.size, int):
+        return guard.holds({})
+    terms = guard.size.terms
+    if guard.relation != ">=" or any(not isinstance(atom, str) for factors, _ in terms for atom in factors):
+        return False
+    if any(not factors and coefficient > 2**60 for factors, coefficient in terms):
+        return True
+    return all(c > 0 for factors, c in terms if factors) and sum(c for _, c in terms) >= 0
