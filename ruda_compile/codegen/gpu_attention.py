@@ -152,9 +152,8 @@ def _suits_cudnn(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> boo
 @cache
 def _unused_seeds(device: torch.device) -> tuple[Tensor, Tensor]:
     """The backward kernels take the state of a dropout that is off."""
-    return torch.zeros((), dtype=torch.int64, device=device), torch.zeros(
-        (), dtype=torch.int64, device=device
-    )
+    state = torch.empty(2, dtype=torch.uint64, device=device)
+    return state, state[1]
 
 
 def _swapped(*tensors: Tensor) -> Sequence[Tensor]:

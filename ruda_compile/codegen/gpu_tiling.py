@@ -34,6 +34,6 @@ class Tiling:
 
 # The three kernels of the counting sort agree on these, in both targets.
 SORT_CHUNK = Tiling(threads=256, rows=256)
-SORT_SCAN = Tiling(threads=1024, rows=1, step=4096)
+SORT_SCAN = Tiling(threads=512, rows=1, step=4096)
 # `sum_squares` leaves one partial sum for each block.
 MOST_PARTIAL_SUMS = 4096

@@ -39,6 +39,7 @@ class MachineCode:
     name: str
     registers: int
     spill_bytes: int  # of local memory: spilled registers, and arrays that did not fit in registers
+    shared_bytes: int
     sass: str
 
     @property
@@ -88,16 +89,17 @@ def _compiling_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_leave_interpreter)
 
 
-def _triton_cubin(launch: Specialization, architecture: int) -> bytes:
+def _triton_cubin(launch: Specialization, architecture: int) -> tuple[bytes, int]:
     from triton.backends.compiler import GPUTarget
 
     try:
-        return launch.compile(GPUTarget("cuda", architecture, 32)).asm["cubin"]
+        kernel = launch.compile(GPUTarget("cuda", architecture, 32))
+        return kernel.asm["cubin"], kernel.metadata.shared
     except Exception as error:  # Triton's own errors do not always survive pickling
         raise RuntimeError(f"{launch.name}: {error}\n{error.__cause__ or ''}") from None
 
 
-def _read_cubin(image: bytes, name: str) -> MachineCode:
+def _read_cubin(image: bytes, name: str, dynamic_shared_bytes: int = 0) -> MachineCode:
     tools = Path(find_spec("triton").origin).parent / "backends" / "nvidia" / "bin"
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(image)
@@ -107,12 +109,13 @@ def _read_cubin(image: bytes, name: str) -> MachineCode:
             [tools / "nvdisasm", "-c", file.name], text=True, stderr=subprocess.DEVNULL
         )
     used = dict(re.findall(r"(\w+):(\d+)", re.search(rf"Function {name}:\s*(.*)", usage)[1]))
-    return MachineCode(name, int(used["REG"]), int(used["STACK"]) + int(used["LOCAL"]), sass)
+    local_bytes, shared_bytes = int(used["STACK"]) + int(used["LOCAL"]), int(used["SHARED"])
+    return MachineCode(name, int(used["REG"]), local_bytes, shared_bytes + dynamic_shared_bytes, sass)
 
 
 def compile_ahead(launch: Launch, architecture: int) -> MachineCode:
     """`architecture` is 90 for Hopper and 80 for Ampere."""
     if isinstance(launch, CudaLaunch):
         return _read_cubin(cubin(launch.source, architecture), launch.name)
-    image = _compiling_process().submit(_triton_cubin, launch, architecture).result()
-    return _read_cubin(image, launch.name)
+    image, shared_bytes = _compiling_process().submit(_triton_cubin, launch, architecture).result()
+    return _read_cubin(image, launch.name, shared_bytes)

@@ -10,6 +10,7 @@ from ruda_compile.codegen.triton.library import TritonLibrary
 from tests.gpu.aot import compile_ahead, recorded_launches
 
 ARCHITECTURES = [90, pytest.param(80, marks=pytest.mark.slow)]
+SHARED_BYTES = {90: 228 << 10, 80: 164 << 10}  # of a multiprocessor
 METHODS = [
     *(
         "adamw",
@@ -67,6 +68,7 @@ def compiled(architecture, run, *args):
         run(*args)
     codes = [compile_ahead(launch, architecture) for launch in launches]
     assert [code.name for code in codes if code.spill_bytes] == []
+    assert [code.name for code in codes if code.shared_bytes > SHARED_BYTES[architecture]] == []
     return codes
 
 
@@ -111,6 +113,19 @@ def test_products_of_odd_widths_compile(dtype, architecture):
 def test_generated_attention_uses_tensor_cores(architecture, width):
     _, *codes = compiled(architecture, run_attention, 3, width)
     assert len(codes) == 3 and all(code.uses_tensor_cores and code.has_vector_loads for code in codes)
+
+
+@pytest.mark.slow
+def test_every_tuning_candidate_suits_hopper(library, monkeypatch):
+    def launch_all(tuner, device, launch, overwritten=()):
+        for candidate in tuner.candidates:
+            launch(candidate)
+        return tuner.candidates[0]
+
+    monkeypatch.setattr("ruda_compile.codegen.tuning.Tuner.choose", launch_all)
+    compiled(90, run_streaming, library, torch.bfloat16, 3)
+    compiled(90, run_grouped, library, torch.bfloat16, 3)
+    compiled(90, run_attention, 3, 64)
 
 
 def test_a_new_length_builds_and_tunes_nothing(library, dtype, monkeypatch):

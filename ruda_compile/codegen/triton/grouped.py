@@ -44,11 +44,11 @@ class Hardware:
 DESCRIBED = {
     "grouped_matmul": [
         Blocks(128, 256, 64, warps=8, stages=4, pieces=2, flatten=True, resident=1),
-        Blocks(128, 128, 64, warps=4, stages=3),
+        Blocks(128, 128, 64, warps=4, stages=3, pieces=2),
     ],
     "grouped_outer": [
         Blocks(128, 256, 64, warps=8, stages=3, pieces=2, flatten=True, resident=1),
-        Blocks(128, 128, 64, warps=4, stages=3),
+        Blocks(128, 128, 64, warps=4, stages=3, pieces=4),
     ],
 }
 # With plain pointers, by element size. They fit in the shared memory of every GPU from Ampere on.
