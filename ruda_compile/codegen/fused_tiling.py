@@ -102,7 +102,9 @@ class GpuPlan:
     def tilings(self) -> list[Tiling]:
         """The default, and then the others worth timing."""
         if self.reduces:
-            choices = [(16, 128, 4, 1), (8, 256, 4, 1), (32, 128, 4, 1)] if self.sums else [(16, 128), (8, 256)]
+            choices = (
+                [(16, 128, 4, 1), (8, 256, 4, 1), (32, 128, 4, 1)] if self.sums else [(16, 128), (8, 256)]
+            )
         else:
             choices = [(16, 256, 4, 1)] if self.sums else [(self.vector * 2, 128), (self.vector, 256)]
         return list(dict.fromkeys(self.tiling(*choice) for choice in choices))
@@ -153,7 +155,9 @@ def bind(plan: GpuPlan, launcher_for: Callable[[Tiling], Launcher], identity: st
         parts = min(parts, max(_processors(device) * tiling.resident_blocks // tiles, 2))
         partials = empty((parts, plan.sums_length), plan.sums_dtype, device)
         launcher.launch(parts * tiles, (*args[:count], partials, *args[count:]))
-        launcher.finish(plan.sums_length // FINISH_COLUMNS, (partials, parts, *args[kernel.input_count : count]))
+        launcher.finish(
+            plan.sums_length // FINISH_COLUMNS, (partials, parts, *args[kernel.input_count : count])
+        )
 
     def run(*args: Any) -> None:
         launch(args, tuner.choose(args[count - 1].device, partial(launch, args)))

@@ -70,7 +70,7 @@ def _last_row_permute(chain: list[fx.Node]) -> int:
 
 def _fits(source: fx.Node, views: list[fx.Node], contiguous: bool) -> bool:
     """Whether strides over a contiguous `source` can express the views."""
-    if contiguous and any(_selects(view) for view in views):
+    if contiguous and any(_selects(view) for view in views) and not _is_split_product(source):
         return False
     shape = spec_of(source).shape
     strides = strides_of(shape)
@@ -81,6 +81,17 @@ def _fits(source: fx.Node, views: list[fx.Node], contiguous: bool) -> bool:
         shape, strides = spec_of(view).shape, after
     dims = zip(shape, strides, strides_of(shape), strict=True)
     return not contiguous or all(size == 1 or stride == dense for size, stride, dense in dims)
+
+
+def _is_split_product(source: fx.Node) -> bool:
+    """A small slice would keep a large buffer alive, but a merged projection's gradient leaves whole."""
+    parts = [
+        user for user in source.users if _selects(user) and set(user.users) == {source.graph.output_node()}
+    ]
+    return (
+        len(parts) == len(source.users)
+        and sum(spec_of(part).numel for part in parts) == spec_of(source).numel
+    )
 
 
 def _selects(view: fx.Node) -> bool:

@@ -65,10 +65,12 @@ class Builder:
 
     def narrow(self, value: Value, dtype: torch.dtype) -> Value:
         """`value` as it would be after a trip through memory of `dtype`."""
-        exact = value.op == "constant" and value.attribute in (0, 1)
-        exact |= value.op == "narrow" and value.attribute == dtype
-        if exact or COMPUTE_DTYPES[dtype] == dtype:
+        if COMPUTE_DTYPES[dtype] == dtype or (value.op == "narrow" and value.attribute == dtype):
             return value
+        if value.op == "constant":
+            return self.constant(
+                torch.tensor(value.attribute, dtype=value.dtype).to(dtype).item(), value.dtype
+            )
         return self.make("narrow", value.dtype, (value,), dtype)
 
     def apply(self, op: str, *args: Value) -> Value:

@@ -50,7 +50,7 @@ template <class T, class Combine> __device__ __forceinline__ T row_reduce(T valu
     if constexpr (ROW_THREADS <= 32) {
         return warp_reduce<ROW_THREADS>(value, combine);
     } else {
-        constexpr int WARPS = ROW_THREADS / 32;
+        constexpr int WARPS = (ROW_THREADS + 31) / 32;
         __shared__ T partial[ROWS * WARPS];
         value = warp_reduce(value, combine);
         __syncthreads();  // an earlier call may still be reading `partial`

@@ -1,18 +1,16 @@
-from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 
 from tests.fusion.support import TargetInterpreter
-from tests.gpu.cuda_emulator import emulated_cuda
+from tests.gpu.conftest import device
+
+__all__ = ["device"]
 
 
 @pytest.fixture(params=["description", "cpu", "triton", "cuda"])
-def runner(request, monkeypatch):
+def runner(request, device):
     """Makes an interpreter for a fused function. GPU targets use the GPU, or else stand-ins on the CPU."""
-    on_gpu = request.param in ("triton", "cuda") and torch.cuda.is_available()
-    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-    monkeypatch.setenv("TRITON_INTERPRET", "0" if on_gpu else "1")
-    torch.manual_seed(0)
-    with emulated_cuda() if request.param == "cuda" and not on_gpu else nullcontext():
-        yield lambda function: TargetInterpreter(request.param, device, function)
+    on_host = request.param in ("description", "cpu")
+    return partial(TargetInterpreter, request.param, torch.device("cpu") if on_host else device)

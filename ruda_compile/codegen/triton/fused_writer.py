@@ -10,11 +10,12 @@ from ruda_compile.codegen.fused_gpu_writer import GpuWriter
 from ruda_compile.codegen.fused_tiling import power_of_two, tile_length
 from ruda_compile.codegen.loop_writer import INFIX, bare
 from ruda_compile.codegen.triton.build import TYPE_NAMES
-from ruda_compile.ir.loops import Store, Value, identity
+from ruda_compile.ir.loops import COMPARISONS, Store, Value, identity, post_order
 from ruda_compile.ir.sizes import Size
 
 # The other functions are defined in templates/triton/fused_functions.py.j2.
 _IN_LANGUAGE = ("exp", "log", "sigmoid", "erf", "sin", "cos", "sqrt", "rsqrt", "abs", "floor", "where")
+_SHAPED = ("row", "column", "load", "reduce", "fold")
 _INFIX = INFIX | {"quotient": "//"}
 
 
@@ -152,6 +153,9 @@ class TritonWriter(GpuWriter):
                 str(attribute) if op == "size" else f"column{self.span(attribute)}" if op == "column" else op
             )
         first = self._typed(value.args[0], operand=True)
+        if op in COMPARISONS and all(part.op not in _SHAPED for part in post_order([value])):
+            # The interpreter loses the type of a comparison of scalars.
+            return f"tl.broadcast_to({first}, (1, 1)) {INFIX[op]} {self.text[value.args[1]]}"
         if op in ("cast", "narrow"):
             stored = f".to({TYPE_NAMES[attribute]})" if op == "narrow" else ""
             return f"{first}{stored}.to({TYPE_NAMES[value.dtype]})"
@@ -165,7 +169,7 @@ class TritonWriter(GpuWriter):
 
 
 def _scalar(constant: Value) -> str:
-    return f"tl.full((), {_literal(constant.attribute)}, {TYPE_NAMES[constant.dtype]})"
+    return f"tl.full((1, 1), {_literal(constant.attribute)}, {TYPE_NAMES[constant.dtype]})"
 
 
 def _literal(number: float) -> str:
