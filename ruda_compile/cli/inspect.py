@@ -72,7 +72,7 @@ def _emit(sources: dict[str, str], folder: OutputFolder) -> None:
 
 
 def _as_json(plan: Any, options: argparse.Namespace) -> str:
-    answer = {"passes": plan.pass_names, **plan.report().as_dict()}
+    answer = plan.report().as_dict()
     if options.after is not None:
         answer["graph"] = plan.listing(options.after)
     if options.code:

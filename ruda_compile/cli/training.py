@@ -9,8 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import save_file
 
-import ruda_compile as rc
+from ruda_compile import AdamW, Mesh, Program, api
+from ruda_compile.capture.huggingface import can_save_pretrained
 from ruda_compile.cli.batches import Rows, cut_into_rows
 from ruda_compile.cli.folders import OutputFolder
 from ruda_compile.cli.models import ModelSource, checked_seq_len, text_setting
@@ -68,8 +70,14 @@ def train_rank(job: TrainingJob) -> None:
         transformers.logging.disable_progress_bar()
     # Whatever a model prints must not land among the JSON lines.
     with redirect_stdout(sys.stderr), progress:
-        program, rows = _compile(job, progress)
-        optimizer = rc.AdamW(program, lr=job.lr)
+        torch.manual_seed(job.seed)
+        model, tokenizer = job.source.build()
+        rows = job.rows or job.tokenize(getattr(model, "config", None), tokenizer)
+        program = _compile(model, rows, job, progress)
+        is_transformers_model = can_save_pretrained(model)
+        del model
+        program.train()
+        optimizer = AdamW(program, lr=job.lr)
         progress.start()
         for step in range(job.steps):
             loss = program.step(rows.batch(job.seed, step, job.batch_size, rank, ranks))
@@ -82,39 +90,39 @@ def train_rank(job: TrainingJob) -> None:
                 )
             progress.record(mean, loss.global_count)
         del optimizer
-        _save(program, job)
+        _save(program, job, is_transformers_model)
     progress.summarise(job.out.path)
 
 
-def _compile(job: TrainingJob, progress: Progress) -> tuple[Any, Rows]:
-    torch.manual_seed(job.seed)
-    model, tokenizer = job.source.build()
-    rows = job.rows or job.tokenize(getattr(model, "config", None), tokenizer)
+def _compile(model: torch.nn.Module, rows: Rows, job: TrainingJob, progress: Progress) -> Program:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     progress.say(
         f"Compiling {job.source.name or 'the built-in MoE'} ({parameters:,} parameters) for "
         f"data={job.data_ranks} x expert={job.expert_ranks} ranks. "
         f"Data: {len(rows.tokens):,} tokens, in rows of up to {job.seq_len}."
     )
-    program = rc.compile(
+    return api.compile(
         model.train(),
         rows.batch(job.seed, 0, job.batch_size),
-        mesh=rc.Mesh(data=job.data_ranks, expert=job.expert_ranks),
+        mesh=Mesh(data=job.data_ranks, expert=job.expert_ranks),
         target=job.target,
         precision=job.precision,
     )
-    del model
-    program.train()
-    return program, rows
 
 
-def _save(program: Any, job: TrainingJob) -> None:
+def _save(program: Program, job: TrainingJob, is_transformers_model: bool) -> None:
     writes = dist.get_rank() == 0
     try:
         if writes:
             job.out.begin()
         dist.barrier()
-        program.save_pretrained(job.out.staging)
+        if is_transformers_model:
+            program.save_pretrained(job.out.staging)
+        else:
+            # Copies, because safetensors refuses tied tensors.
+            state = {name: tensor.clone() for name, tensor in program.full_state_dict().items()}
+            if writes:
+                save_file(state, job.out.staging / "model.safetensors")
         if writes:
             job.tokenizer.save_pretrained(job.out.staging)
         dist.barrier()

@@ -27,7 +27,7 @@ def test_the_summary_says_how_to_see_more(inspect):
 
 def test_the_graph_changes_between_the_first_pass_and_the_last(inspect):
     answer = json.loads(inspect("--ranks", 2, "--after", "capture", "--json").out)
-    last = inspect("--ranks", 2, "--after", answer["passes"][-1]).out
+    last = inspect("--ranks", 2, "--after", list(answer["passes"])[-1]).out
     assert answer["collectives"]
     assert "gather" in last
     assert last.strip() != answer["graph"].strip()

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ruda_compile.cli.batches import cut_into_rows
@@ -53,7 +54,7 @@ def eager_losses(model_name, documents, *, steps, batch_size, lr):
 @pytest.mark.parametrize(
     ("launcher", "mesh", "batch_size"),
     [
-        pytest.param([], ["--ranks", 1], 3, id="one rank"),
+        pytest.param([], ["--ranks", 1], 3, id="one rank", marks=pytest.mark.slow),
         pytest.param([], ["--ranks", 3], 2, id="an empty rank"),
         pytest.param([], ["--ranks", 4, "--expert-parallel", 2], 5, id="2x2", marks=pytest.mark.slow),
         pytest.param(
@@ -108,6 +109,34 @@ def test_a_model_from_a_function(tmp_path):
     steps = json_lines(result)
     assert steps[-1]["loss"] < steps[0]["loss"]
     assert loss_on_story(tmp_path / "out" / "mine-build") < steps[0]["loss"]
+
+
+_PLAIN_MODULE = """
+import torch
+
+class Bigrams(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(256, 8), torch.nn.Linear(8, 256)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, input_ids, labels):
+        logits = self.head(self.embedding(input_ids[:, :-1]))
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())
+"""
+
+
+def test_a_plain_module_is_saved_as_its_state_dict(tmp_path):
+    (tmp_path / "mine.py").write_text(_PLAIN_MODULE)
+
+    result = ruda_compile(
+        "train", "--model", "mine:Bigrams", "--ranks", 2, "--steps", 2, "--json", cwd=tmp_path
+    )
+
+    assert len(json_lines(result)) == 2
+    state = load_file(tmp_path / "out" / "mine-Bigrams" / "model.safetensors")
+    assert set(state) == {"embedding.weight", "head.weight", "head.bias"}
+    assert torch.equal(state["embedding.weight"], state["head.weight"])
 
 
 def test_a_diverged_run_says_so_once_and_saves_nothing(tmp_path):
