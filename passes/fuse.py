@@ -5,7 +5,7 @@ from torch import fx
 
 from ruda_compile.fusion.arrays import Array
 from ruda_compile.fusion.assembly import Assembly
-from ruda_compile.fusion.boundary import Route, plan_routes
+from ruda_compile.fusion.boundary import Route, plan_routes, separate_transposes
 from ruda_compile.fusion.encoding import encode
 from ruda_compile.fusion.grouping import Unit, group_statements
 from ruda_compile.fusion.legality import shared_rows
@@ -25,6 +25,7 @@ def fuse_function(function: Function) -> None:
     function calls and the outputs are contiguous.
     """
     graph = function.graph
+    separate_transposes(graph)
     lowered, builder = LoweredGraph(graph), Builder()
     routes = plan_routes(lowered)
     reads = {node: [lowered.arrays[route.source] for route in routes[node].values()] for node in routes}

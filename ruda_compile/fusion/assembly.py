@@ -23,6 +23,7 @@ from ruda_compile.ir.loops import Loop, Value
 from ruda_compile.ir.sizes import Size, symbol, symbol_name
 
 _MOST_PIECES = 6
+_MOST_PERIODS = 4
 _MOST_PIECED_VALUES = 1500
 
 
@@ -177,9 +178,10 @@ class Assembly:
         name = symbol_name(piece.column)
         for call in divisions_of(offset, name) if name else ():
             level, period = call.left - piece.column, call.right
-            if isinstance(level, int) and isinstance(period, int) and isinstance(piece.length, int):
-                if period >= FEWEST_USEFUL_COLUMNS and piece.length <= period * (_MOST_PIECES - 2):
-                    self._cut(piece, range(-level % period, piece.length, period))
+            if not (isinstance(level, int) and isinstance(period, int) and isinstance(piece.length, int)):
+                continue
+            if period >= FEWEST_USEFUL_COLUMNS and piece.length <= period * _MOST_PERIODS:
+                self._cut(piece, range(-level % period, piece.length, period))
 
     def _cut(self, piece: Piece, places: Iterable[int]) -> None:
         if isinstance(piece.length, int):

@@ -6,10 +6,11 @@ from itertools import pairwise
 import torch
 from torch import fx
 
+from ruda_compile import ops
 from ruda_compile.fusion.arrays import Array
 from ruda_compile.fusion.indexing import Shape, matching_runs, strides_of
-from ruda_compile.fusion.lowering import LoweredGraph, is_view
-from ruda_compile.ir.graph import Function, arguments, spec_of
+from ruda_compile.fusion.lowering import LoweredGraph, is_fusible, is_view
+from ruda_compile.ir.graph import Function, TensorSpec, add_node, arguments, spec_of
 from ruda_compile.ir.sizes import Size
 
 aten = torch.ops.aten
@@ -21,6 +22,41 @@ class Route:
 
     source: fx.Node
     views: tuple[fx.Node, ...]
+
+
+def separate_transposes(graph: fx.Graph) -> None:
+    """Where a permute leads to a copy, split it into one that keeps rows whole and one that turns them.
+
+    The copy can then be made between the two, and read and write memory in order.
+    """
+    for node in graph.nodes:
+        if not is_view(node) or all(is_fusible(user) or _needs_contiguous(user) for user in node.users):
+            continue
+        chain = _views_down_to(node)
+        if not _fits(chain[0], chain[1:], contiguous=False):
+            for view in chain[1:]:
+                if view.target is aten.permute.default:
+                    _split_permute(view)
+
+
+def _split_permute(node: fx.Node) -> None:
+    source, dims = arguments(node)
+    shape, last = spec_of(source).shape, len(dims) - 1
+    dims = [dim % len(dims) for dim in dims]
+    order = [*(dim for dim in dims if dim != last), last]
+    if dims and order not in (dims, sorted(dims)):
+        spec = TensorSpec(tuple(shape[dim] for dim in order), spec_of(source).dtype)
+        with node.graph.inserting_before(node):
+            rows = add_node(node.graph, aten.permute.default, (source, order), spec, like=node)
+        node.args = (rows, [order.index(dim) for dim in dims])
+
+
+def _views_down_to(node: fx.Node) -> list[fx.Node]:
+    """A node that is no view, and then the views of it that end with `node`."""
+    chain = [node]
+    while is_view(chain[-1]):
+        chain.append(arguments(chain[-1])[0])
+    return chain[::-1]
 
 
 def plan_routes(graph: LoweredGraph) -> dict[fx.Node, dict[fx.Node, Route]]:
@@ -37,14 +73,12 @@ def plan_routes(graph: LoweredGraph) -> dict[fx.Node, dict[fx.Node, Route]]:
 
 
 def _needs_contiguous(node: fx.Node) -> bool:
-    return node.op == "output" or isinstance(node.target, Function)
+    """These hand tensors to another function, which takes them for buffers."""
+    return node.op == "output" or isinstance(node.target, Function) or node.target is ops.save
 
 
 def _route(argument: fx.Node, contiguous: bool, graph: LoweredGraph, stored: set[Array]) -> Route:
-    chain = [argument]
-    while is_view(chain[-1]):
-        chain.append(arguments(chain[-1])[0])
-    chain.reverse()
+    chain = _views_down_to(argument)
     fitting = [at for at in range(len(chain)) if _fits(chain[at], chain[at + 1 :], contiguous)]
     arrays = [graph.arrays[node] for node in chain]
     at = next((at for at in fitting if arrays[at].kind == "buffer" or arrays[at] in stored), None)

@@ -1,4 +1,4 @@
-"""Turns an assembly into a `Kernel`: index polynomials become integer operations, and names become numbers."""
+"""Turns an assembly into a `Kernel`: polynomials become integer operations, and names become numbers."""
 
 from collections import defaultdict
 from typing import NamedTuple

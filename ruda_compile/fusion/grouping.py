@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +12,8 @@ from ruda_compile.fusion.arrays import Array
 from ruda_compile.fusion.indexing import variables_in
 from ruda_compile.fusion.legality import shared_rows
 from ruda_compile.fusion.statements import Statement
-from ruda_compile.ir.graph import TensorSpec, has_effect
-from ruda_compile.ir.sizes import Size, symbols_in
+from ruda_compile.ir.graph import TensorSpec
+from ruda_compile.ir.sizes import Expr, Size, symbols_in
 
 # Looking back only this many units and readers keeps the pass linear.
 _WINDOW = 96
@@ -67,14 +66,11 @@ class _Grouper:
         self._of_symbol: dict[str, Unit | None] = {}
         self._readers: dict[object, list[Array]] = defaultdict(list)
         self._last_external: Unit | None = None
-        self._last_effect: Unit | None = None
 
     def add_external(self, node: fx.Node, reads: Sequence[Array]) -> None:
         unit = self._new_unit(reads, [self._last_external])
         unit.node = node
         self._of_node[node] = self._last_external = unit
-        if has_effect(node) or (node.target is operator.getitem and has_effect(node.all_input_nodes[0])):
-            self._last_effect = unit
         self.define_sizes(node.meta.get("spec"), unit)
 
     def define_sizes(self, spec: object, unit: Unit | None) -> None:
@@ -82,8 +78,8 @@ class _Grouper:
         if isinstance(spec, tuple):
             for part in spec:
                 self.define_sizes(part, unit)
-        elif isinstance(spec, TensorSpec):
-            for name in _size_symbols(spec.shape):
+        elif isinstance(spec, TensorSpec | Expr):
+            for name in _size_symbols(spec.shape if isinstance(spec, TensorSpec) else [spec]):
                 self._of_symbol.setdefault(name, unit)
 
     def add_statement(self, statement: Statement) -> None:
@@ -91,7 +87,7 @@ class _Grouper:
         plain = (value.attribute for value in statement.values if value.op in ("index", "holds"))
         reduced = statement.array.reduction.shape if statement.array.reduction else ()
         symbols = _size_symbols((*statement.shape, *reduced, *plain))
-        unit = self._new_unit(reads, [self._last_effect, *map(self._of_symbol.get, symbols)])
+        unit = self._new_unit(reads, [*map(self._of_symbol.get, symbols)])
         unit.members = [statement]
         self._of_array[statement.array] = unit
         large = [array for array in reads if _SHARED_PART * array.typical_numel >= statement.typical_size]

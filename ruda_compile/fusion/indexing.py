@@ -111,6 +111,11 @@ class Ranges:
         lowest = self._bound(size, upper=False)
         return lowest is not None and _has_no_negative_part(lowest)
 
+    def coarsen(self, size: Size) -> Size:
+        """A polynomial that is negative exactly where `size` is, without the terms too small to matter."""
+        found = self._without_fine_part(size, {abs(scale) for monomial, scale in terms_of(size) if monomial})
+        return size if found is None else found[0]
+
     def divide(self, numerator: Size, denominator: Size) -> Size:
         if denominator == 1:
             return numerator
@@ -158,13 +163,20 @@ class Ranges:
             return 0
         if isinstance(denominator, int):
             # (g * a + b) // (g * m) is a // m when 0 <= b < g.
-            factors = {math.gcd(scale, denominator) for _, scale in terms_of(numerator)} - {1}
-            for factor in sorted(factors, reverse=True):
-                coarse = from_terms(term for term in terms_of(numerator) if term[1] % factor == 0)
-                if self._is_below(numerator - coarse, factor):
-                    return self.divide(coarse // factor, denominator // factor)
+            factors = {math.gcd(scale, denominator) for _, scale in terms_of(numerator)}
+            if found := self._without_fine_part(numerator, factors):
+                return self.divide(found[0], denominator // found[1])
         quotient = numerator // denominator
         return from_terms(term for term in terms_of(quotient) if not any(map(self._is_zero, term[0])))
+
+    def _without_fine_part(self, size: Size, factors: set[int]) -> tuple[Size, int] | None:
+        """The a and g of `size == g * a + b` with 0 <= b < g, for the largest such g among `factors`."""
+        for factor in sorted(factors - {1}, reverse=True):
+            whole = (term for term in terms_of(size) if term[1] % factor == 0 or not term[0])
+            coarse = from_terms((monomial, scale // factor) for monomial, scale in whole)
+            if self._is_below(size - coarse * factor, factor):
+                return coarse, factor
+        return None
 
     def _is_zero(self, atom: Atom) -> bool:
         return isinstance(atom, Call) and varies(atom) and self._is_below(atom.left, atom.right)

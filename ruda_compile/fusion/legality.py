@@ -14,8 +14,6 @@ _MOST_VALUES = 600
 _MOST_COLUMN_SUMS = 4
 # A value may be recomputed this often rather than stored.
 _MOST_REPEATS = 4
-# Rows this short cost little however they are indexed.
-_SHORT_ROW = 32
 
 
 class _Edge(NamedTuple):
@@ -60,7 +58,7 @@ def _runs_well(members: Sequence[Statement], largest: Statement, rows: Size) -> 
     if typical(largest.columns(rows)) < narrowest:
         return False
     for member, width in zip(members, widths, strict=True):
-        if rows != member.own_rows and width > _SHORT_ROW and not member.is_linear(rows):
+        if rows != member.own_rows and width > FEWEST_USEFUL_COLUMNS and not member.is_linear(rows):
             return False
     sums = sum(member.form == "column" for member in members)
     reduced = [width for member, width in zip(members, widths, strict=True) if member.form == "row"]

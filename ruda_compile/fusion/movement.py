@@ -154,7 +154,7 @@ def _slice_scatter(
     def element(scope: Scope, index: Index) -> Term:
         distance = index[dim] - first
         place = scope.ranges.divide(distance, step)
-        inside = scope.within(distance, source.shape[dim] * step) & scope.holds(place * step - distance)
+        inside = scope.within(place, source.shape[dim]) & scope.holds(place * step - distance)
         term = scope.read_if(inside, source, _replace(index, dim, place)).to(spec.dtype)
         return inside.choose(term, scope.read(base, index))
 

@@ -71,7 +71,7 @@ def _map(source: Array, dtype: torch.dtype, function: Callable[[Term], Term]) ->
 
 
 def _stages(shape: Shape, dims: list[int]) -> list[list[int]]:
-    """The sets of dimensions to reduce in turn. Innermost ones go first, leaving rows to work on in parallel."""
+    """The dimensions to reduce in turn. The innermost go first, leaving rows to work on in parallel."""
     real = [dim for dim, size in enumerate(shape) if size != 1]
     kept = [dim for dim in real if dim not in dims]
     inner = [dim for dim in dims if dim > kept[-1]] if kept else dims[-1:]

@@ -126,6 +126,7 @@ class Builder:
         return self.make("index", torch.int64, self._arguments([size]), size)
 
     def holds(self, size: Size, ranges: Ranges) -> Value:
+        size = ranges.coarsen(size)
         if ranges.is_nonnegative(size):
             return self.true
         if ranges.is_nonnegative(-1 - size):

@@ -190,3 +190,15 @@ def sinkhorn(matrix):
         matrix = matrix / (matrix.sum(-1, keepdim=True) + 1e-6)
         matrix = matrix / (matrix.sum(-2, keepdim=True) + 1e-6)
     return matrix
+
+
+@case(spec(B, T, 4, 32), spec(B, T, 2, 32), spec(B, T, 2, 32), spec(T, 1, 32))
+def merged_projection_gradient(query, key, value, sin):
+    return torch.cat([part.flatten(2) for part in (rotate(query * sin), rotate(key * sin), value)], -1)
+
+
+@case(spec(B, T, 3, 32), spec(T, 1, 16))
+def interleaved_rotary_backward(gradient, cos):
+    first, second = gradient.chunk(2, -1)
+    empty = torch.zeros_like(gradient)
+    return empty.slice_scatter(first * cos, 3, 0, None, 2) + empty.slice_scatter(second * cos, 3, 1, None, 2)

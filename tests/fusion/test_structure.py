@@ -9,8 +9,9 @@ import torch
 
 from ruda_compile import ops
 from ruda_compile.fusion import is_fusible, is_view
-from ruda_compile.ir.graph import Function, add_input, add_node
+from ruda_compile.ir.graph import Function, add_input, add_item, add_node
 from ruda_compile.ir.loops import Kernel
+from ruda_compile.ir.sizes import symbol
 from ruda_compile.passes.fuse import fuse_function
 from ruda_compile.tracing import trace_function
 from tests.fusion.cases import CASES, rms_norm, rotate
@@ -95,16 +96,34 @@ def test_a_kernel_that_frees_memory_runs_at_once():
     assert calls(fused(code, [spec(T, 8), spec(8, 8)])) == ["matmul", "permute", "kernel", "matmul"]
 
 
-@pytest.mark.parametrize(("effect", "kernel_count"), [(False, 1), (True, 2)])
-def test_nothing_is_hoisted_above_an_effect(effect, kernel_count):
-    function, shape = Function("f"), spec(T, 8)
-    x = add_input(function.graph, "x", shape)
-    first = add_node(function.graph, aten.exp.default, (x,), shape)
-    sent = add_node(function.graph, aten.cumsum.default, (first, 0), shape)
-    sent.meta["effect"] = effect
-    function.graph.output((sent, add_node(function.graph, aten.sin.default, (x,), shape)))
+@pytest.mark.parametrize("needs", ["nothing", "its result", "its size"])
+def test_only_what_does_not_need_a_collective_moves_above_it(needs):
+    function, shape, received = Function("f"), spec(T, 8), symbol("received")
+    graph = function.graph
+    x = add_input(graph, "x", shape)
+    first = add_node(graph, aten.exp.default, (x,), shape)
+    exchange = add_node(graph, ops.Op(torch.clone, has_effect=True), (first,), (shape, received))
+    other = {"nothing": 2, "its result": add_item(exchange, 0), "its size": received}[needs]
+    graph.output((add_node(graph, aten.mul.Tensor, (x, other), shape),))
     fuse_function(function)
-    assert len(kernels(function)) == kernel_count
+    assert calls(function) == ["kernel", "clone", *["kernel"] * (needs != "nothing")]
+
+
+def test_a_transposed_operand_is_copied_without_turning_its_rows():
+    def code(q, k):
+        return torch.bmm(q, k.permute(0, 2, 3, 1).flatten(0, 1))
+
+    (copy,) = kernels(fused(code, [spec(2 * B, T, 16), spec(B, T, 2, 16)]))
+    assert [value.attribute.stride for value in copy.values if value.op == "load"] == [1]
+
+
+def test_saved_tensors_are_contiguous():
+    function = Function("f")
+    x = add_input(function.graph, "x", spec(T, 8))
+    turned = add_node(function.graph, aten.permute.default, (x, [1, 0]), spec(8, T))
+    function.graph.output((add_node(function.graph, ops.save, (turned,), None),))
+    fuse_function(function)
+    assert calls(function) == ["kernel", "save"]
 
 
 def test_a_whole_tensor_is_not_given_to_the_thread_that_sums_it():
