@@ -53,7 +53,7 @@ class GpuAttention:
         causal: bool,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
-        if not (query.numel() and key.numel() and value.numel()) or not query.is_cuda:
+        if not (query.numel() and key.numel() and value.numel()) or query.is_cpu:
             return ops.attention.meaning(query, key, value, bias, key_mask, causal, scale)
         query, key, value = map(_aligned, (query, key, value))
         kernel = self.kernel_for(query, key, value, bias, key_mask, causal)
@@ -84,7 +84,7 @@ class GpuAttention:
         causal: bool,
         scale: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        if not (query.numel() and key.numel() and value.numel()) or not query.is_cuda:
+        if not (query.numel() and key.numel() and value.numel()) or query.is_cpu:
             saved = gradient, result, statistics, query, key, value
             return ops.attention_backward.meaning(*saved, bias, key_mask, causal, scale)
         gradient, result, query, key, value = map(_aligned, (gradient, result, query, key, value))

@@ -116,6 +116,8 @@ class GpuLibrary(KernelLibrary):
         if addend is None:
             torch.mm(left, right, out=result, **widening)
         else:
+            # cuBLAS takes a one-dimensional bias only in the dtype of the operands.
+            addend = addend.expand_as(result) if widening and addend.dim() == 1 else addend
             torch.addmm(addend.to(work), left, right, out=result, **widening)
         if work == dtype:
             return result

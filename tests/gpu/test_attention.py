@@ -58,6 +58,23 @@ def test_vendor_attention(device, dtype, masks, shape):
     check(attention.forward, attention.backward, query, key, value, *chosen, 0.2)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "widths"), [("flash", (64, 64)), ("cudnn", (64, 64)), ("efficient", (22, 12))]
+)
+def test_vendor_calls_fit_torchs_shape_rules(monkeypatch, kernel, widths):
+    query, key, value, key_mask = inputs(torch.device("meta"), torch.bfloat16, 37, 37, *widths)
+    args = query, key, value, None, key_mask if kernel == "efficient" else None, True, 0.2
+    attention = GpuAttention()
+    monkeypatch.setattr(attention, "kernel_for", lambda *_: kernel)
+
+    results = attention.forward(*args)
+    results += attention.backward(results[0], *results, *args)
+
+    expected = *ops.attention.shape_rule(*args), query, key, value
+    assert [(part.shape, part.dtype) for part in results] == [(part.shape, part.dtype) for part in expected]
+    assert all(part.is_contiguous() for part in results)
+
+
 @pytest.mark.parametrize(("batch", "length"), [(0, 4), (2, 0)])
 def test_empty_attention(library, device, batch, length):
     query = torch.zeros(batch, length, 2, 8, device=device)

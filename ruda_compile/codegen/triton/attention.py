@@ -27,7 +27,7 @@ class Blocks(NamedTuple):
 # `key_value_gradients` is larger than any in `query_gradient`, which fills in the terms that it reads.
 CANDIDATES = {
     "attention": [Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 3)],
-    "query_gradient": [Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 2)],
+    "query_gradient": [Blocks(128, 32, 8, 4), Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 2)],
     "key_value_gradients": [Blocks(32, 64, 4, 3), Blocks(64, 128, 8, 2)],
 }
 

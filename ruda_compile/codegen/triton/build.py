@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
+from subprocess import CalledProcessError
 from types import ModuleType
 from typing import Any
 
@@ -51,7 +53,7 @@ def require_triton() -> ModuleType:
 
 def current_device() -> torch.device:
     """Where the tensors of `target="triton"` live. Raises `BuildError` when nothing can run its kernels."""
-    require_triton()
+    triton = require_triton()
     if interpreting():
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -59,6 +61,13 @@ def current_device() -> torch.device:
             'target="triton" needs a GPU, and torch sees none. Use target="cpu", '
             "or set TRITON_INTERPRET=1 to run the kernels slowly on the CPU."
         )
+    try:
+        triton.runtime.driver.active.get_current_target()  # the first use compiles Triton's own C module
+    except (RuntimeError, OSError, CalledProcessError) as error:
+        raise BuildError(
+            f"Triton could not start ({error}). It needs a C compiler and Python's headers: "
+            "install gcc and python3-dev, or name a compiler in CC."
+        ) from error
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -67,7 +76,7 @@ def load_module(source: str) -> ModuleType:
     """Import `source` from a file in the cache, since Triton reads a kernel's text from its file."""
     require_triton()
 
-    def produce(path: Any) -> None:
+    def produce(path: Path) -> None:
         path.write_text(source)
 
     path = cached_file([source], ".py", produce)
@@ -167,7 +176,7 @@ class TritonKernel:
         try:
             kernel = self.specialization(args, constants).compile()
             kernel.run  # noqa: B018 (loads the binary, and checks that it fits this GPU)
-        except (require_triton().TritonError, RuntimeError, OSError) as error:
+        except (require_triton().TritonError, RuntimeError, OSError, CalledProcessError) as error:
             raise BuildError(f"Triton could not build {self.name} with {dict(constants)}: {error}") from error
         return kernel, (None,) * (len(self.function.arg_names) - len(args))
 

@@ -40,14 +40,16 @@ class Hardware:
     has_descriptors: bool  # Hopper's tensor memory accelerator, and the shared memory that goes with it
 
 
-# With descriptors. The defaults, which come first, were measured on an H100.
+# With descriptors, the default first.
 DESCRIBED = {
     "grouped_matmul": [
         Blocks(128, 256, 64, warps=8, stages=4, pieces=2, flatten=True, resident=1),
-        Blocks(128, 128, 64, warps=4, stages=3, pieces=2),
+        Blocks(128, 256, 64, warps=8, stages=3, flatten=True, resident=1),
+        Blocks(128, 128, 64, warps=4, stages=3, pieces=2, flatten=True, resident=2),
     ],
     "grouped_outer": [
         Blocks(128, 256, 64, warps=8, stages=3, pieces=2, flatten=True, resident=1),
+        Blocks(128, 256, 32, warps=8, stages=4, flatten=True, resident=1),
         Blocks(128, 128, 64, warps=4, stages=3, pieces=4),
     ],
 }
