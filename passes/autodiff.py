@@ -1,5 +1,6 @@
 """Derives a forward and a backward for each distinct function, by tracing torch's own autograd."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -118,7 +119,9 @@ class _Autodiff:
         ]
         joint.outputs = (*outputs[: len(results)], *gradient_nodes)
         simplify(joint)
-        return _Pair(*_split(joint, forward_nodes, len(results)), list(found))
+        forward, backward = _split(joint, forward_nodes, len(results))
+        backward.result_names = tuple(f"d_{sources[position].name}" for position in found)
+        return _Pair(forward, backward, list(found))
 
 
 class _CallReplay(Replay):
@@ -133,7 +136,7 @@ class _CallReplay(Replay):
         result = super().call(node, args, kwargs)
         origin = self.recorder.origin
         first = result[0] if isinstance(result, tuple | list) and result else result
-        if isinstance(first, Tensor) and first.grad_fn is not None:
+        if isinstance(first, Tensor) and first.grad_fn is not None and node.target is not operator.getitem:
             first.grad_fn.register_prehook(lambda _: setattr(self.recorder, "origin", origin))
         return result
 
@@ -186,7 +189,7 @@ def _split(joint: Function, forward_nodes: set[fx.Node], result_count: int) -> t
             early[node] = copy_node(forward.graph, node, early.__getitem__)
     state = add_node(forward.graph, ops.save, tuple(early[node] for node in saved), None)
     forward.graph.output((*(early[node] for node in results), state))
-    forward.backward = backward
+    forward.backward, forward.result_names = backward, (*["result"] * result_count, "saved")
 
     state = add_input(backward.graph, "saved", None)
     inputs = [node for node in joint.inputs if is_parameter(node) or node not in forward_nodes]

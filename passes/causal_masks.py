@@ -7,7 +7,7 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.ir.graph import Function, TensorSpec, add_input, add_node, arguments, copy_function, remove_dead_nodes, spec_of
-from ruda_compile.ir.step import Step
+from ruda_compile.ir.step import Step, is_parameter
 
 aten = torch.ops.aten
 
@@ -25,6 +25,7 @@ def fold_causal_masks(step: Step) -> None:
             _fold_mask(node)
             _fold_repeated_heads(node)
         remove_dead_nodes(function.graph)
+    _drop_unused_arguments(step.forward)
 
 
 def _is(node: Any, target: Any) -> bool:
@@ -50,6 +51,18 @@ def _move_masks_inside(call: fx.Node, rebuilt: dict[Any, Function]) -> None:
     kept = [arg for position, arg in enumerate(call.args) if position not in masks]
     call.target = rebuilt[key]
     call.args = (*kept, *(part for mask in masks.values() for part in mask.all_input_nodes))
+
+
+def _drop_unused_arguments(caller: Function) -> None:
+    """What no block reads any more need not be computed. Parameters stay, since buckets are whole."""
+    unused = {}
+    for call in caller.calls():
+        inputs = call.target.inputs  # type: ignore[union-attr]
+        unused[call.target] = [node for node in inputs if not node.users and not is_parameter(node)]
+        call.args = tuple(arg for arg, own in zip(call.args, inputs, strict=True) if own not in unused[call.target])
+    for node in (node for nodes in unused.values() for node in nodes):
+        node.graph.erase_node(node)
+    remove_dead_nodes(caller.graph)
 
 
 def _fold_mask(attention: fx.Node) -> None:

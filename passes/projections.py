@@ -68,6 +68,10 @@ def _merge(function: Function, linears: list[_Linear]) -> None:
         else:
             biases = add(ops.stack_rows, tuple(linear.bias for linear in linears), total)
             merged = add(aten.addmm.default, (biases, *operands), count, total)
+        modules = [linear.node.meta.get("module", "").rpartition(".") for linear in linears]
+        name = modules[0][0] + modules[0][1] + "+".join(module[2] for module in modules)
+        for node in (weight, operands[1], merged):
+            node.meta["module"] = name
         start: Size = 0
         for linear in linears:
             size = spec_of(linear.weight).shape[0]

@@ -151,7 +151,7 @@ class Compiler:
         own = trainable & {info.name for info in self.layout.bucket_named[event.bucket].parameters}
         key = (event.bucket, event.inputs, own, backward)
         if key not in self._servers:
-            specs = [TensorSpec((symbol("batch"), width), getattr(torch, dtype)) for width, dtype in event.inputs]
+            specs = [TensorSpec((symbol("tokens"), width), getattr(torch, dtype)) for width, dtype in event.inputs]
             with _default_modes():
                 step = capture_expert_layer(self.model.get_submodule(event.bucket), self.layout, event.bucket, specs)
                 step.trainable = own

@@ -2,6 +2,7 @@
 
 import keyword
 import operator
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from ruda_compile import ops
 from ruda_compile.codegen.library import KernelLibrary
 from ruda_compile.codegen.render import render
 from ruda_compile.errors import GraphError
-from ruda_compile.ir.graph import Function, arguments, identifier, symbols_of, tensor_specs
+from ruda_compile.ir.graph import Function, arguments, identifier, label_of, symbols_of, tensor_specs
 from ruda_compile.ir.listing import comment
 from ruda_compile.ir.loops import Kernel
 from ruda_compile.ir.sizes import Expr, symbol_name
@@ -25,6 +26,8 @@ aten = torch.ops.aten
 
 _VIEWS = (aten.view.default, aten.permute.default, aten.expand.default, aten.slice.Tensor)
 _RESERVED = {"step", "kernels", "constants", "torch", "aten", "inf", "nan", "min", "max", "_"}
+_LINE_WIDTH = 106
+_UP_TO_COMMA = re.compile(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^,'"])+(?:, ?)?""")
 
 
 @dataclass
@@ -92,7 +95,8 @@ class _FunctionWriter:
                 self._delete_after(max(index, 0), name)
         lookups = [f'{name} = step.sizes["{name}"]' for name in sorted(self.unbound)]
         body = [*lookups, *(line for statement in self.statements for line in statement), f"return {results}"]
-        return {"name": self.functions[self.function], "inputs": inputs, "lines": body}
+        lines = [part for line in body for part in _wrapped(line)]
+        return {"name": self.functions[self.function], "inputs": inputs, "lines": lines}
 
     def _delete_after(self, index: int, name: str) -> None:
         lines = self.statements[index]
@@ -101,8 +105,8 @@ class _FunctionWriter:
         else:
             lines.append(f"del {name}")
 
-    def _variable(self, node: fx.Node, wanted: str | None = None) -> str:
-        self.variables[node] = name = self.names.fresh(wanted or node.name.rstrip("_0123456789") or "value")
+    def _variable(self, node: fx.Node) -> str:
+        self.variables[node] = name = self.names.fresh(label_of(node))
         self.last_use[name] = len(self.statements)
         return name
 
@@ -115,7 +119,7 @@ class _FunctionWriter:
                 lines.append(f"{name} = {self.variables[node]}.shape[{dim}]")
         return lines
 
-    def _results(self, node: fx.Node, stem: str) -> tuple[list[str], list[str]]:
+    def _results(self, node: fx.Node) -> tuple[list[str], list[str]]:
         """A variable for each result of a call with several, and the lines that read sizes off them."""
         names, lines = [], []
         for index, spec in enumerate(node.meta["spec"]):
@@ -128,13 +132,13 @@ class _FunctionWriter:
                 names.append("_")
                 continue
             item = items[0] if items else node
-            names.append(self._variable(item, item.meta.get("label", stem if spec else "state")))
+            names.append(self._variable(item))
             self.variables.update(dict.fromkeys(items, names[-1]))
             lines += self._bind_sizes(item) if items else []
         return names, lines
 
     def _call(self, node: fx.Node) -> list[str]:
-        target, args, spec = node.target, arguments(node), node.meta["spec"]
+        target, spec = node.target, node.meta["spec"]
         if isinstance(target, Kernel):
             return self._fused_call(node, target)
         call = self._expression(node)
@@ -143,16 +147,16 @@ class _FunctionWriter:
             return [f"{self._variable(node)} = {call}{contiguous}" if node.users else call]
         if isinstance(target, OpOverload):
             call = f"step.contiguous({call})"
-        names, lines = self._results(node, "kept" if target is ops.restore else getattr(target, "__name__", ""))
+        names, lines = self._results(node)
         if set(names) <= {"_"}:
             return [call]
         unpacked = ", ".join(names) if len(names) > 1 else f"({names[0]},)"
-        return [f"{unpacked} = {call}", *lines, *(["del _"] if "_" in names and args else [])]
+        return [f"{unpacked} = {call}", *lines, *(["del _"] if "_" in names else [])]
 
     def _fused_call(self, node: fx.Node, kernel: Kernel) -> list[str]:
         self.program.kernels[kernel.name] = kernel
         values = list(map(self._text, node.args))
-        names, _ = self._results(node, kernel.name.rpartition("_")[0])
+        names, _ = self._results(node)
         specs = tensor_specs(node.meta["spec"])
         buffers = [f"{name} = step.empty({self._text(spec.shape)}, {spec.dtype})" for name, spec in zip(names, specs, strict=True)]
         values[kernel.input_count : kernel.input_count] = names
@@ -205,3 +209,16 @@ class _FunctionWriter:
             return f"{base}.T"
         method = {aten.view.default: "reshape", aten.permute.default: "permute"}.get(node.target, "expand")
         return f"{base}.{method}({', '.join(map(repr, options[0])) or '()'})"
+
+
+def _wrapped(line: str) -> list[str]:
+    """Break a long statement after commas, outside string literals."""
+    if len(line) <= _LINE_WIDTH or line.startswith("#"):
+        return [line]
+    line = re.sub(r"^del (.*)", r"del (\1)", re.sub(r"^(\w+(?:, \w+)+) = ", r"(\1) = ", line))
+    lines = [""]
+    for piece in _UP_TO_COMMA.findall(line):
+        if lines[-1].strip() and len(lines[-1] + piece) > _LINE_WIDTH:
+            lines.append("    ")
+        lines[-1] += piece
+    return [part.rstrip() for part in lines]

@@ -53,6 +53,8 @@ class Function:
     graph: fx.Graph = field(default_factory=fx.Graph)
     # After autodiff: the function that reads what this one saves.
     backward: Function | None = None
+    # What callers name the results in generated code.
+    result_names: tuple[str, ...] = ()
 
     @property
     def __name__(self) -> str:
@@ -148,7 +150,7 @@ def copy_node(graph: fx.Graph, node: fx.Node, replacement: Callable[[fx.Node], A
 
 def copy_function(function: Function) -> Function:
     """A copy that calls the same functions."""
-    twin = Function(function.name)
+    twin = Function(function.name, result_names=function.result_names)
     copies: dict[fx.Node, fx.Node] = {}
     for node in function.graph.nodes:
         copies[node] = copy_node(twin.graph, node, copies.__getitem__)
@@ -194,6 +196,19 @@ def symbols_of(value: Any) -> set[str]:
     found: set[str] = set()
     map_sizes(value, lambda size: found.update(symbols_in(size)))
     return found
+
+
+def label_of(node: fx.Node) -> str:
+    """A name for the value that says where in the model it comes from."""
+    if "label" in node.meta or node.op == "placeholder":
+        return str(node.meta.get("label", node.name))
+    call, index = arguments(node) if node.target is operator.getitem else (node, 0)
+    if isinstance(call.target, Function):
+        return call.target.result_names[index] if call.target.result_names else "result"
+    if hasattr(call.target, "meaning") and call.target.__name__ != "matmul":
+        return str(call.target.__name__)
+    modules = [part for part in node.meta.get("module", "").split(".") if part and not part.isdigit()]
+    return modules[-1] if modules else "value"
 
 
 def where(node: fx.Node) -> str:

@@ -50,6 +50,7 @@ def _unchanged_input(node: fx.Node) -> fx.Node | None:
     unchanged = (
         node.target in _SAME_IF_SPEC_IS
         or (node.target is aten.permute.default and list(args[1]) == sorted(args[1]))
+        or (node.target is aten.detach.default and not spec_of(node).dtype.is_floating_point)
         or (node.target in _NEUTRAL_AT_ONE and isinstance(args[1], int | float) and args[1] == 1)
     )
     return args[0] if unchanged else None

@@ -31,6 +31,7 @@ class ForeignTensorError(CaptureError):
 @dataclass(eq=False)
 class _Storage:
     node: fx.Node
+    written: bool = False
 
 
 @dataclass(eq=False)
@@ -198,7 +199,10 @@ class Recorder(TorchDispatchMode):
         return read
 
     def _is_cut(self, value: Any) -> bool:
-        return self.keep_detach and isinstance(value, Tensor) and value.requires_grad and not torch.is_grad_enabled()
+        if not self.keep_detach or not isinstance(value, Tensor):
+            return False
+        # A write through another alias may have put a differentiable value behind a tensor that has no gradient.
+        return not torch.is_grad_enabled() if value.requires_grad else self._value(value).storage.written
 
     def _follow(self, base: fx.Node, steps: Sequence[ViewStep]) -> list[fx.Node]:
         nodes = [base]
@@ -210,9 +214,9 @@ class Recorder(TorchDispatchMode):
         node, parent = self.node_of(args[0]), self._value(args[0])
         detach = [ViewStep(aten.detach.default, (), node.meta["spec"])]
         if op is aten.detach.default:
-            chains = [detach if self.keep_detach else []]
+            chains = [detach if self.keep_detach and args[0].requires_grad else []]
         else:
-            cut = detach if self._is_cut(args[0]) else []
+            cut = detach if args[0].requires_grad and self._is_cut(args[0]) else []
             chains = [cut + chain for chain in view_steps(self.sizes, op, args, result)]
         for part, chain in zip(result if isinstance(result, list | tuple) else [result], chains, strict=True):
             viewed = self._follow(node, chain)[-1]
@@ -223,7 +227,8 @@ class Recorder(TorchDispatchMode):
         pure = _without_mutation(op)
         if pure is None or not isinstance(target, Tensor):
             raise CaptureError(f"{op} writes in place in a way that cannot be traced. Compute a new tensor.")
-        if self._is_cut(target):
+        detached = any(step.target is aten.detach.default for step in self._value(target).steps)
+        if detached or (target.requires_grad and self._is_cut(target)):
             raise UnsupportedError(
                 f"{op} changes a tensor that needs a gradient, hidden from autograd. Compute a new tensor."
             )
@@ -240,7 +245,7 @@ class Recorder(TorchDispatchMode):
         sources = self._follow(value.storage.node, value.steps)
         for step, source in reversed(list(zip(value.steps, sources, strict=False))):
             node = write_through(step, source, node, self._emit)
-        value.storage.node = node
+        value.storage.node, value.storage.written = node, True
         return target
 
     def _apply_op(self, op: ops.Op, args: tuple[Any, ...]) -> Any:

@@ -61,8 +61,8 @@ def trace_function(
     inputs = [recorder.example(spec) for spec in specs]
     labels = [*(names or inspect.signature(code).parameters), *["input"] * len(specs)]
     for label, value in zip(labels, inputs, strict=False):
-        recorder.add_input(label, value)
-    with recorder.active(), Intercepts():
+        recorder.add_input(label, value.requires_grad_(value.is_floating_point() and not decompose))
+    with recorder.active(), Intercepts(), torch.enable_grad():
         result = code(*inputs)
     function = recorder.finish(result if isinstance(result, tuple | list) else [result])
     simplify(function)

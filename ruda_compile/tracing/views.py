@@ -96,6 +96,4 @@ def write_through(step: ViewStep, source: fx.Node, written: fx.Node, emit: Calla
         return emit(aten.slice_scatter.default, (source, written, *step.args), spec)
     if step.target is aten.diagonal.default:
         return emit(aten.diagonal_scatter.default, (source, written, *step.args), spec)
-    if step.target is aten.detach.default:
-        return written
     raise CaptureError(f"Writing in place through {step.target} cannot be traced. Compute a new tensor.")

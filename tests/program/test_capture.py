@@ -1,0 +1,169 @@
+"""Whatever a model does in eager, its program does too, or compiling says why not."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import ruda_compile as rc
+from ruda_compile.driver import plan
+from ruda_compile.errors import CaptureError, UnsupportedError
+from tests.eager import assert_matches_eager
+from tests.models import causal_model, token_batch
+
+
+class Layer(nn.Module):
+    def __init__(self, index, code):
+        super().__init__()
+        self.index, self.code, self.linear = index, code, nn.Linear(6, 6)
+        self.table = torch.arange(6.0) + index
+        self.register_buffer("average", torch.zeros(6))
+
+    def forward(self, x):
+        return self.code(self, self.linear(x))
+
+
+class Stack(nn.Module):
+    def __init__(self, code):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(Layer(index, code) for index in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x.square().mean() + sum(getattr(layer, "side_loss", 0) for layer in self.layers)
+
+
+def batch(rows, length):
+    return {"x": torch.randn(rows, length, 6, generator=torch.Generator().manual_seed(length))}
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -3 * gradient
+
+
+def write_through_views(layer, x):
+    result = x.new_empty(x.shape)
+    result[..., :2].copy_(x[..., 4:])
+    result[..., 2:] = x[..., :4].tanh()
+    alias = result.transpose(0, 1)
+    alias[..., 1] *= 2
+    result += x
+    return result + alias.transpose(0, 1)
+
+
+def cut_gradients(layer, x):
+    with torch.no_grad():
+        gate = x.sigmoid()
+        fresh = torch.zeros_like(x)
+    fresh.data.copy_(x)
+    return x * gate + x.detach() * x + fresh
+
+
+def keep_side_loss(layer, x):
+    layer.side_loss = x.abs().mean()
+    return x
+
+
+def update_buffer(layer, x):
+    layer.average.mul_(0.5).add_(layer.linear.bias.detach())
+    return x + layer.average
+
+
+BEHAVIOURS = {
+    "writes through views": write_through_views,
+    "no_grad and detach": cut_gradients,
+    "an attribute that differs by layer": lambda layer, x: x * (layer.index + 1),
+    "a tensor attribute": lambda layer, x: x * layer.table + torch.tensor([1.0] * 6),
+    "its own autograd function": lambda layer, x: Reverse.apply(x.tanh()),
+    "checkpointing": lambda layer, x: checkpoint(layer.linear, checkpoint(torch.tanh, x, use_reentrant=True), use_reentrant=False),
+    "a loss left on a layer": keep_side_loss,
+    "a buffer that the loss reads": update_buffer,
+    "a branch on length 1": lambda layer, x: x.tanh() if x.shape[1] == 1 else x * 2,
+    "a slice past length 1": lambda layer, x: x + x[:, :2].sum(1, keepdim=True),
+    "a float made from the length": lambda layer, x: x * x.shape[1] ** -0.5,
+    "an operator with no template": lambda layer, x: x.cumsum(1).sort(-1).values,
+}
+
+
+@pytest.mark.parametrize("name", BEHAVIOURS)
+def test_matches_eager_at_every_size(name):
+    model = Stack(BEHAVIOURS[name])
+    program = rc.compile(model, batch(2, 5))
+    for sizes in [(3, 4), (1, 1), (6, 6)]:
+        program.zero_grad()
+        assert_matches_eager(program, program.step(batch(*sizes)), model, [batch(*sizes)])
+
+
+def count_calls(layer, x):
+    layer.index += 1
+    return x * layer.index
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "message"),
+    [
+        (lambda layer, x: x if x.sum() > 0 else -x, CaptureError, r"test_capture\.py:\d+: .*depends on a tensor's values"),
+        (lambda layer, x: x[x > 0], CaptureError, "torch.where or a mask"),
+        (lambda layer, x: torch.from_numpy(x.detach().numpy()), CaptureError, "cannot be traced"),
+        (count_calls, CaptureError, "changes its attribute layers.0.index"),
+        (lambda layer, x: (x.register_hook(print), x)[1], UnsupportedError, "hooks"),
+        (lambda layer, x: x + layer.table.add_(1), UnsupportedError, "Register it as a buffer"),
+        (lambda layer, x: x + layer.linear.bias.data.mul_(2), UnsupportedError, "hidden from autograd"),
+    ],
+)
+def test_what_cannot_be_traced_is_refused_with_the_way_out(code, error, message):
+    with pytest.raises(error, match=message):
+        rc.compile(Stack(code), batch(2, 5))
+
+
+def blocks_of(model, example):
+    step = plan(model, example, mesh=rc.Mesh(1)).step_after("capture")
+    return [call.target for call in step.forward.calls()]
+
+
+def test_a_block_is_traced_once_unless_it_reads_an_attribute_that_differs():
+    assert len(set(blocks_of(Stack(lambda layer, x: x.tanh()), batch(2, 5)))) == 1
+    assert len(set(blocks_of(Stack(lambda layer, x: x * layer.index), batch(2, 5)))) == 3
+    deep = blocks_of(causal_model("deepseek_v3", num_hidden_layers=6), token_batch(2, 8))
+    assert (len(deep), len(set(deep))) == (6, 2)
+
+
+def test_the_model_is_not_changed():
+    model = causal_model("gpt2").to(torch.bfloat16)
+    before, attributes = copy.deepcopy(model.state_dict()), [set(vars(part)) for part in model.modules()]
+    program = rc.compile(model, token_batch(2, 8))
+    program.step(token_batch(2, 8))
+    rc.AdamW(program).step()
+    program.eval()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert [set(vars(part)) for part in model.modules()] == attributes
+    assert model.training and model.config.use_cache and model.lm_head.weight.grad is None
+    assert {shard.dtype for shard in program.parameters()} == {torch.float32}
+
+
+def test_module_names_stay_text_in_the_generated_program(tmp_path):
+    name = f"x', \"y\nopen({str(tmp_path / 'ran')!r}, 'w')#, " * 3
+
+    class Named(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleDict({name.replace(".", "_"): nn.Linear(6, 6), "step": nn.Linear(6, 6)})
+
+        def forward(self, **batch):
+            first, second = self.parts.values()
+            return second(first(batch["class"])).mean()
+
+    model, example = Named(), {"class": torch.randn(3, 6)}
+    program = rc.compile(model, example)
+    assert_matches_eager(program, program.step(example), model, [example])
+    assert not list(tmp_path.iterdir())
