@@ -10,7 +10,7 @@ import torch
 
 from ruda_compile.codegen.loop_writer import column_sums, plan_sweeps
 from ruda_compile.codegen.tuning import Tuner
-from ruda_compile.ir.loops import LONGEST_RESIDENT_ROW, Kernel, Value
+from ruda_compile.ir.loops import ELEMENTARY_FUNCTIONS, LONGEST_RESIDENT_ROW, Kernel, Value
 from ruda_compile.ir.sizes import Size, evaluate, symbols_in, terms_of
 from ruda_compile.memory import empty
 
@@ -20,6 +20,7 @@ _ACCESS_BYTES = 16
 _LONGEST_RESIDENT_DYNAMIC_ROW = 2048
 _NARROWEST_TILE, _SUM_TILE = 128, 512
 _MOST_THREADS = 1024
+_PROCESSOR_REGISTERS, _BASE_REGISTERS = 65536, 36
 # Without a GPU, few blocks still cover the code that adds their sums.
 _STAND_IN_PROCESSORS = 1
 
@@ -101,15 +102,15 @@ class GpuPlan:
 
     def tilings(self) -> list[Tiling]:
         """The default, and then the others worth timing."""
-        if self.reduces:
-            choices = (
-                [(16, 128, 4, 1), (8, 256, 4, 1), (32, 128, 4, 1)] if self.sums else [(16, 128), (8, 256)]
-            )
+        if self.sums:
+            choices = [(16, 128 if self.reduces else 256, 1), (16, 256, 3), (8, 256, 3)]
+        elif self.reduces:
+            choices = [(16, 128, 1), (8, 256, 1)]
         else:
-            choices = [(16, 256, 4, 1)] if self.sums else [(self.vector * 2, 128), (self.vector, 256)]
+            choices = [(2 * self.vector, 128, 1), (self.vector, 256, 1)]
         return list(dict.fromkeys(self.tiling(*choice) for choice in choices))
 
-    def tiling(self, items: int, threads: int, resident_blocks: int = 0, stages: int = 1) -> Tiling:
+    def tiling(self, items: int, threads: int, stages: int = 1) -> Tiling:
         """About `items` elements for each of at least `threads` threads."""
         longest = power_of_two(self.longest_static)
         if self.reduces:
@@ -124,9 +125,16 @@ class GpuPlan:
         # Neighbouring threads read neighbouring vectors, at least a cache line of them.
         row_threads = max(columns // max(items, self.vector), min(columns // self.vector, 8), 1)
         row_threads = min(row_threads, _MOST_THREADS)
-        most = max(threads, row_threads)
-        blocks = max(resident_blocks * threads // most, 1) if resident_blocks else 0
-        return Tiling(most, most // row_threads, columns, blocks, stages)
+        threads = max(threads, row_threads)
+        blocks = _PROCESSOR_REGISTERS // (threads * self._registers(columns // row_threads))
+        return Tiling(threads, threads // row_threads, columns, max(blocks, 1) if self.sums else 0, stages)
+
+    def _registers(self, items: int) -> int:
+        """An estimate for one thread. With too few it spills, and with too many processors idle."""
+        varying = [value for value in self.kernel.values if value.columns is not None]
+        arrays = len(self.sums) + sum(value.op == "load" for value in varying)
+        has_functions = any(value.op in ELEMENTARY_FUNCTIONS or value.op == "uniform" for value in varying)
+        return _BASE_REGISTERS * (1 + has_functions) + items * arrays
 
 
 class Launcher(Protocol):

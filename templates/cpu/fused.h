@@ -5,7 +5,8 @@ constexpr int width = lanes<float>;
 template <class T> using Lanes = Vector<T, width>;
 using Truth = int32_t;  // 0 or -1, as vector comparisons give
 
-template <class A> constexpr bool is_scalar = sizeof(A) <= 8;
+template <class A, class = void> constexpr bool is_scalar = true;
+template <class A> constexpr bool is_scalar<A, decltype(void(A{}[0]))> = false;
 template <class T> RUDA_INLINE Lanes<T> wide(T x) { return splat<Lanes<T>>(x); }
 
 template <class To, class A> RUDA_INLINE auto convert(A x) {
@@ -52,6 +53,8 @@ template <class M, class A> RUDA_INLINE A where(M truth, A a, A b) {
 // These keep a NaN, as torch does.
 template <class A> RUDA_INLINE A maximum(A a, A b) { return where(lt(b, a) | ne(a, a), a, b); }
 template <class A> RUDA_INLINE A minimum(A a, A b) { return where(lt(a, b) | ne(a, a), a, b); }
+RUDA_INLINE vfloat maximum(vfloat a, vfloat b) { return b != b ? b : max(b, a); }
+RUDA_INLINE vfloat minimum(vfloat a, vfloat b) { return b != b ? b : min(b, a); }
 template <class A> RUDA_INLINE A add(A a, A b) { return a + b; }
 template <class A> RUDA_INLINE A abs(A x) { return where(le(x, A{}), A{} - x, x); }
 RUDA_INLINE vfloat abs(vfloat x) { return magnitude(x); }

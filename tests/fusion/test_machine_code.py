@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from benchmarks.gpu import fused_kernels
+from ruda_compile.codegen.fused_tiling import GpuPlan
 from tests.fusion.cases import CASES
-from tests.fusion.support import TargetInterpreter, example, fused
+from tests.fusion.support import B, T, TargetInterpreter, assert_matches, example, fused, spec
+from tests.fusion.test_operators import float_functions, integer_functions, movement, reductions
 from tests.gpu.aot import compile_ahead, recorded_launches
 
 STREAMING = {case.name: case for case in fused_kernels.cases(toy=False)}
@@ -14,7 +16,7 @@ ARCHITECTURES = [90, pytest.param(80, marks=pytest.mark.slow)]
 
 
 def machine_code(function, specs, target, device, architecture):
-    inputs = [example(spec, {"batch": 1, "length": 8}) for spec in specs]
+    inputs = [example(part, {"batch": 1, "length": 8}) for part in specs]
     with recorded_launches() as launches:
         TargetInterpreter(target, device, function).results(function, inputs)
     return [compile_ahead(launch, architecture) for launch in launches]
@@ -40,6 +42,35 @@ def test_model_pieces_compile(name, target, device):
     built = machine_code(fused(code, specs), specs, target, device, 90)
     # The sine of a huge angle uses a small table on the stack.
     assert built and all(code.spill_bytes == 0 or name == "rotary_table" for code in built)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", fused_kernels.TARGETS)
+@pytest.mark.parametrize(
+    ("code", "specs"),
+    [
+        (float_functions, [spec(T)] * 2),
+        (float_functions, [spec(T, dtype=torch.float64)] * 2),
+        (integer_functions, [spec(T, dtype=torch.int8)] * 2),
+        (reductions, [spec(B, T, 20)]),
+        (movement, [spec(T, 10), spec(T, 3, dtype=torch.int64)]),
+    ],
+)
+def test_every_operator_compiles(code, specs, target, device):
+    assert machine_code(fused(code, specs), specs, target, device, 90)
+
+
+@pytest.mark.parametrize("target", fused_kernels.TARGETS)
+@pytest.mark.parametrize("position", [1, 2])
+def test_the_tilings_that_tuning_may_pick_are_right(position, target, device, monkeypatch):
+    tilings = GpuPlan.tilings
+    monkeypatch.setattr(GpuPlan, "tilings", lambda plan: [tilings(plan)[position]])
+    code, specs, _ = CASES["norm_backward"]
+    function = fused(code, specs)
+    inputs = [example(part, {"batch": 3, "length": 41}) for part in specs]
+    with recorded_launches(run=True) as launches:
+        assert_matches(TargetInterpreter(target, device, function).results(function, inputs), code(*inputs))
+    assert compile_ahead(launches[0], 90).spill_bytes == 0
 
 
 def test_the_benchmark_runs_at_toy_sizes(device):

@@ -1,4 +1,4 @@
-"""Each lowered operator against ATen. The operators of one test share a graph, so that few kernels are built."""
+"""Each lowered operator against ATen. A test's operators share a graph, so that few kernels are built."""
 
 import math
 
@@ -165,3 +165,15 @@ def test_rows_of_symbolic_length_may_be_long(runner, length):
 
     x = torch.randn(3, length)
     assert_matches(run(runner, normalise, [spec(B, T)], [x]), normalise(x))
+
+
+def test_offsets_pass_two_to_the_31(runner):
+    last, width = 131073, 16384
+    specs = [spec(last + 1, width, dtype=torch.uint8), spec(T, dtype=torch.int32)]
+    function = fused(lambda table, ids: (table[ids, :32], table[-1, -32:] + 1), specs)
+    interpreter = runner(function)
+    # Only the pages that are touched take memory.
+    table = torch.empty(last + 1, width, dtype=torch.uint8, device=interpreter.device)
+    table[last] = 7
+    gathered, sliced = interpreter.results(function, [table, torch.tensor([last], dtype=torch.int32)])
+    assert (gathered == 7).all() and (sliced == 8).all()

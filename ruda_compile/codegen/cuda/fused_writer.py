@@ -35,9 +35,8 @@ class CudaWriter(GpuWriter):
         rows = self.kernel.rows
         turns = f"for (i64 top = part * ROWS; top < {rows}; top += parts * ROWS)"
         with self.block(turns) if self.plan.sums else nullcontext():
-            self.line(
-                f"const i64 wanted = {'top' if self.plan.sums else 'part * ROWS'} + threadIdx.x / ROW_THREADS;"
-            )
+            top = "top" if self.plan.sums else "part * ROWS"
+            self.line(f"const i64 wanted = {top} + threadIdx.x / ROW_THREADS;")
             self.line(f"const bool live = ROWS == 1 || wanted < {rows};")
             self.line(f"const i64 row = live ? wanted : {rows - 1};")
             if self.tiling.stages > 1:
@@ -160,9 +159,8 @@ class CudaWriter(GpuWriter):
         if length is None:
             self.line(f"{TYPE_NAMES[dtype]} {name} = {expression};")
             return name
-        self.line(
-            f"{TYPE_NAMES[dtype]} {name}[{self._count(length)}]; {self._each(length)}{name}[i] = {expression};"
-        )
+        declaration = f"{TYPE_NAMES[dtype]} {name}[{self._count(length)}];"
+        self.line(f"{declaration} {self._each(length)}{name}[i] = {expression};")
         return f"{name}[i]"
 
     def expression(self, value: Value) -> str:
