@@ -19,7 +19,7 @@ from ruda_compile.fusion.indexing import (
 )
 from ruda_compile.fusion.statements import FEWEST_USEFUL_COLUMNS, Statement
 from ruda_compile.fusion.values import Builder, Read
-from ruda_compile.ir.loops import Loop, Value
+from ruda_compile.ir.loops import Loop, Value, identity
 from ruda_compile.ir.sizes import Size, symbol, symbol_name
 
 _MOST_PIECES = 6
@@ -57,7 +57,7 @@ class Assembly:
         self._members = {member.array: member for member in members}
         self._row: Size = 0 if rows == 1 else symbol(ROW)
         self._column_names: dict[Size, str] = {}
-        self._extents = {ROW: rows, STEP: symbol("steps")}
+        self._extents = {ROW: rows, STEP: symbol("any number")}
         self.ranges = Ranges(self._extents)
         self._cuts: dict[Size, set[int]] = {}
         most_pieces = min(_MOST_PIECES, _MOST_PIECED_VALUES // sum(len(member.values) for member in members))
@@ -86,6 +86,8 @@ class Assembly:
         return pieces
 
     def _write(self, statement: Statement) -> list[Write]:
+        if statement.is_empty:
+            return [Write(statement, 0, 1, statement.value)]
         writes = []
         for piece in self._pieces(1 if statement.form == "row" else statement.columns(self.rows)):
             column = piece.column + piece.start
@@ -113,6 +115,8 @@ class Assembly:
     def _reduce(self, statement: Statement) -> Value:
         builder, reduction = self._builder, statement.array.reduction
         assert reduction is not None
+        if statement.columns(self.rows) == 0:
+            return builder.constant(identity(reduction.combine, statement.value.dtype), statement.value.dtype)
 
         def combine(values: Sequence[Value]) -> Value:
             return reduce(lambda left, right: builder.apply(reduction.combine, left, right), values)

@@ -28,7 +28,7 @@ def shared_rows(members: Sequence[Statement]) -> Size | None:
     A member reads another only within its own row, so rows stay independent.
     """
     if len(members) == 1:
-        return members[0].own_rows
+        return 0 if members[0].is_empty else members[0].own_rows
     producers = {member.array: member for member in members}
     edges = [
         _Edge(member, producers[read.array], read)

@@ -177,3 +177,33 @@ def test_offsets_pass_two_to_the_31(runner):
     table[last] = 7
     gathered, sliced = interpreter.results(function, [table, torch.tensor([last], dtype=torch.int32)])
     assert (gathered == 7).all() and (sliced == 8).all()
+
+
+def test_scalars_and_empty_tensors(runner):
+    def code(x, scalar, nothing):
+        sums = (
+            nothing.sum(0),
+            nothing.t().sum(1) + 1,
+            nothing.sum(1),
+            nothing.sum(),
+            scalar.sum(),
+            x[:1, :1].amax(),
+        )
+        return (
+            *sums,
+            nothing.exp().t(),
+            torch.cat([nothing, x]) * scalar,
+            scalar / x.shape[0],
+            x[:, :1].sum(0),
+        )
+
+    inputs = [torch.randn(3, 4), torch.tensor(2.5), torch.randn(0, 4)]
+    assert_matches(run(runner, code, [spec(3, 4), spec(), spec(0, 4)], inputs), code(*inputs))
+
+
+def test_a_single_column_is_summed_beside_wide_ones(runner):
+    def code(x):
+        return x.sum(0), x.double().mean(0), x.amax(1, keepdim=True).sum(0), x[:, 1:].sum(0)
+
+    x = torch.randn(70, 33)
+    assert_matches(run(runner, code, [spec(T, 33)], [x]), code(x))
