@@ -69,7 +69,7 @@ def format_rows(rows: Sequence[Row]) -> str:
     finished = [row for row in rows if row["status"] == "ok"]
     lines = [
         f"{first['workload']}: {first['ranks']} x {first['tokens_per_rank']:,} tokens, "
-        f"{first['device']}, {first['precision']}"
+        f"{first.get('gpu', first['device'])}, {first['precision']}"
     ]
     if finished:
         lines += _table(finished)

@@ -47,7 +47,8 @@ class TrainingRank:
         return {"steps": peak, "process": max(peak, self._peak_before_reset)}
 
     def facts(self) -> dict[str, Any]:
-        return self._trainer.facts()
+        gpu = {"gpu": torch.cuda.get_device_name()} if self._device.type == "cuda" else {}
+        return self._trainer.facts() | gpu
 
     def state_bytes(self) -> int:
         return self._trainer.state_bytes()

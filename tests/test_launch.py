@@ -29,6 +29,12 @@ def test_results_come_back_in_rank_order():
     assert [(rank, total.item()) for rank, total in results] == [(0, 33), (1, 33), (2, 33)]
 
 
+def test_ranks_are_not_forked_on_a_machine_with_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(os, "fork", lambda: pytest.fail("forked"))
+    assert [total.item() for _, total in launch(sum_over_ranks, 2, 0, disposable=True)] == [1, 1]
+
+
 def thread_settings():
     return torch.get_num_threads(), int(os.environ["OMP_NUM_THREADS"])
 

@@ -66,6 +66,8 @@ class TrainingJob:
 def train_rank(job: TrainingJob) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     progress = Progress(job.steps, shown=rank == 0, json_stream=sys.stdout if job.json else None)
+    if rank != 0:
+        transformers.logging.set_verbosity_error()  # rank 0 shows the same warnings
     if rank != 0 or not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     # Whatever a model prints must not land among the JSON lines.
