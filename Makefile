@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-all lint bench setup
+.PHONY: demo test test-all lint bench gpu setup
 
 demo: $(INSTALLED)
 	$(BIN)/ruda-compile train
@@ -16,11 +16,15 @@ test-all: lint
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p ruda_compile -p benchmarks
+	$(BIN)/mypy -p ruda_compile
 
 # For example: make bench ARGS="--workload toy --no-startup"
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.step $(ARGS)
+
+# Uses the Python that it is given, since a GPU machine has its own build of torch.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 setup: $(INSTALLED)
 

@@ -25,7 +25,7 @@ Mask = tuple[bool, ...]
 
 @dataclass
 class _Pair:
-    """`backward(saved, *parameters, *result gradients)` returns the gradients of the inputs at `positions`."""
+    """`backward(saved, *parameters, *result gradients)` gives those of the inputs at `positions`."""
 
     forward: Function
     backward: Function
@@ -42,14 +42,19 @@ def differentiate(step: Step) -> None:
     function = step.forward
     feeds = [input_of(node) for node in function.inputs]
     needs = tuple(
-        bool(node.meta.get("needs_gradient") or (feed and feed.kind == "parameter" and feed.key in step.trainable))
+        bool(
+            node.meta.get("needs_gradient")
+            or (feed and feed.kind == "parameter" and feed.key in step.trainable)
+        )
         for node, feed in zip(function.inputs, feeds, strict=True)
     )
     results = len(function.outputs) - len(step.updated_buffers)
     try:
         step.prepare = step.prepare and autodiff.lowered(step.prepare)
         if any(needs):
-            pair = autodiff.pair(function, needs, tuple(index < results for index in range(len(function.outputs))))
+            pair = autodiff.pair(
+                function, needs, tuple(index < results for index in range(len(function.outputs)))
+            )
             step.forward, step.backward = pair.forward, pair.backward
             step.forward.name, step.backward.name = "forward", "backward"
             step.differentiated = [getattr(feeds[position], "key", "") for position in pair.positions]
@@ -60,8 +65,10 @@ def differentiate(step: Step) -> None:
     except Exception as error:
         raise CaptureError(
             f"The model's backward cannot be traced: {type(error).__name__}: {error}. Check that "
-            "model(**batch).loss.backward() runs in eager PyTorch, and that no gradient's shape depends on values."
+            "model(**batch).loss.backward() runs in eager PyTorch, and that no gradient's shape depends "
+            "on values."
         ) from error
+    step.substitute(autodiff.sizes.replacements())
     step.guards += [guard for guard in autodiff.sizes.guards() if guard not in step.guards]
 
 
@@ -108,7 +115,9 @@ class _Autodiff:
             gradients: Sequence[Tensor | None] = [None] * len(wanted)
             if seeds:
                 roots, values = zip(*seeds, strict=True)
-                gradients = torch.autograd.grad(roots, [inputs[at] for at in wanted], values, allow_unused=True)
+                gradients = torch.autograd.grad(
+                    roots, [inputs[at] for at in wanted], values, allow_unused=True
+                )
         found = {at: gradient for at, gradient in zip(wanted, gradients, strict=True) if gradient is not None}
         joint = replay.finish([*results, *found.values()])
         sources = joint.inputs

@@ -30,7 +30,9 @@ def check_batch_on_host(step: Step) -> None:
     masks = graph.find_nodes(op="call_function", target=ops.padding_mask)
     for position, mask in enumerate(mask for mask in masks if known_on_host(step, mask)):
         compute_on_host(step, [mask])
-        mask.replace_all_uses_with(add_input(graph, "padding", mask.meta["spec"], Input("prepared", position)))
+        mask.replace_all_uses_with(
+            add_input(graph, "padding", mask.meta["spec"], Input("prepared", position))
+        )
     remove_dead_nodes(graph)
 
 

@@ -6,7 +6,16 @@ import torch
 from torch import fx
 
 from ruda_compile import ops
-from ruda_compile.ir.graph import Function, TensorSpec, add_input, add_node, arguments, copy_function, remove_dead_nodes, spec_of
+from ruda_compile.ir.graph import (
+    Function,
+    TensorSpec,
+    add_input,
+    add_node,
+    arguments,
+    copy_function,
+    remove_dead_nodes,
+    spec_of,
+)
 from ruda_compile.ir.step import Step, is_parameter
 
 aten = torch.ops.aten
@@ -59,7 +68,9 @@ def _drop_unused_arguments(caller: Function) -> None:
     for call in caller.calls():
         inputs = call.target.inputs  # type: ignore[union-attr]
         unused[call.target] = [node for node in inputs if not node.users and not is_parameter(node)]
-        call.args = tuple(arg for arg, own in zip(call.args, inputs, strict=True) if own not in unused[call.target])
+        call.args = tuple(
+            arg for arg, own in zip(call.args, inputs, strict=True) if own not in unused[call.target]
+        )
     for node in (node for nodes in unused.values() for node in nodes):
         node.graph.erase_node(node)
     remove_dead_nodes(caller.graph)
@@ -86,7 +97,9 @@ def _fold_repeated_heads(attention: fx.Node) -> None:
         for source in filter(None, shared):
             (batch, groups, _, length, width), dtype = spec_of(source).shape, spec_of(source).dtype
             shape = (batch, groups, length, width)
-            part = add_node(graph, aten.view.default, (source, list(shape)), TensorSpec(shape, dtype), attention)
+            part = add_node(
+                graph, aten.view.default, (source, list(shape)), TensorSpec(shape, dtype), attention
+            )
             spec = TensorSpec((batch, length, groups, width), dtype)
             parts.append(add_node(graph, aten.permute.default, (part, [0, 2, 1, 3]), spec, attention))
     attention.args = (query, *parts, *rest)

@@ -66,14 +66,16 @@ def _exchanged(
     pairs_by_rank = ((chosen >= bounds[:-1, None]) & (chosen < bounds[1:, None])).sum(2)
     goes = pairs_by_rank > 0
     plan, sent, received, pairs = ops.exchange_counts(torch.stack([goes.sum(0), pairs_by_rank.sum(0)], 1))
-    source, place, _ = ops.sort_pairs(torch.where(goes, torch.arange(ownership.degree), -1), ownership.degree, sent)
+    source, place, _ = ops.sort_pairs(
+        torch.where(goes, torch.arange(ownership.degree), -1), ownership.degree, sent
+    )
 
     def dispatch(rows: Tensor) -> Any:
         return ops.all_to_all(ops.permute_rows(rows, source, place), plan, "dispatch", received)
 
     hidden, ids, weights = dispatch(hidden), dispatch(ids), dispatch(weights)
     result = run_local_experts(body, hidden, ids - sizes.symint(ownership.first), weights, pairs, *parameters)
-    return ops.combine_rows(ops.all_to_all(result, plan, "return", sent), source, place)  # type: ignore[no-any-return]
+    return ops.combine_rows(ops.all_to_all(result, plan, "return", sent), source, place)
 
 
 def _check_expert_uses(step: Step) -> None:

@@ -12,7 +12,7 @@ from ruda_compile.ir.step import Step
 
 aten = torch.ops.aten
 
-_ADDEND_POSITION = {ops.matmul: 2, ops.embedding_gradient: 4}
+_ADDEND_POSITION: dict[Any, int] = {ops.matmul: 2, ops.embedding_gradient: 4}
 
 
 def fold_gradient_sums(step: Step) -> None:
@@ -40,7 +40,7 @@ def _is_plain_sum(node: Any) -> bool:
 
 
 def _summands(node: fx.Node) -> list[fx.Node]:
-    parts = []
+    parts: list[fx.Node] = []
     for part in arguments(node):
         parts += _summands(part) if len(part.users) == 1 and _is_plain_sum(part) else [part]
     return parts
@@ -61,7 +61,9 @@ def _join_slices(total: fx.Node) -> fx.Node | None:
         return None
     (dim,) = dims
     pieces = [arguments(part)[1] for part in slices]
-    ends = [arguments(part)[3] + spec_of(piece).shape[dim] for part, piece in zip(slices, pieces, strict=True)]
+    ends = [
+        arguments(part)[3] + spec_of(piece).shape[dim] for part, piece in zip(slices, pieces, strict=True)
+    ]
     if [0, *ends] != [*(arguments(part)[3] for part in slices), spec.shape[dim]]:
         return None
     result = add_node(total.graph, aten.cat.default, (pieces, dim), spec, total)
@@ -85,11 +87,17 @@ def _add_in_place(total: fx.Node) -> fx.Node | None:
     if None in sources or sources[0] is sources[1]:
         return None
     earlier, later = sorted(filter(None, sources))
-    position = _ADDEND_POSITION.get(later.target)  # type: ignore[arg-type]
-    if position is None or later.args[position] is not None or earlier.target not in (*_ADDEND_POSITION, ops.rescale):
+    position = _ADDEND_POSITION.get(later.target)
+    if (
+        position is None
+        or later.args[position] is not None
+        or earlier.target not in (*_ADDEND_POSITION, ops.rescale)
+    ):
         return None
     graph, spec = total.graph, spec_of(later)
     with graph.inserting_before(later):
-        later.update_arg(position, add_node(graph, aten.view.default, (earlier, list(spec.shape)), spec, later))
+        later.update_arg(
+            position, add_node(graph, aten.view.default, (earlier, list(spec.shape)), spec, later)
+        )
     later.meta["overwrites"] = position
     return add_node(graph, aten.view.default, (later, list(spec_of(total).shape)), spec_of(total), total)

@@ -6,7 +6,16 @@ import torch
 from torch import fx
 
 from ruda_compile import ops
-from ruda_compile.ir.graph import TensorSpec, add_input, add_item, add_node, ancestors, arguments, remove_dead_nodes, spec_of
+from ruda_compile.ir.graph import (
+    TensorSpec,
+    add_input,
+    add_item,
+    add_node,
+    ancestors,
+    arguments,
+    remove_dead_nodes,
+    spec_of,
+)
 from ruda_compile.ir.step import Input, Step, input_of
 
 aten = torch.ops.aten
@@ -21,7 +30,8 @@ def fuse_linear_cross_entropy(step: Step) -> None:
         total, (head, moves) = _sum_of(loss), _head_of(logits)
         if total is None or head is None:
             continue
-        bias, hidden, matrix = (None, *arguments(head))[-3:]
+        *biases, hidden, matrix = arguments(head)
+        bias = biases[0] if biases else None
         dtype = ops.work_dtype(spec_of(hidden).dtype)
         if spec_of(total).dtype != dtype:
             continue
@@ -33,9 +43,14 @@ def fuse_linear_cross_entropy(step: Step) -> None:
             weight = add_node(graph, aten.permute.default, (matrix, [1, 0]), spec, head)
             wanted = tuple(_needs_gradient(step, part) for part in (hidden, weight, bias))
             gradients = (spec_of(hidden), TensorSpec(spec.shape, dtype), TensorSpec(spec.shape[:1], dtype))
-            specs = (spec_of(total), *(part if keep else None for part, keep in zip(gradients, wanted, strict=True)))
+            specs = (
+                spec_of(total),
+                *(part if keep else None for part, keep in zip(gradients, wanted, strict=True)),
+            )
             args = (hidden, weight, bias, labels, scale, ignore_index, smoothing, wanted)
-            total.replace_all_uses_with(add_item(add_node(graph, ops.linear_cross_entropy, args, specs, head), 0))
+            total.replace_all_uses_with(
+                add_item(add_node(graph, ops.linear_cross_entropy, args, specs, head), 0)
+            )
     remove_dead_nodes(graph)
 
 
@@ -61,7 +76,9 @@ def _head_of(node: fx.Node) -> tuple[fx.Node | None, list[fx.Node]]:
             if spec_of(args[0]).shape[-1:] != spec_of(node).shape[-1:]:
                 break
             moves.insert(0, node)
-        elif node.target is not aten._to_copy.default or spec_of(node).dtype != ops.work_dtype(spec_of(args[0]).dtype):
+        elif node.target is not aten._to_copy.default or spec_of(node).dtype != ops.work_dtype(
+            spec_of(args[0]).dtype
+        ):
             break
         node = args[0]
     return None, []
@@ -76,4 +93,7 @@ def _same_move(move: fx.Node, hidden: fx.Node) -> fx.Node:
 
 def _needs_gradient(step: Step, value: fx.Node | None) -> bool:
     sources = ancestors(value, stop=lambda node: node.target is aten.detach.default)
-    return any(feed.kind == "parameter" and feed.key in step.trainable for feed in filter(None, map(input_of, sources)))
+    return any(
+        feed.kind == "parameter" and feed.key in step.trainable
+        for feed in filter(None, map(input_of, sources))
+    )

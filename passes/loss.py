@@ -17,7 +17,18 @@ from ruda_compile.ir.step import Step, Term
 aten = torch.ops.aten
 
 _SAME_VALUES = {aten.view, aten.permute, aten.clone, aten.detach, aten._to_copy}
-_LINEAR = {aten.view, aten.permute, aten.expand, aten.slice, aten.clone, aten.detach, aten.neg, aten.sum, aten.mean}
+_DIVISOR_STEPS = {aten.add, aten.mul, aten.clamp, aten.clamp_min}
+_LINEAR = {
+    aten.view,
+    aten.permute,
+    aten.expand,
+    aten.slice,
+    aten.clone,
+    aten.detach,
+    aten.neg,
+    aten.sum,
+    aten.mean,
+}
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,9 @@ def complete_loss(step: Step) -> None:
         for index, divisor in enumerate(sums):
             count, weight = splitter.totals(divisor)
             kind: Any = "none" if divisor is _PLAIN_SUM else "count" if weight is None else "weight"
-            step.terms.append(Term(f"loss_{index + 1}" if index else "loss", kind, divisor.offset, divisor.floor))
+            step.terms.append(
+                Term(f"loss_{index + 1}" if index else "loss", kind, divisor.offset, divisor.floor)
+            )
             compute_on_host(step, [count, weight])
     step.forward.outputs = (*sums.values(), *updates)
     remove_dead_nodes(graph)
@@ -119,13 +132,19 @@ class _Splitter:
         return {_PLAIN_SUM: total}
 
     def _each(self, node: fx.Node, source: fx.Node, with_part: Any) -> _Sums:
-        return {key: self._like(node, node.target, *with_part(part)) for key, part in self.split(source).items()}
+        return {
+            key: self._like(node, node.target, *with_part(part)) for key, part in self.split(source).items()
+        }
 
     def _combine(self, node: fx.Node, operands: Any, with_parts: Any) -> _Sums:
         if any(isinstance(operand, Expr) and not self._is_shared(operand) for operand in operands):
             raise refusal(node, "uses the number of rows on this rank")
         splits = [
-            self.split(operand) if isinstance(operand, fx.Node) else {_SHARED: operand} if operand != 0 else {}
+            self.split(operand)
+            if isinstance(operand, fx.Node)
+            else {_SHARED: operand}
+            if operand != 0
+            else {}
             for operand in operands
         ]
 
@@ -138,7 +157,12 @@ class _Splitter:
             key: self._like(
                 node,
                 node.target,
-                *with_parts([sums[key] if key in sums else zero(part) for sums, part in zip(splits, operands, strict=True)]),
+                *with_parts(
+                    [
+                        sums[key] if key in sums else zero(part)
+                        for sums, part in zip(splits, operands, strict=True)
+                    ]
+                ),
                 **node.kwargs,
             )
             for key in dict.fromkeys(key for sums in splits for key in sums)
@@ -153,22 +177,22 @@ class _Splitter:
         if kind is aten.sum and self.scopes[args[0]] is Scope.ROW and spec_of(value).numel == 1:
             if not known_on_host(self.step, args[0]):
                 raise UnsupportedError(
-                    f"The loss's denominator {where(value)} depends on parameters or random draws, which is not "
-                    "supported yet. Divide by a count or weight that follows from the batch alone."
+                    f"The loss's denominator {where(value)} depends on parameters or random draws, which "
+                    "is not supported yet. Divide by a count or weight that follows from the batch alone."
                 )
             return _Divisor("rows", _before_casts(args[0])), 1
         if kind in _SAME_VALUES:
             return self._divisor(division, args[0])
-        if kind in (aten.add, aten.mul, aten.clamp, aten.clamp_min) and not value.kwargs:
-            if isinstance(args[1], int | float) and args[1] > 0 and all(arg is None for arg in args[2:]):
-                inner, factor = self._divisor(division, args[0])
-                constant = args[1] / factor
-                if kind is aten.mul:
-                    return inner, factor * args[1]
-                if kind is aten.add:
-                    floor = inner.floor and inner.floor + constant
-                    return replace(inner, offset=inner.offset + constant, floor=floor), factor
-                return replace(inner, floor=max(inner.floor, constant)), factor
+        by_constant = len(args) > 1 and isinstance(args[1], int | float) and not value.kwargs
+        if kind in _DIVISOR_STEPS and by_constant and args[1] > 0 and args[2:] in ((), (None,)):
+            inner, factor = self._divisor(division, args[0])
+            constant = args[1] / factor
+            if kind is aten.mul:
+                return inner, factor * args[1]
+            if kind is aten.add:
+                floor = inner.floor and inner.floor + constant
+                return replace(inner, offset=inner.offset + constant, floor=floor), factor
+            return replace(inner, floor=max(inner.floor, constant)), factor
         raise refusal(division, "divides by something that is not one sum over rows")
 
     def _is_shared(self, value: Any) -> bool:

@@ -7,7 +7,15 @@ import torch
 from torch import fx
 
 from ruda_compile import ops
-from ruda_compile.ir.graph import Function, TensorSpec, add_node, arguments, in_order, remove_dead_nodes, spec_of
+from ruda_compile.ir.graph import (
+    Function,
+    TensorSpec,
+    add_node,
+    arguments,
+    in_order,
+    remove_dead_nodes,
+    spec_of,
+)
 from ruda_compile.ir.sizes import Size
 from ruda_compile.ir.step import Step, input_of, is_parameter
 
@@ -44,7 +52,8 @@ def merge_projections(step: Step) -> None:
 def _as_linear(node: fx.Node) -> _Linear | None:
     if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
         return None
-    bias, rows, matrix = (None, *arguments(node))[-3:]
+    *biases, rows, matrix = arguments(node)
+    bias = biases[0] if biases else None
     if matrix.target is not aten.permute.default or not is_parameter(matrix.args[0]):
         return None
     plain_bias = bias is None or (is_parameter(bias) and spec_of(bias).shape == spec_of(node).shape[1:])
@@ -75,5 +84,7 @@ def _merge(function: Function, linears: list[_Linear]) -> None:
         start: Size = 0
         for linear in linears:
             size = spec_of(linear.weight).shape[0]
-            linear.node.replace_all_uses_with(add(aten.slice.Tensor, (merged, 1, start, start + size, 1), count, size))
+            linear.node.replace_all_uses_with(
+                add(aten.slice.Tensor, (merged, 1, start, start + size, 1), count, size)
+            )
             start = start + size

@@ -9,7 +9,19 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.fusion import is_fusible, is_view
-from ruda_compile.ir.graph import Function, add_item, add_node, ancestors, arguments, copy_node, in_order, is_tensor, label_of, remove_dead_nodes, spec_of
+from ruda_compile.ir.graph import (
+    Function,
+    add_item,
+    add_node,
+    ancestors,
+    arguments,
+    copy_node,
+    in_order,
+    is_tensor,
+    label_of,
+    remove_dead_nodes,
+    spec_of,
+)
 from ruda_compile.ir.simplify import simplify
 from ruda_compile.ir.sizes import evaluate
 from ruda_compile.ir.step import Step, input_of, is_parameter
@@ -44,7 +56,9 @@ def _recompute(forward: Function, backward: Function) -> None:
     parameters = {input_of(node): node for node in backward.inputs if is_parameter(node)}
     readers = [item for old in graph.find_nodes(op="call_function", target=ops.restore) for item in old.users]
     with graph.inserting_after(backward.inputs[-1]):
-        restore = add_node(graph, ops.restore, (backward.inputs[0],), tuple(node.meta["spec"] for node in kept))
+        restore = add_node(
+            graph, ops.restore, (backward.inputs[0],), tuple(node.meta["spec"] for node in kept)
+        )
     with graph.inserting_before(restore.next):
         copies = {node: add_item(restore, index) for index, node in enumerate(kept)}
     for node, item in copies.items():

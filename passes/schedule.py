@@ -60,7 +60,8 @@ def _overlap_exchanges(function: Function) -> None:
     urgent = ancestors(exchanges)
     # What follows from the last exchanges goes to the very end, behind the work that can hide them.
     waiting = {node for node in exchanges if not urgent & node.users.keys()}
-    spare, last = [], []
+    spare: list[fx.Node] = []
+    last: list[fx.Node] = []
     for node in graph.nodes:
         if node.op == "call_function" and node not in urgent:
             if waiting.intersection(node.all_input_nodes):

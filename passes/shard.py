@@ -24,7 +24,9 @@ def shard_parameters(step: Step) -> None:
 
 def _gather_parameters(function: Function, layout: Layout) -> None:
     graph = function.graph
-    placeholders = {getattr(input_of(node), "key", ""): node for node in function.inputs if is_parameter(node)}
+    placeholders = {
+        getattr(input_of(node), "key", ""): node for node in function.inputs if is_parameter(node)
+    }
     for bucket in layout.buckets:
         nodes = [placeholders[info.name] for info in bucket.parameters]
         users = [user for node in nodes for user in node.users]

@@ -18,7 +18,7 @@ _STARTS = (ops.gather, ops.reduce_scatter, ops.start_all_to_all)
 
 
 def verify(step: Step, after: str) -> None:
-    """Raise `GraphError` unless shapes agree, each collective ends once, and each gradient is reduced once."""
+    """Raise `GraphError` unless shapes agree, each collective is awaited, and no gradient is lost."""
     for function in step.functions():
         seen: set[fx.Node] = set()
         for node in function.graph.nodes:
@@ -31,7 +31,9 @@ def verify(step: Step, after: str) -> None:
         reduced = Counter(name for node in reductions for name in arguments(node)[1])
         for name in sorted({*reduced, *step.differentiated}):
             if reduced[name] != (name in step.differentiated):
-                raise GraphError(f"After pass {after}, the gradient of {name} is reduced {reduced[name]} times.")
+                raise GraphError(
+                    f"After pass {after}, the gradient of {name} is reduced {reduced[name]} times."
+                )
 
 
 def _fault(node: fx.Node) -> str | None:
@@ -51,10 +53,10 @@ def _fault(node: fx.Node) -> str | None:
     expected = _expected_spec(node.target, args)
     if expected is not None and expected != spec:
         return f"is marked {spec} but gives {expected}"
-    if node.target is aten.view.default and spec_of(args[0]).numel != spec.numel:
-        # Sizes that divide symbolically are equal only under the trace's guards.
-        if "//" not in f"{spec.numel}{spec_of(args[0]).numel}" and not symbols_of(spec):
-            return f"reshapes {spec_of(args[0])} to {spec}"
+    # Symbolic sizes may be equal only under the trace's guards.
+    is_fixed_view = node.target is aten.view.default and not symbols_of((spec, spec_of(args[0])))
+    if is_fixed_view and spec_of(args[0]).numel != spec.numel:
+        return f"reshapes {spec_of(args[0])} to {spec}"
     return None
 
 

@@ -38,7 +38,9 @@ def compile(
     control = connect()
 
     def compile_locally() -> tuple[tuple[Compiler, torch.device], dict[str, str]]:
-        _refuse_unbuilt(objective=objective, weights=weights, memory_budget=memory_budget, passes=passes or None)
+        _refuse_unbuilt(
+            objective=objective, weights=weights, memory_budget=memory_budget, passes=passes or None
+        )
         if not isinstance(mesh, Mesh | None):
             raise MeshError(f"mesh must be a ruda_compile.Mesh, such as Mesh(data=2), not {mesh!r}.")
         fitted, chosen = (mesh or Mesh()).fitted(control.world), target_named(target)
@@ -46,10 +48,18 @@ def compile(
         compiler = Compiler(model, fitted, chosen, precision, control.rank % fitted.expert)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if tensor.is_meta:
-                raise UnsupportedError(f"{name} is on the meta device and has no values. Load the model's weights.")
+                raise UnsupportedError(
+                    f"{name} is on the meta device and has no values. Load the model's weights."
+                )
         compiler.compile(checked_batch(example), compiler.trainable)
-        parameters = repr([(info.name, info.shape, info.stored_dtype) for info in compiler.layout.parameters.values()])
-        settings = {"mesh": f"data={fitted.data}, expert={fitted.expert}", "precision": precision, "device": device.type}
+        parameters = repr(
+            [(info.name, info.shape, info.stored_dtype) for info in compiler.layout.parameters.values()]
+        )
+        settings = {
+            "mesh": f"data={fitted.data}, expert={fitted.expert}",
+            "precision": precision,
+            "device": device.type,
+        }
         digest = hashlib.sha256(f"{parameters}{sorted(compiler.trainable)}".encode()).hexdigest()[:12]
         return (compiler, device), {**settings, "model parameters": digest}
 

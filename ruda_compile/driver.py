@@ -31,7 +31,7 @@ from ruda_compile.runtime.executable import Executable
 
 
 class Plan:
-    """One captured step and what the passes make of it. It needs no ranks, weights, device or C++ compiler."""
+    """One captured step and what the passes make of it. Needs no ranks, weights, device or C++ compiler."""
 
     def __init__(
         self,
@@ -42,8 +42,16 @@ class Plan:
         dtype: torch.dtype,
         only: Sequence[str] | None = None,
     ) -> None:
-        self._captured, self.form, self._sizes, self._target, self._dtype = captured, form, sizes, target, dtype
-        self._passes = {name: run for name, run in pipeline(target.name).items() if only is None or name in only}
+        self._captured, self.form, self._sizes, self._target, self._dtype = (
+            captured,
+            form,
+            sizes,
+            target,
+            dtype,
+        )
+        self._passes = {
+            name: run for name, run in pipeline(target.name).items() if only is None or name in only
+        }
         self.pass_names = ["capture", *self._passes]
         self._node_counts: dict[str, int] = {}
         self.step = self._run_passes(self.pass_names[-1])
@@ -94,16 +102,20 @@ class Plan:
 
 
 class Compiler:
-    """Keeps a weightless copy of the model, and compiles it for each new kind of batch. Never communicates."""
+    """Compiles a weightless copy of the model for each new kind of batch. Never communicates."""
 
-    def __init__(self, model: nn.Module, mesh: Mesh, target: Target, precision: str, position: int = 0) -> None:
+    def __init__(
+        self, model: nn.Module, mesh: Mesh, target: Target, precision: str, position: int = 0
+    ) -> None:
         if precision not in ("fp32", "bf16"):
             raise UnsupportedError(f'There is no precision {precision!r}. Choose "fp32" or "bf16".')
         self.model = weightless_copy(model, precision)
         self.layout = plan_layout(self.model, mesh, precision)
         self.target = target
         dtypes = {info.compute_dtype for info in self.layout.parameters.values()}
-        self._dtype = next((dtype for dtype in (torch.float64, torch.bfloat16) if dtype in dtypes), torch.float32)
+        self._dtype = next(
+            (dtype for dtype in (torch.float64, torch.bfloat16) if dtype in dtypes), torch.float32
+        )
         self.loss_dtype = torch.promote_types(self._dtype, torch.float32)
         self._layout_sizes = self.layout.sizes(position)
         self._modes = tuple(module.training for module in self.model.modules())
@@ -126,7 +138,13 @@ class Compiler:
     def plan(self, batch: Mapping[str, Any], trainable: frozenset[str]) -> Plan:
         with _default_modes():
             step, form = capture(self.model, self.layout, batch, trainable)
-            return Plan(step, form, BatchForm.of(batch)[1], self.target, self._dtype)
+            sizes = BatchForm.of(batch)[1]
+            made = Plan(step, form, sizes, self.target, self._dtype)
+            if all(guard.holds({**step.hints, **sizes}) for guard in made.step.guards[len(step.guards) :]):
+                return made
+            # A gradient formula depends on the number of rows, for which capture chose a generic value.
+            step.hints |= {name: max(size, 2) for name, size in sizes.items()}
+            return Plan(step, form, sizes, self.target, self._dtype)
 
     def compile(self, batch: Mapping[str, Any], trainable: frozenset[str]) -> Executable:
         plan = self.plan(batch, trainable)
@@ -135,7 +153,9 @@ class Compiler:
         self._executables.setdefault((self._modes, trainable), []).append(executable)
         return executable
 
-    def executable(self, batch: Mapping[str, Any], trainable: frozenset[str]) -> tuple[Executable, dict[str, int]]:
+    def executable(
+        self, batch: Mapping[str, Any], trainable: frozenset[str]
+    ) -> tuple[Executable, dict[str, int]]:
         """A program that holds for `batch`, and the values of its size symbols."""
         for executable in self._executables.get((self._modes, trainable), ()):
             if (sizes := executable.sizes_for(batch, self._layout_sizes)) is not None:
@@ -151,9 +171,13 @@ class Compiler:
         own = trainable & {info.name for info in self.layout.bucket_named[event.bucket].parameters}
         key = (event.bucket, event.inputs, own, backward)
         if key not in self._servers:
-            specs = [TensorSpec((symbol("tokens"), width), getattr(torch, dtype)) for width, dtype in event.inputs]
+            specs = [
+                TensorSpec((symbol("tokens"), width), getattr(torch, dtype)) for width, dtype in event.inputs
+            ]
             with _default_modes():
-                step = capture_expert_layer(self.model.get_submodule(event.bucket), self.layout, event.bucket, specs)
+                step = capture_expert_layer(
+                    self.model.get_submodule(event.bucket), self.layout, event.bucket, specs
+                )
                 step.trainable = own
                 step.forward.inputs[0].meta["needs_gradient"] = backward
                 plan = Plan(step, BatchForm({}), {}, self.target, self._dtype, EXPERT_LAYER_PASSES)
@@ -170,7 +194,9 @@ class Compiler:
     def save_pretrained(self, state: dict[str, Tensor] | None, path: Path) -> None:
         """Only a rank that is given the state writes."""
         if not huggingface.can_save_pretrained(self.model):
-            raise UnsupportedError("save_pretrained needs a transformers model. Save full_state_dict() instead.")
+            raise UnsupportedError(
+                "save_pretrained needs a transformers model. Save full_state_dict() instead."
+            )
         if state is not None:
             huggingface.save_pretrained(self.model, state, path)
 

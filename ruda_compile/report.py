@@ -68,7 +68,9 @@ class Report:
             "fused kernels": [str(len(self.kernels))],
             "left to ATen": [listed(self.aten_operators, "{} x {}")],
         }
-        return "\n".join(f"{'' if at else key:<15}{line}" for key, lines in rows.items() for at, line in enumerate(lines))
+        return "\n".join(
+            f"{'' if at else key:<15}{line}" for key, lines in rows.items() for at, line in enumerate(lines)
+        )
 
 
 def _amount(value: float, unit: str) -> str:
@@ -95,7 +97,9 @@ def make_report(step: Step, batch_sizes: dict[str, int], passes: dict[str, int])
         for info in bucket.parameters
     }
     state = sum(shard_bytes.values()) + 2 * sum(shard_bytes[name] for name in step.differentiated)
-    own_nodes = (node for entry in step.functions() if entry is not step.prepare for node in entry.graph.nodes)
+    own_nodes = (
+        node for entry in step.functions() if entry is not step.prepare for node in entry.graph.nodes
+    )
     aten_calls = [node for node in own_nodes if isinstance(node.target, OpOverload) and not is_view(node)]
     return Report(
         mesh={"data": layout.group_size("data"), "expert": layout.mesh.expert},
@@ -147,7 +151,7 @@ def _flops(node: fx.Node) -> Size:
 
 
 def _peak_bytes(graph: fx.Graph, value: Any, layout: Layout, shard_bytes: dict[str, int]) -> int:
-    """Walks the graph, holding each buffer from the node that makes it to the last that reads a view of it."""
+    """A buffer is held from the node that makes it to the last that reads a view of it."""
     owners: dict[fx.Node, list[fx.Node]] = {}
     amounts: dict[fx.Node, int] = {}
     last_reader: dict[fx.Node, fx.Node] = {}

@@ -32,7 +32,7 @@ def recording_reads() -> Iterator[dict[int, set[str]]]:
 
 
 def behaves_alike(traced: nn.Module, other: nn.Module, reads: dict[int, set[str]], ignored: set[int]) -> bool:
-    """Whether every attribute read on `traced` is equal on `other`. Values with an id in `ignored` always are."""
+    """Whether every attribute read on `traced` is equal on `other`. `ignored` holds ids of values to skip."""
     ours, theirs = (list(block.named_modules(remove_duplicate=False)) for block in (traced, other))
     if [(name, type(part)) for name, part in ours] != [(name, type(part)) for name, part in theirs]:
         return False

@@ -63,7 +63,11 @@ class Blocks:
         parameters = list(block.named_parameters(remove_duplicate=False))
         parameters.sort(key=lambda pair: pair[1].dim() < 2)  # as in their bucket
         named = [
-            *((_argument_name(forward, path), leaf, None) for path, leaf in paths if isinstance(leaf, Tensor)),
+            *(
+                (_argument_name(forward, path), leaf, None)
+                for path, leaf in paths
+                if isinstance(leaf, Tensor)
+            ),
             *((name, value, Input("parameter", name)) for name, value in parameters),
             *((name, value, None) for name, value in block.named_buffers(remove_duplicate=False)),
         ]
@@ -78,7 +82,9 @@ class Blocks:
             torch.is_grad_enabled(),
         )
         traces = self._traces.setdefault(key, [])
-        trace = next((old for old in traces if behaves_alike(old.block, block, old.reads, self._wrappers)), None)
+        trace = next(
+            (old for old in traces if behaves_alike(old.block, block, old.reads, self._wrappers)), None
+        )
         if trace is None:
             trace = self._trace(block, lambda: forward(*args, **kwargs), list(inputs.values()))
             after = pytree.tree_leaves((args, kwargs))
@@ -97,7 +103,9 @@ class Blocks:
                 with recording_reads() as reads:
                     leaves, structure = pytree.tree_flatten(run())
                 tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-                changed = any(recorder.node_of(entry[1]) is not node for entry, node in zip(inputs, nodes, strict=True))
+                changed = any(
+                    recorder.node_of(entry[1]) is not node for entry, node in zip(inputs, nodes, strict=True)
+                )
                 function = recorder.finish(tensors)
         except ForeignTensorError:
             raise NotABlockError(block) from None
@@ -115,7 +123,7 @@ class Blocks:
         def run() -> tuple[Tensor, ...]:
             results = recorder.example(tuple(recorder.sizes.spec(tensor) for tensor in traced))
             recorder.record(trace.function, inputs, results).meta["module"] = self.session.paths[id(block)]
-            return results  # type: ignore[no-any-return]
+            return results
 
         results = iter(differentiable(run, dict, inputs))
 

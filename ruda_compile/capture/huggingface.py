@@ -23,7 +23,9 @@ def expert_layers(model: nn.Module) -> dict[str, nn.Module]:
 
     def qualifies(module: nn.Module) -> bool:
         names = {name.removesuffix("_bias") for name, _ in module.named_parameters()}
-        return hasattr(module, "_apply_gate") and hasattr(module, "has_gate") and set() < names <= _PROJECTIONS
+        return (
+            hasattr(module, "_apply_gate") and hasattr(module, "has_gate") and set() < names <= _PROJECTIONS
+        )
 
     return {name: module for name, module in model.named_modules() if qualifies(module)}
 
@@ -41,7 +43,7 @@ def expert_body(layer: Any) -> Callable[..., Tensor]:
             if not layer.has_bias:
                 return result
             bias = parameters[f"{name}_bias"].unsqueeze(1)
-            return result + ops.grouped_matmul(bias_weights.to(bias.dtype), bias, offsets)  # type: ignore[no-any-return]
+            return result + ops.grouped_matmul(bias_weights.to(bias.dtype), bias, offsets)
 
         hidden = project("gate_up_proj" if layer.has_gate else "up_proj", rows, torch.ones_like(row_weights))
         hidden = layer._apply_gate(hidden) if layer.has_gate else layer.act_fn(hidden)
@@ -71,7 +73,9 @@ def traceable(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[None]:
             stack.enter_context(_whole_causal_masks(masking_utils))
             if "position_ids" not in batch:
                 # The model's own positions never restart; it cannot see that while it is traced.
-                stack.enter_context(mock.patch.object(masking_utils, "find_packed_sequence_indices", _nothing))
+                stack.enter_context(
+                    mock.patch.object(masking_utils, "find_packed_sequence_indices", _nothing)
+                )
         yield
 
 
@@ -102,8 +106,8 @@ def _refuse_balancing_loss(config: Any, batch: Mapping[str, Any]) -> None:
     asked = batch.get("output_router_logits")
     if getattr(config, "output_router_logits", False) if asked is None else asked:
         raise UnsupportedError(
-            "The load-balancing loss (output_router_logits=True) is not supported yet: taken rank by rank, it "
-            "would change with the mesh. Set output_router_logits=False."
+            "The load-balancing loss (output_router_logits=True) is not supported yet: taken rank by "
+            "rank, it would change with the mesh. Set output_router_logits=False."
         )
 
 

@@ -22,7 +22,12 @@ from ruda_compile.ir.listing import list_step
 from ruda_compile.ir.simplify import simplify
 from ruda_compile.ir.sizes import substitute, symbol
 from ruda_compile.ir.step import Guard, Input, Step
-from ruda_compile.torch_private import VALUE_DEPENDENT_ERRORS, intercepted_autograd_functions, own_buffers, own_parameters
+from ruda_compile.torch_private import (
+    VALUE_DEPENDENT_ERRORS,
+    intercepted_autograd_functions,
+    own_buffers,
+    own_parameters,
+)
 from ruda_compile.tracing.intercepts import Intercepts
 from ruda_compile.tracing.recorder import ForeignTensorError, Recorder
 from ruda_compile.tracing.shapes import GENERIC_SIZE, SymbolicSizes
@@ -87,7 +92,9 @@ class _Capture:
             try:
                 return self._trace_stateless()
             except NotABlockError as error:
-                self.blocks = {name: block for name, block in self.blocks.items() if type(block) is not error.kind}
+                self.blocks = {
+                    name: block for name, block in self.blocks.items() if type(block) is not error.kind
+                }
             except ForeignTensorError:
                 if not self.blocks:
                     raise
@@ -102,7 +109,9 @@ class _Capture:
         with _restored(self.model):
             before = _numbers(self.model)
             step, form = self._trace()
-            changed = [name for name, value in _numbers(self.model).items() if before.get(name, value) != value]
+            changed = [
+                name for name, value in _numbers(self.model).items() if before.get(name, value) != value
+            ]
             if changed and list_step(self._trace()[0]) != list_step(step):
                 raise CaptureError(
                     f"The model changes its attribute {changed[0]} on each call, and its loss depends on it. "
@@ -130,7 +139,9 @@ class _Capture:
                 loss = _loss_of(self.model(**batch))
             for name, value in parameters.items():
                 if recorder.node_of(value) is not nodes[name]:
-                    raise UnsupportedError(f"The forward changes parameter {name}. Use a buffer for such state.")
+                    raise UnsupportedError(
+                        f"The forward changes parameter {name}. Use a buffer for such state."
+                    )
             updates = self._buffer_updates(recorder, buffers, nodes)
             forward = recorder.finish([loss.view(()), *updates.values()])
         step = Step(forward, self.layout, self.trainable, updated_buffers=list(updates))
@@ -185,7 +196,9 @@ class _Capture:
                     stack.enter_context(mock.patch.dict(table, swapped))
             yield parameters, buffers
 
-    def _buffer_updates(self, recorder: Recorder, buffers: dict[str, Tensor], nodes: Any) -> dict[str, Tensor]:
+    def _buffer_updates(
+        self, recorder: Recorder, buffers: dict[str, Tensor], nodes: Any
+    ) -> dict[str, Tensor]:
         updates = {}
         for name, value in self.model.named_buffers(remove_duplicate=False):
             if name in buffers and recorder.node_of(value) is not nodes[name]:
@@ -200,18 +213,16 @@ class _Capture:
         if isinstance(replacements.get("batch"), int):
             sizes.note_fixed_symbols()
             raise UnsupportedError(
-                f"The model fixes the number of rows (near {sizes.fixed_at.get('batch') or 'its end'}), so its "
-                "loss cannot be completed over ranks. Use x.shape[0] rather than len(x) or int(...), and do "
+                f"The model fixes the number of rows (near {sizes.fixed_at.get('batch') or 'its end'}), "
+                "so its loss cannot be completed over ranks. Use x.shape[0] rather than len(x) or int(...), and do "
                 "not loop over rows in Python."
             )
 
         def settled(value: Any) -> Any:
             return map_sizes(value, lambda size: substitute(size, replacements))
 
+        step.substitute(replacements)
         for function in step.functions():
-            for node in function.graph.nodes if replacements else ():
-                node.args, node.kwargs = settled(node.args), settled(node.kwargs)
-                node.meta["spec"] = settled(node.meta.get("spec"))
             simplify(function)
         form = BatchForm({key: settled(entry) for key, entry in self.form.entries.items()})
         step.hints = dict(sizes.hints)
@@ -223,18 +234,23 @@ class _Capture:
 
 
 def _loss_of(output: Any) -> Tensor:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    loss = loss[0] if isinstance(loss, tuple | list) and loss else loss
+    loss: Any = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if isinstance(loss, tuple | list):
+        loss = loss[0] if loss else None
     if loss is None:
         raise CaptureError("The model returned no loss. Add `labels` to the batch.")
     is_scalar = isinstance(loss, Tensor) and all(isinstance(size, int) and size == 1 for size in loss.shape)
     if not is_scalar or not loss.is_floating_point():
-        found = f"a {loss.dtype} tensor of {loss.dim()} dimensions" if isinstance(loss, Tensor) else type(loss).__name__
+        found = (
+            f"a {loss.dtype} tensor of {loss.dim()} dimensions"
+            if isinstance(loss, Tensor)
+            else type(loss).__name__
+        )
         raise CaptureError(
             f"The model must return a scalar loss, or something with `.loss`, but it returned {found}. "
             "Reduce the loss with .mean() in the model's forward."
         )
-    return loss  # type: ignore[no-any-return]
+    return loss
 
 
 def _explained(error: Exception) -> CaptureError:

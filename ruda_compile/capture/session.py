@@ -57,7 +57,7 @@ class Session:
             parameters = list(layer.parameters())
             specs = [self.sizes.spec(value) for value in (hidden_states, top_k_weights, *parameters)]
             body = trace_expert_body(layer, specs, self.sizes)
-            return ops.routed_experts(  # type: ignore[no-any-return]
+            return ops.routed_experts(
                 body, ownership, hidden_states, top_k_index.long(), top_k_weights, *parameters
             )
 

@@ -22,7 +22,9 @@ def weightless_copy(model: nn.Module, precision: str) -> nn.Module:
         raise CaptureError(f"The model must be a torch.nn.Module, but it is a {type(model).__name__}.")
     for name, module in model.named_modules():
         if has_backward_hooks(module):
-            raise UnsupportedError(f"{name or 'The model'} has backward hooks, which would never run. Remove them.")
+            raise UnsupportedError(
+                f"{name or 'The model'} has backward hooks, which would never run. Remove them."
+            )
     replacements: dict[int, torch.Tensor] = {}
     for parameter in model.parameters():
         kept = precision == "bf16" and not parameter.requires_grad

@@ -24,7 +24,12 @@ from ruda_compile.torch_private import OpOverload, schema_of
 
 aten = torch.ops.aten
 
-_VIEWS = (aten.view.default, aten.permute.default, aten.expand.default, aten.slice.Tensor)
+_VIEWS: dict[Any, str] = {
+    aten.view.default: "reshape",
+    aten.permute.default: "permute",
+    aten.expand.default: "expand",
+    aten.slice.Tensor: "",
+}
 _RESERVED = {"step", "kernels", "constants", "torch", "aten", "inf", "nan", "min", "max", "_"}
 _LINE_WIDTH = 106
 _UP_TO_COMMA = re.compile(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^,'"])+(?:, ?)?""")
@@ -44,7 +49,9 @@ def generate_program(step: Step, target: str) -> HostProgram:
     """The entry functions keep their names: `prepare`, `forward` and `backward`."""
     program, names = HostProgram(), _Names(_RESERVED)
     functions = {function: names.fresh(function.name) for function in step.entries}
-    functions |= {function: names.fresh(function.name) for function in step.functions() if function not in functions}
+    functions |= {
+        function: names.fresh(function.name) for function in step.functions() if function not in functions
+    }
     written = [_FunctionWriter(function, functions, program).write() for function in functions]
     program.text = render("host/program.py.j2", target=target, functions=written)
     return program
@@ -158,13 +165,19 @@ class _FunctionWriter:
         values = list(map(self._text, node.args))
         names, _ = self._results(node)
         specs = tensor_specs(node.meta["spec"])
-        buffers = [f"{name} = step.empty({self._text(spec.shape)}, {spec.dtype})" for name, spec in zip(names, specs, strict=True)]
+        buffers = [
+            f"{name} = step.empty({self._text(spec.shape)}, {spec.dtype})"
+            for name, spec in zip(names, specs, strict=True)
+        ]
         values[kernel.input_count : kernel.input_count] = names
         return [*buffers, f"kernels.{kernel.name}({', '.join(values)})"]
 
     def _expression(self, node: fx.Node) -> str:
         target, args = node.target, arguments(node)
-        values = [*map(self._text, args), *(f"{key}={self._text(value)}" for key, value in node.kwargs.items())]
+        values = [
+            *map(self._text, args),
+            *(f"{key}={self._text(value)}" for key, value in node.kwargs.items()),
+        ]
         if target is ops.save:
             return f"[{', '.join(values)}]"
         if isinstance(target, Function):
@@ -207,8 +220,7 @@ class _FunctionWriter:
             return f"{base}[{':, ' * dim}{start}:{end}{'' if stride == 1 else f':{stride}'}]"
         if node.target is aten.permute.default and list(options[0]) == [1, 0]:
             return f"{base}.T"
-        method = {aten.view.default: "reshape", aten.permute.default: "permute"}.get(node.target, "expand")
-        return f"{base}.{method}({', '.join(map(repr, options[0])) or '()'})"
+        return f"{base}.{_VIEWS[node.target]}({', '.join(map(repr, options[0])) or '()'})"
 
 
 def _wrapped(line: str) -> list[str]:

@@ -44,7 +44,12 @@ class KernelLibrary(ABC):
 
     @abstractmethod
     def matmul(
-        self, left: Tensor, right: Tensor, addend: Tensor | None, dtype: torch.dtype, out: Tensor | None = None
+        self,
+        left: Tensor,
+        right: Tensor,
+        addend: Tensor | None,
+        dtype: torch.dtype,
+        out: Tensor | None = None,
     ) -> Tensor:
         """`out` is contiguous, and may be the addend itself."""
 
@@ -120,7 +125,7 @@ class KernelLibrary(ABC):
         smoothing: float,
         losses: Tensor,
     ) -> None:
-        """Write each row's loss. With a `scale`, overwrite contiguous `logits` with scale * their gradient."""
+        """Write each row's loss. Given a `scale`, contiguous `logits` become scale * their gradient."""
 
     @abstractmethod
     def sum_into(self, out: Tensor, parts: Sequence[Tensor]) -> None:

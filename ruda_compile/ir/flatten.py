@@ -47,7 +47,9 @@ class _Inliner:
         self.values[node] = value
         if isinstance(value, fx.Node):
             shapes = (getattr(part.meta["spec"], "shape", ()) for part in (node, value))
-            self.sizes |= {name: size for own, size in zip(*shapes, strict=False) if (name := symbol_name(own))}
+            self.sizes |= {
+                name: size for own, size in zip(*shapes, strict=False) if (name := symbol_name(own))
+            }
 
     def _inline(self, node: fx.Node) -> None:
         module = ".".join(filter(None, [self.path, node.meta.get("module")]))
@@ -60,5 +62,7 @@ class _Inliner:
             self._stand_for(node, args[0][args[1]])
         else:
             copy = self.values[node] = copy_node(self.graph, node, self.values.__getitem__)
-            copy.args, spec = map_sizes((copy.args, node.meta["spec"]), lambda size: substitute(size, self.sizes))
+            copy.args, spec = map_sizes(
+                (copy.args, node.meta["spec"]), lambda size: substitute(size, self.sizes)
+            )
             copy.meta.update(spec=spec, module=module)

@@ -158,7 +158,7 @@ def copy_function(function: Function) -> Function:
 
 
 def ancestors(values: Any, stop: Callable[[fx.Node], bool] = lambda node: False) -> set[fx.Node]:
-    """The nodes in `values`, and all that they are made from, not looking behind a node where `stop` holds."""
+    """The nodes in `values` and all that they are made from, up to the nodes where `stop` holds."""
     pending: list[fx.Node] = []
     fx.map_arg(values, pending.append)
     found: set[fx.Node] = set()

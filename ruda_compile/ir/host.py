@@ -1,4 +1,4 @@
-"""Moves computations that need only the batch into `Step.prepare`, which runs before any rank communicates."""
+"""Moves work that needs only the batch into `Step.prepare`, which runs before any rank communicates."""
 
 from collections.abc import Sequence
 from typing import Any

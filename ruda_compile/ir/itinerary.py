@@ -92,8 +92,8 @@ def merge(itineraries: Sequence[Itinerary]) -> Itinerary:
         events = merged.expert_events(bucket)
         if any(own.expert_events(bucket) not in ([], events) for own in itineraries):
             raise UnsupportedError(
-                f"The ranks call expert layer {bucket} in different ways: more often on one than on another, or "
-                "with gradients on only some. Make those calls the same on every rank that makes any."
+                f"The ranks call expert layer {bucket} in different ways: more often on one than on "
+                "another, or with gradients on only some. Make those calls the same on every rank that makes any."
             )
     return merged
 
@@ -138,7 +138,9 @@ def _events(function: Function, buckets: dict[fx.Node, str]) -> Iterator[Event]:
             yield from _events(node.target, {own: buckets[arg] for own, arg in pairs if arg in buckets})
         elif node.target is ops.exchange_counts:
             specs = map(spec_of, function.inputs[:3])
-            inputs = tuple((int(str(spec.shape[1])), str(spec.dtype).removeprefix("torch.")) for spec in specs)
+            inputs = tuple(
+                (int(str(spec.shape[1])), str(spec.dtype).removeprefix("torch.")) for spec in specs
+            )
             yield Event("experts", _expert_bucket(function, buckets), inputs=inputs)
         elif node.target in (ops.all_to_all, ops.start_all_to_all) and args[2] == "return gradient":
             yield Event("experts backward", _expert_bucket(function, buckets))

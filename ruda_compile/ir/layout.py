@@ -46,7 +46,9 @@ class Ownership:
 
     def sizes(self, position: int) -> dict[str, int]:
         span = self.span(position)
-        return {} if self.degree == 1 else {str(self.first): span.start, str(self.owned): span.stop - span.start}
+        return (
+            {} if self.degree == 1 else {str(self.first): span.start, str(self.owned): span.stop - span.start}
+        )
 
 
 @dataclass(frozen=True)

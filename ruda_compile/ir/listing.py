@@ -25,7 +25,9 @@ def list_function(function: Function) -> str:
         call = f"{target_name(node.target)}({', '.join(values)})"
         call = f"{node.args[0]}[{node.args[1]}]" if node.target is operator.getitem else call
         spec = node.meta["spec"]
-        lines.append(f"    {node.name}{'' if spec is None or isinstance(spec, tuple) else f': {spec}'} = {call}")
+        lines.append(
+            f"    {node.name}{'' if spec is None or isinstance(spec, tuple) else f': {spec}'} = {call}"
+        )
     return "\n".join([*lines, f"    return {', '.join(map(repr, function.outputs))}", ""])
 
 

@@ -8,7 +8,17 @@ import torch
 from torch import fx
 
 from ruda_compile.errors import UnsupportedError
-from ruda_compile.ir.graph import Function, ancestors, arguments, in_order, is_tensor, spec_of, symbols_of, tensor_specs, where
+from ruda_compile.ir.graph import (
+    Function,
+    ancestors,
+    arguments,
+    in_order,
+    is_tensor,
+    spec_of,
+    symbols_of,
+    tensor_specs,
+    where,
+)
 from ruda_compile.ir.listing import target_name
 from ruda_compile.ir.sizes import Size, symbols_in, terms_of
 from ruda_compile.torch_private import OpOverload, schema_of
@@ -16,7 +26,15 @@ from ruda_compile.torch_private import OpOverload, schema_of
 aten = torch.ops.aten
 
 # These name a dimension without making its entries depend on each other.
-_ROW_MOVES = {aten.permute, aten.cat, aten.stack, aten.slice, aten.slice_scatter, aten.gather, aten.index_select}
+_ROW_MOVES = {
+    aten.permute,
+    aten.cat,
+    aten.stack,
+    aten.slice,
+    aten.slice_scatter,
+    aten.gather,
+    aten.index_select,
+}
 
 
 class Scope(Enum):
@@ -27,8 +45,8 @@ class Scope(Enum):
 
 def refusal(node: fx.Node, fault: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{target_name(node.target)} {where(node)} {fault}, so the loss would depend on how the batch is split "
-        "over ranks. The loss must be a linear combination of sums or means over rows."
+        f"{target_name(node.target)} {where(node)} {fault}, so the loss would depend on how the batch is "
+        "split over ranks. The loss must be a linear combination of sums or means over rows."
     )
 
 
@@ -36,7 +54,11 @@ def counts_rows(size: Size, rows: frozenset[str]) -> bool:
     """Whether `size` is a fixed amount for each row, so that its values on the ranks add up."""
     return bool(terms_of(size)) and all(
         sum(atom in rows for atom in factors) == 1
-        and not any(rows & (symbols_in(atom.left) | symbols_in(atom.right)) for atom in factors if not isinstance(atom, str))
+        and not any(
+            rows & (symbols_in(atom.left) | symbols_in(atom.right))
+            for atom in factors
+            if not isinstance(atom, str)
+        )
         for factors, _ in terms_of(size)
     )
 
@@ -83,7 +105,9 @@ def _check_row_by_row(node: fx.Node, rows: frozenset[str]) -> None:
     shape = spec_of(args[0]).shape
     for position, formal in enumerate(schema_of(node.target).arguments):
         if formal.name in ("dim", "dims") and shape:
-            given = args[position] if position < len(args) else node.kwargs.get(formal.name, formal.default_value)
+            given: Any = (
+                args[position] if position < len(args) else node.kwargs.get(formal.name, formal.default_value)
+            )
             dims = [given] if isinstance(given, int) else given or range(len(shape))
             if any(rows & symbols_in(shape[dim]) for dim in dims):
                 raise refusal(node, "works across rows")

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 from torch import fx
 
-from ruda_compile.ir.graph import Function, copy_function
+from ruda_compile.ir.graph import Function, copy_function, map_sizes
 from ruda_compile.ir.layout import Layout
-from ruda_compile.ir.sizes import Size, evaluate
+from ruda_compile.ir.sizes import Size, evaluate, substitute
 
 
 class Input(NamedTuple):
@@ -102,6 +102,15 @@ class Step:
     def functions(self) -> list[Function]:
         """Every function once, callees first."""
         return list(dict.fromkeys(function for entry in self.entries for function in _reachable(entry)))
+
+    def substitute(self, values: Mapping[str, Size]) -> None:
+        """Replace symbols in every node."""
+        for function in self.functions() if values else ():
+            for node in function.graph.nodes:
+                parts = node.args, node.kwargs, node.meta.get("spec")
+                node.args, node.kwargs, node.meta["spec"] = map_sizes(
+                    parts, lambda size: substitute(size, values)
+                )
 
     def copy(self) -> Step:
         copies: dict[Function, Function] = {}

@@ -29,7 +29,7 @@ class Widener:
         args, options = arguments(node), None
         target: Any = node.target
         if target is aten._to_copy.default and spec_of(args[0]).dtype == dtype:
-            return args[0]  # type: ignore[no-any-return]
+            return args[0]
         if target is ops.matmul:
             args = (*args[:3], dtype)
         elif target in (aten.view.default, aten.permute.default, aten.slice.Tensor):
@@ -41,5 +41,7 @@ class Widener:
         else:
             target, args, options = aten._to_copy.default, (node,), {"dtype": dtype}
         graph = node.graph
-        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node):
+        with graph.inserting_after(
+            graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node
+        ):
             return add_node(graph, target, args, TensorSpec(spec_of(node).shape, dtype), node, options)

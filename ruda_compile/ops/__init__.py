@@ -2,16 +2,58 @@
 
 from ruda_compile.ops.attention import attention, attention_backward, causal_mask, padding_mask
 from ruda_compile.ops.base import Op, work_dtype
-from ruda_compile.ops.collectives import all_to_all, exchange_counts, gather, reduce_scatter, start_all_to_all, wait
+from ruda_compile.ops.collectives import (
+    all_to_all,
+    exchange_counts,
+    gather,
+    reduce_scatter,
+    start_all_to_all,
+    wait,
+)
 from ruda_compile.ops.dense import embedding_gradient, matmul, stack_rows
 from ruda_compile.ops.loss import cross_entropy, linear_cross_entropy, rescale
 from ruda_compile.ops.random import draw_seed, uniform
-from ruda_compile.ops.routing import combine_rows, grouped_matmul, grouped_outer, permute_rows, routed_experts, sort_pairs, topk
+from ruda_compile.ops.routing import (
+    combine_rows,
+    grouped_matmul,
+    grouped_outer,
+    permute_rows,
+    routed_experts,
+    sort_pairs,
+    topk,
+)
 from ruda_compile.ops.state import Constant, constant, restore, save
 
 __all__ = [
-    "Constant", "Op", "all_to_all", "attention", "attention_backward", "causal_mask", "combine_rows", "constant",
-    "cross_entropy", "draw_seed", "embedding_gradient", "exchange_counts", "gather", "grouped_matmul", "grouped_outer",
-    "linear_cross_entropy", "matmul", "padding_mask", "permute_rows", "reduce_scatter", "rescale", "restore", "routed_experts",
-    "save", "sort_pairs", "stack_rows", "start_all_to_all", "topk", "uniform", "wait", "work_dtype",
+    "Constant",
+    "Op",
+    "all_to_all",
+    "attention",
+    "attention_backward",
+    "causal_mask",
+    "combine_rows",
+    "constant",
+    "cross_entropy",
+    "draw_seed",
+    "embedding_gradient",
+    "exchange_counts",
+    "gather",
+    "grouped_matmul",
+    "grouped_outer",
+    "linear_cross_entropy",
+    "matmul",
+    "padding_mask",
+    "permute_rows",
+    "reduce_scatter",
+    "rescale",
+    "restore",
+    "routed_experts",
+    "save",
+    "sort_pairs",
+    "stack_rows",
+    "start_all_to_all",
+    "topk",
+    "uniform",
+    "wait",
+    "work_dtype",
 ]

@@ -19,7 +19,9 @@ class Op:
     A `composite` operator is whole only for the early passes; autodiff replaces it by its meaning.
     """
 
-    def __init__(self, meaning: Callable[..., Any], has_effect: bool = False, composite: bool = False) -> None:
+    def __init__(
+        self, meaning: Callable[..., Any], has_effect: bool = False, composite: bool = False
+    ) -> None:
         self.meaning = meaning
         self.composite = composite
         self.has_effect = has_effect

@@ -21,7 +21,7 @@ def _(left: Tensor, right: Tensor, addend: object, dtype: torch.dtype) -> Tensor
 
 @Op
 def stack_rows(*parts: Tensor) -> Tensor:
-    """Parameters joined along their first dimension. It costs nothing when they are neighbours in a bucket."""
+    """Parameters joined along their first dimension. Free when they are neighbours in a bucket."""
     return torch.cat(parts)
 
 

@@ -119,7 +119,12 @@ def run_local_experts(
 
 @Op
 def routed_experts(
-    body: Callable[..., Any], ownership: Any, tokens: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor
+    body: Callable[..., Any],
+    ownership: Any,
+    tokens: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    *parameters: Tensor,
 ) -> Tensor:
     """A whole expert layer: `tokens` [T, H] go to experts `ids` [T, k] and are summed with `weights` [T, k].
 

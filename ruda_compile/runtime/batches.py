@@ -10,7 +10,7 @@ from ruda_compile.errors import BatchError, UnsupportedError
 from ruda_compile.ir.batch import row_count
 
 _PACKING_KEYS = ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k")
-_PACKED = "Packed documents ({}) are not supported yet. Give each document its own row, padded, with an attention_mask."
+_PACKED = "Packed documents ({}) are not supported yet. Give each document its own padded row."
 
 
 def micro_batches(window: Any) -> list[dict[str, Any]]:
@@ -20,16 +20,26 @@ def micro_batches(window: Any) -> list[dict[str, Any]]:
 
 def checked_batch(batch: Any) -> dict[str, Any]:
     if not isinstance(batch, Mapping):
-        raise BatchError(f"A batch is a dict of tensors, as model(**batch) takes, not a {type(batch).__name__}.")
+        raise BatchError(
+            f"A batch is a dict of tensors, as model(**batch) takes, not a {type(batch).__name__}."
+        )
     for key, value in batch.items():
-        if not isinstance(key, str) or not (value is None or isinstance(value, Tensor | bool | int | float | str)):
-            raise BatchError(f"Batch entry {key!r} is a {type(value).__name__}. Make it a tensor, or leave it out.")
+        if not isinstance(key, str) or not (
+            value is None or isinstance(value, Tensor | bool | int | float | str)
+        ):
+            raise BatchError(
+                f"Batch entry {key!r} is a {type(value).__name__}. Make it a tensor, or leave it out."
+            )
         if key in _PACKING_KEYS and value is not None:
             raise UnsupportedError(_PACKED.format(key))
     if batch.get("loss_weights") is not None:
-        raise UnsupportedError("Per-token loss_weights are not supported yet. Set labels to -100 to drop tokens.")
+        raise UnsupportedError(
+            "Per-token loss_weights are not supported yet. Set labels to -100 to drop tokens."
+        )
     if batch and not any(isinstance(value, Tensor) and value.dim() for value in batch.values()):
-        raise BatchError("The batch has no tensor with rows. Give its tensors a first dimension that counts them.")
+        raise BatchError(
+            "The batch has no tensor with rows. Give its tensors a first dimension that counts them."
+        )
     if _positions_restart(batch):
         raise UnsupportedError(_PACKED.format("position_ids that restart"))
     return dict(batch)

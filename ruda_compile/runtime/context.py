@@ -16,7 +16,7 @@ _placed_constants: WeakKeyDictionary[ops.Constant, Tensor] = WeakKeyDictionary()
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A contiguous tensor on `device`. A copy from pageable memory would wait for the GPU, so it is pinned."""
+    """A contiguous tensor on `device`. It is pinned first, or the copy would wait for the GPU."""
     tensor = tensor.detach().contiguous()
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -51,7 +51,10 @@ class Context:
     def stack_rows(*parts: Tensor) -> Tensor:
         first, end = parts[0], parts[0].data_ptr()
         for part in parts:
-            if part.data_ptr() != end or part.untyped_storage().data_ptr() != first.untyped_storage().data_ptr():
+            if (
+                part.data_ptr() != end
+                or part.untyped_storage().data_ptr() != first.untyped_storage().data_ptr()
+            ):
                 return torch.cat(parts)
             end += part.nbytes
         return first.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())

@@ -70,8 +70,8 @@ class Control:
         for rank, (other, _, _) in enumerate(replies):
             if other != replies[0][0]:
                 raise CommunicationError(
-                    f"rank 0 called {replies[0][0]}, but rank {rank} called {other}. Every rank must call the "
-                    "program's methods in the same order."
+                    f"rank 0 called {replies[0][0]}, but rank {rank} called {other}. Every rank must call "
+                    "the program's methods in the same order."
                 )
         return result, [message for _, _, message in replies]
 

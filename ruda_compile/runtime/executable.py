@@ -37,7 +37,9 @@ class Executable:
         sizes |= known
         return sizes if all(guard.holds(sizes) for guard in self.guards) else None
 
-    def prepare(self, batch: Mapping[str, Any], sizes: dict[str, int], buffers: Mapping[str, Tensor]) -> "Prepared":
+    def prepare(
+        self, batch: Mapping[str, Any], sizes: dict[str, int], buffers: Mapping[str, Tensor]
+    ) -> "Prepared":
         """Count and check a batch on the host."""
         sources: dict[str, Mapping[str, Any]] = {"batch": batch, "buffer": buffers}
         feeds = filter(None, self.inputs["prepare"])
@@ -48,7 +50,9 @@ class Executable:
             count, weight = int(next(results)), next(results)
             totals.append((count, count if weight is None else float(weight)))
             if count < 0 or not 0 <= totals[-1][1] < float("inf"):
-                raise BatchError(f"The loss's denominator is {totals[-1][1]} here. It must be finite and not negative.")
+                raise BatchError(
+                    f"The loss's denominator is {totals[-1][1]} here. It must be finite and not negative."
+                )
         for check in self.checks:
             _check_indices(check, next(results), sizes)
         return Prepared(self, batch, sizes, totals, list(results))
@@ -69,7 +73,11 @@ def _check_indices(check: IndexCheck, indices: Tensor, sizes: Mapping[str, int])
     values = indices.numpy()
     bad = values[((values < low) | (values >= high)) & (values != check.ignored)]
     if numpy.size(bad):
-        allowed = f"{low} to {high - 1}" + ("" if check.ignored is None else f", or {check.ignored} to ignore it")
+        allowed = f"{low} to {high - 1}" + (
+            "" if check.ignored is None else f", or {check.ignored} to ignore it"
+        )
         if not check.keys:
-            raise BatchError(f"The batch is too long: position {bad.max()} is {check.what}, which takes {allowed}.")
+            raise BatchError(
+                f"The batch is too long: position {bad.max()} is {check.what}, which takes {allowed}."
+            )
         raise BatchError(f"{' or '.join(check.keys)} gives {bad[0]} as {check.what}, which takes {allowed}.")

@@ -22,13 +22,17 @@ class AdamW(torch.optim.Optimizer):
         weight_decay: float = 1e-2,
     ) -> None:
         if not isinstance(program, Program):
-            raise RudaError("AdamW takes the compiled program itself. For parameter groups, use torch.optim.AdamW.")
+            raise RudaError(
+                "AdamW takes the compiled program itself. For parameter groups, use torch.optim.AdamW."
+            )
         for name, value in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay)):
             if not 0 <= value < float("inf"):
                 raise RudaError(f"AdamW's {name} is {value}, but it must be finite and not negative.")
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise RudaError(f"AdamW's betas are {betas}, but they must be two numbers from 0 up to 1.")
-        super().__init__(program.parameters(), {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        super().__init__(
+            program.parameters(), {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        )
         self._kernels = program._shards.kernels
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -40,7 +44,9 @@ class AdamW(torch.optim.Optimizer):
                     continue
                 state = self.state[parameter]
                 if not state:
-                    state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+                    state.update(
+                        step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter)
+                    )
                 state["step"] += 1
                 moments = state["exp_avg"], state["exp_avg_sq"]
                 scalars = AdamWStep(int(state["step"]), *settings)

@@ -80,15 +80,19 @@ class Program(nn.Module):
             return self._loss(opened, parts, sums)
 
     def full_state_dict(self) -> dict[str, Tensor]:
-        """Whole tensors on the host of every rank, named as in the model's `state_dict`, with rank 0's buffers."""
+        """Whole tensors on every rank's host, named as in `model.state_dict()`, with rank 0's buffers."""
         self._meet("full_state_dict")
         with self._running():
-            wholes = {name: self._shards.whole(name, shard.data) for name, shard in self._shards.parameters.items()}
+            wholes = {
+                name: self._shards.whole(name, shard.data) for name, shard in self._shards.parameters.items()
+            }
         wholes |= {name: self._control.broadcast(buffer) for name, buffer in self._buffer_table.items()}
         model = self._compiler.model
         names = {id(value): name for name, value in (*model.named_parameters(), *model.named_buffers())}
         entries = model.state_dict(keep_vars=True)
-        return {key: wholes[names[id(value)]] if id(value) in names else value for key, value in entries.items()}
+        return {
+            key: wholes[names[id(value)]] if id(value) in names else value for key, value in entries.items()
+        }
 
     def full_gradients(self) -> dict[str, Tensor | None]:
         """Whole gradients on the host of every rank; None for a frozen or unused parameter."""
@@ -203,7 +207,7 @@ class _BufferTable(MutableMapping[str, Tensor]):
         self._program = program
 
     def __getitem__(self, name: str) -> Tensor:
-        return own_buffers(_holder(self._program, name))[name.rpartition(".")[2]]  # type: ignore[no-any-return]
+        return own_buffers(_holder(self._program, name))[name.rpartition(".")[2]]
 
     def __setitem__(self, name: str, value: Tensor) -> None:
         own_buffers(_holder(self._program, name))[name.rpartition(".")[2]] = value

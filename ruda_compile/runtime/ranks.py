@@ -49,7 +49,9 @@ def join_mesh(control: Control, mesh: Mesh, device: torch.device, kernels: Kerne
     transport = Collectives if backend == "nccl" else PointToPoint
     groups = _process_groups(control, mesh.expert, backend)
     return Ranks(
-        control, device, {name: (transport if group else Alone)(group, kernels) for name, group in groups.items()}
+        control,
+        device,
+        {name: (transport if group else Alone)(group, kernels) for name, group in groups.items()},
     )
 
 

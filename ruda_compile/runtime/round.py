@@ -32,7 +32,13 @@ class Round(ExchangeContext):
     ) -> None:
         self._layout_sizes = shards.layout.sizes(shards.ranks.expert_position)
         super().__init__(prepared.sizes if prepared else self._layout_sizes, shards.ranks)
-        self.shards, self.agreed, self.servers, self.prepared, self.seeds = shards, agreed, servers, prepared, seeds
+        self.shards, self.agreed, self.servers, self.prepared, self.seeds = (
+            shards,
+            agreed,
+            servers,
+            prepared,
+            seeds,
+        )
         self._own = prepared.executable.itinerary if prepared else Itinerary()
         self._own_events: deque[Event] = deque()
         self._agreed_events: deque[Event] = deque()
@@ -111,7 +117,9 @@ class Round(ExchangeContext):
         server, context = self.servers[event.bucket], ExchangeContext(self._layout_sizes, self.ranks)
         later = any(other[:2] == event[:2] for other in self._agreed_events)
         parameters = (self._served_parameters.get if later else self._served_parameters.pop)(event.bucket, {})
-        weights = [parameters[feed.key] for feed in server.inputs["forward"] if feed and feed.kind == "parameter"]
+        weights = [
+            parameters[feed.key] for feed in server.inputs["forward"] if feed and feed.kind == "parameter"
+        ]
         states = self._served_state.setdefault(event.bucket, [])
         if event.kind == "experts":
             nothing = [self.empty((0, width), getattr(torch, dtype)) for width, dtype in event.inputs]
@@ -137,7 +145,9 @@ class Round(ExchangeContext):
             return gradient
         gradient = gradient.contiguous()
         span = range(gradient.data_ptr(), gradient.data_ptr() + gradient.nbytes)
-        if gradient.numel() <= 1 or any(span.start < old.stop and old.start < span.stop for old in self._given_away):
+        if gradient.numel() <= 1 or any(
+            span.start < old.stop and old.start < span.stop for old in self._given_away
+        ):
             return gradient.clone()
         self._given_away.append(span)
         return gradient

@@ -14,7 +14,9 @@ from ruda_compile.runtime.ranks import Ranks
 _ALIGNMENT_BYTES = 64
 
 
-def _carve(sizes: Sequence[int], dtypes: Sequence[torch.dtype], allocate: Callable[[int], Tensor]) -> list[Tensor]:
+def _carve(
+    sizes: Sequence[int], dtypes: Sequence[torch.dtype], allocate: Callable[[int], Tensor]
+) -> list[Tensor]:
     """Flat tensors that lie one after another in a single buffer."""
     spans, end = [], 0
     for size, dtype in zip(sizes, dtypes, strict=True):
@@ -27,15 +29,21 @@ def _carve(sizes: Sequence[int], dtypes: Sequence[torch.dtype], allocate: Callab
 class Shards:
     """A parameter of n elements is flattened and cut into pieces of ceil(n / ranks), zero-padded."""
 
-    def __init__(self, layout: Layout, ranks: Ranks, kernels: KernelLibrary, source: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, layout: Layout, ranks: Ranks, kernels: KernelLibrary, source: Mapping[str, Tensor]
+    ) -> None:
         self.layout, self.ranks, self.kernels = layout, ranks, kernels
         cut = {name: piece for bucket in layout.buckets for name, piece in self._cut(bucket, source).items()}
-        self.parameters = {name: nn.Parameter(cut[name], whole.requires_grad) for name, whole in source.items()}
+        self.parameters = {
+            name: nn.Parameter(cut[name], whole.requires_grad) for name, whole in source.items()
+        }
 
     def gather(self, bucket: Bucket) -> Callable[[], tuple[Tensor, ...]]:
         """Start gathering the bucket's parameters, in their compute dtypes."""
         pieces = [self.parameters[info.name].data for info in bucket.parameters]
-        return self._gather(bucket, bucket.parameters, pieces, [info.compute_dtype for info in bucket.parameters])
+        return self._gather(
+            bucket, bucket.parameters, pieces, [info.compute_dtype for info in bucket.parameters]
+        )
 
     def whole(self, name: str, piece: Tensor) -> Tensor:
         """Collective. The whole tensor of which `piece` is this rank's part, on the host."""
@@ -69,7 +77,9 @@ class Shards:
             return gradient.contiguous().view(-1)
         info = self.layout.parameters[name]
         size = math.prod(info.owned_shape(self.ranks.expert_position))
-        return empty((size,), torch.promote_types(info.compute_dtype, torch.float32), self.ranks.device).zero_()
+        return empty(
+            (size,), torch.promote_types(info.compute_dtype, torch.float32), self.ranks.device
+        ).zero_()
 
     def _cut(self, bucket: Bucket, source: Mapping[str, Tensor]) -> dict[str, Tensor]:
         group, position = self.ranks.groups[bucket.group], self.ranks.expert_position
@@ -105,6 +115,8 @@ class Shards:
         def finish() -> tuple[Tensor, ...]:
             gathered()
             shapes = (info.owned_shape(self.ranks.expert_position) for info in infos)
-            return tuple(whole[: math.prod(shape)].view(shape) for whole, shape in zip(wholes, shapes, strict=True))
+            return tuple(
+                whole[: math.prod(shape)].view(shape) for whole, shape in zip(wholes, shapes, strict=True)
+            )
 
         return finish

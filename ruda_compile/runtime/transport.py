@@ -95,7 +95,9 @@ class Collectives(Transport):
         dist.all_reduce(values, group=self.group, async_op=True).wait()
         return values
 
-    def _together(self, collective: Any, pairs: list[tuple[Tensor, Tensor]], result: Any) -> Callable[[], Any]:
+    def _together(
+        self, collective: Any, pairs: list[tuple[Tensor, Tensor]], result: Any
+    ) -> Callable[[], Any]:
         works = []
         for dtype in dict.fromkeys(source.dtype for _, source in pairs):
             with coalesced(self.group) as work:
@@ -126,7 +128,8 @@ class PointToPoint(Transport):
             # The next rank's part lands in the result itself.
             landing = {self.index: own, (self.index + 1) % self.size: pieces[-1][: len(own)]}
             incoming = [
-                landing[rank] if rank in landing else empty(own.shape, own.dtype, own.device) for rank in range(self.size)
+                landing[rank] if rank in landing else empty(own.shape, own.dtype, own.device)
+                for rank in range(self.size)
             ]
             transfers.append((outgoing, incoming))
         swapped = self._swap(transfers)
@@ -160,7 +163,8 @@ class PointToPoint(Transport):
 
     def _swap(self, transfers: Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> Callable[[], None]:
         """For each pair of lists, send entry r of the first to rank r, and receive entry r of the second."""
-        works, staged = [], []
+        works: list[tuple[int, Any]] = []
+        staged: list[tuple[Tensor, Tensor]] = []
         for offset in range(1, self.size):
             source, destination = (self.index - offset) % self.size, (self.index + offset) % self.size
             for _, incoming in transfers:

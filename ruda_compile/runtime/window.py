@@ -52,26 +52,32 @@ class Coordinator:
         terms = {itinerary.terms for itinerary in itineraries} or {(Term("loss"),)}
         if len(terms) > 1:
             raise UnsupportedError(
-                "The micro-batches of this step have losses with different reductions, so their counts cannot "
-                "be matched up. Make the model add the same terms for every batch."
+                "The micro-batches of this step have losses with different reductions, so their counts "
+                "cannot be matched up. Make the model add the same terms for every batch."
             )
         totals = [
             _totals(term, [sums[index] if sums else (0, 0) for _, sums in messages], self.control.rank)
             for index, term in enumerate(terms.pop())
         ]
         seeds = self._seeds(any(itinerary.draws_random for itinerary in itineraries))
-        rounds = [Round(self.shards, *self._agreed[mix], batch, seeds) for mix, batch in zip_longest(mixes, batches)]
+        rounds = [
+            Round(self.shards, *self._agreed[mix], batch, seeds) for mix, batch in zip_longest(mixes, batches)
+        ]
         return Window(rounds, totals)
 
     def _seeds(self, needed: bool) -> Callable[[], int]:
         """One draw a step from torch's generator, so ranks that share a seed stay in step with each other."""
-        stream = random.Random(f"{int(torch.randint(2**62, (), device='cpu')) if needed else 0} {self.control.rank}")
+        stream = random.Random(
+            f"{int(torch.randint(2**62, (), device='cpu')) if needed else 0} {self.control.rank}"
+        )
         return lambda: stream.getrandbits(62)
 
     def _agree_on(self, mixes: list[frozenset[str | None]], batches: list[Prepared]) -> None:
         own = {batch.executable.itinerary.text for batch in batches}
         for texts in self.control.exchange(sorted(own)):
-            self._itineraries.update({itinerary.digest: itinerary for itinerary in map(Itinerary.parse, texts)})
+            self._itineraries.update(
+                {itinerary.digest: itinerary for itinerary in map(Itinerary.parse, texts)}
+            )
         agreed, _ = self.control.agree("merge", lambda: ({mix: self._merge(mix) for mix in set(mixes)}, None))
         self._agreed.update(agreed)
 
@@ -83,10 +89,12 @@ class Coordinator:
                 kinds = [other.kind for other in agreed.expert_events(event.bucket)]
                 if kinds.count("experts backward") not in (0, kinds.count("experts")):
                     raise UnsupportedError(
-                        f"Only some calls of expert layer {event.bucket} need gradients, so a rank without rows "
-                        "cannot serve it. Give every rank rows."
+                        f"Only some calls of expert layer {event.bucket} need gradients, so a rank "
+                        "without rows cannot serve it. Give every rank rows."
                     )
-                servers[event.bucket] = self.compiler.expert_server(event, agreed.gradient_set, "experts backward" in kinds)
+                servers[event.bucket] = self.compiler.expert_server(
+                    event, agreed.gradient_set, "experts backward" in kinds
+                )
         return agreed, servers
 
 

@@ -16,7 +16,15 @@ from ruda_compile.ir.graph import Function, TensorSpec, add_input, add_item, add
 from ruda_compile.ir.sizes import Expr
 from ruda_compile.ops.base import recording
 from ruda_compile.ops.collectives import Handle
-from ruda_compile.torch_private import FakeTensor, TorchDispatchMode, is_composite, pytree, real_tensors, schema_of, symbolic_kernels
+from ruda_compile.torch_private import (
+    FakeTensor,
+    TorchDispatchMode,
+    is_composite,
+    pytree,
+    real_tensors,
+    schema_of,
+    symbolic_kernels,
+)
 from ruda_compile.tracing.shapes import SymbolicSizes
 from ruda_compile.tracing.views import ViewStep, is_view_op, view_steps, write_through
 
@@ -43,6 +51,8 @@ class _Value:
     steps: tuple[ViewStep, ...]
     base: fx.Node
     node: fx.Node
+    # Set on views of a tensor that needs a gradient. A view made inside a rule has no flag of its own.
+    needs_gradient: bool = False
 
 
 class Recorder(TorchDispatchMode):
@@ -140,7 +150,9 @@ class Recorder(TorchDispatchMode):
         if schema_of(op).is_mutable:
             return self._mutate(op, args, kwargs)
         if torch.Tag.nondeterministic_seeded in op.tags:
-            raise UnsupportedError(f"The random operator {op} has no form that repeats under a seed on ranks.")
+            raise UnsupportedError(
+                f"The random operator {op} has no form that repeats under a seed on ranks."
+            )
         result = op(*args, **kwargs)
         if is_view_op(op):
             self._record_views(op, args, result)
@@ -201,8 +213,13 @@ class Recorder(TorchDispatchMode):
     def _is_cut(self, value: Any) -> bool:
         if not self.keep_detach or not isinstance(value, Tensor):
             return False
-        # A write through another alias may have put a differentiable value behind a tensor that has no gradient.
-        return not torch.is_grad_enabled() if value.requires_grad else self._value(value).storage.written
+        # A write through another alias may have put a differentiable value behind this tensor.
+        return (
+            not torch.is_grad_enabled() if self._needs_gradient(value) else self._value(value).storage.written
+        )
+
+    def _needs_gradient(self, tensor: Tensor) -> bool:
+        return tensor.requires_grad or self._value(tensor).needs_gradient
 
     def _follow(self, base: fx.Node, steps: Sequence[ViewStep]) -> list[fx.Node]:
         nodes = [base]
@@ -212,15 +229,15 @@ class Recorder(TorchDispatchMode):
 
     def _record_views(self, op: Any, args: Any, result: Any) -> None:
         node, parent = self.node_of(args[0]), self._value(args[0])
-        detach = [ViewStep(aten.detach.default, (), node.meta["spec"])]
-        if op is aten.detach.default:
-            chains = [detach if self.keep_detach and args[0].requires_grad else []]
-        else:
-            cut = detach if args[0].requires_grad and self._is_cut(args[0]) else []
-            chains = [cut + chain for chain in view_steps(self.sizes, op, args, result)]
+        is_detach, flagged = op is aten.detach.default, self.keep_detach and self._needs_gradient(args[0])
+        is_cut = flagged and (is_detach or not torch.is_grad_enabled())
+        cut = [ViewStep(aten.detach.default, (), node.meta["spec"])] if is_cut else []
+        chains = [cut + chain for chain in ([[]] if is_detach else view_steps(self.sizes, op, args, result))]
         for part, chain in zip(result if isinstance(result, list | tuple) else [result], chains, strict=True):
-            viewed = self._follow(node, chain)[-1]
-            self._values[id(part)] = _Value(part, parent.storage, (*parent.steps, *chain), parent.base, viewed)
+            steps, viewed = (*parent.steps, *chain), self._follow(node, chain)[-1]
+            self._values[id(part)] = _Value(
+                part, parent.storage, steps, parent.base, viewed, flagged and not is_cut
+            )
 
     def _mutate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         target = kwargs.pop("out") if "out" in kwargs else args[0]

@@ -33,7 +33,7 @@ class Replay(Interpreter):
         return evaluate(size, value_of, torch.sym_min, torch.sym_max)
 
     def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        origin = {key: node.meta[key] for key in ("module", "source") if key in node.meta}
+        origin: dict[str, str] = {key: node.meta[key] for key in ("module", "source") if key in node.meta}
         self.recorder.origin = lambda: origin
         target = node.target
         if isinstance(target, Function):

@@ -71,7 +71,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 @rule(aten.rand.default)
 def _rand(shape: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    return ops.uniform(ops.draw_seed(), list(shape)).to(dtype or torch.get_default_dtype())  # type: ignore[no-any-return]
+    return ops.uniform(ops.draw_seed(), list(shape)).to(dtype or torch.get_default_dtype())
 
 
 @rule(aten.randn.default)
@@ -119,7 +119,9 @@ def _reduced_apart(loss: Any) -> Callable[..., Any]:
         reduction = args[position] if len(args) > position else _MEAN
         if reduction == _NO_REDUCTION:
             return NotImplemented
-        values = loss(*args[:position], *[None] * (position - len(args)), _NO_REDUCTION, *args[position + 1 :])
+        values = loss(
+            *args[:position], *[None] * (position - len(args)), _NO_REDUCTION, *args[position + 1 :]
+        )
         return values.mean() if reduction == _MEAN else values.sum()
 
     return split
@@ -163,3 +165,8 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *op
     result = result if weight is None else result * weight.reshape(shape)
     result = result if bias is None else result + bias.reshape(shape)
     return result.to(x.dtype), mean.new_zeros(0), mean.new_zeros(0)
+
+
+CAPTURE_RULES[aten._native_batch_norm_legit_no_training.default] = lambda *args: _batch_norm(
+    *args[:5], False, *args[5:]
+)

@@ -103,7 +103,8 @@ class SymbolicSizes:
     def watching_branches(self, shortcuts: Container[CodeType] = ()) -> Iterator[None]:
         """Record the model's comparisons of sizes, including those that torch takes for granted.
 
-        Code in `shortcuts` only treats a size of 1 specially to save time, so its general path serves there too.
+        Code in `shortcuts` only treats a size of 1 specially to save time, so its general path serves there
+        too.
         """
         decide = torch.SymBool.__bool__
 

@@ -52,7 +52,7 @@ def view_steps(sizes: SymbolicSizes, op: Any, args: tuple[Any, ...], result: Any
     def position(dim: int, index: Any) -> Size:
         size = args[0].shape[dim]
         index = index + size if index < 0 else index
-        return sizes.size(0 if index < 0 else size if index > size else index)  # type: ignore[no-any-return]
+        return sizes.size(0 if index < 0 else size if index > size else index)
 
     if kind in _RESHAPES and spec.dtype == source.dtype:
         return [[] if spec == source else [reshape(spec)]]
@@ -81,7 +81,7 @@ def view_steps(sizes: SymbolicSizes, op: Any, args: tuple[Any, ...], result: Any
         return chains
     if kind is aten.as_strided:
         raise CaptureError("as_strided depends on how memory is laid out. Use unfold, slicing or indexing.")
-    return [[ViewStep(op, fx.node.map_aggregate(tuple(args[1:]), sizes.size), spec)]]  # type: ignore[arg-type]
+    return [[ViewStep(op, fx.node.map_aggregate(tuple(args[1:]), sizes.size), spec)]]
 
 
 def write_through(step: ViewStep, source: fx.Node, written: fx.Node, emit: Callable[..., fx.Node]) -> fx.Node:

@@ -85,7 +85,9 @@ BEHAVIOURS = {
     "an attribute that differs by layer": lambda layer, x: x * (layer.index + 1),
     "a tensor attribute": lambda layer, x: x * layer.table + torch.tensor([1.0] * 6),
     "its own autograd function": lambda layer, x: Reverse.apply(x.tanh()),
-    "checkpointing": lambda layer, x: checkpoint(layer.linear, checkpoint(torch.tanh, x, use_reentrant=True), use_reentrant=False),
+    "checkpointing": lambda layer, x: checkpoint(
+        layer.linear, checkpoint(torch.tanh, x, use_reentrant=True), use_reentrant=False
+    ),
     "a loss left on a layer": keep_side_loss,
     "a buffer that the loss reads": update_buffer,
     "a branch on length 1": lambda layer, x: x.tanh() if x.shape[1] == 1 else x * 2,
@@ -112,7 +114,11 @@ def count_calls(layer, x):
 @pytest.mark.parametrize(
     ("code", "error", "message"),
     [
-        (lambda layer, x: x if x.sum() > 0 else -x, CaptureError, r"test_capture\.py:\d+: .*depends on a tensor's values"),
+        (
+            lambda layer, x: x if x.sum() > 0 else -x,
+            CaptureError,
+            r"test_capture\.py:\d+: .*depends on a tensor's values",
+        ),
         (lambda layer, x: x[x > 0], CaptureError, "torch.where or a mask"),
         (lambda layer, x: torch.from_numpy(x.detach().numpy()), CaptureError, "cannot be traced"),
         (count_calls, CaptureError, "changes its attribute layers.0.index"),
@@ -132,8 +138,9 @@ def blocks_of(model, example):
 
 
 def test_a_block_is_traced_once_unless_it_reads_an_attribute_that_differs():
-    assert len(set(blocks_of(Stack(lambda layer, x: x.tanh()), batch(2, 5)))) == 1
-    assert len(set(blocks_of(Stack(lambda layer, x: x * layer.index), batch(2, 5)))) == 3
+    # The first layer always differs, in that its input needs no gradient.
+    assert len(set(blocks_of(Stack(lambda layer, x: x.tanh()), batch(2, 5))[1:])) == 1
+    assert len(set(blocks_of(Stack(lambda layer, x: x * layer.index), batch(2, 5))[1:])) == 2
     deep = blocks_of(causal_model("deepseek_v3", num_hidden_layers=6), token_batch(2, 8))
     assert (len(deep), len(set(deep))) == (6, 2)
 

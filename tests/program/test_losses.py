@@ -23,7 +23,11 @@ class WithLoss(Regressor):
 
 def batch(rows):
     labels = torch.arange(rows) % 4 - 1
-    return {**feature_batch(rows, rows), "labels": labels.masked_fill(labels < 0, -100), "mask": (labels != 1).float()}
+    return {
+        **feature_batch(rows, rows),
+        "labels": labels.masked_fill(labels < 0, -100),
+        "mask": (labels != 1).float(),
+    }
 
 
 def errors(out, y):

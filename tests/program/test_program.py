@@ -1,7 +1,7 @@
 """The public interface in one process."""
 
-import copy
 import gc
+import re
 import weakref
 
 import pytest
@@ -10,7 +10,7 @@ from torch.profiler import profile
 
 import ruda_compile as rc
 from ruda_compile.errors import MeshError, UnsupportedError
-from tests.eager import assert_matches_eager, assert_same_gradients, eager_step
+from tests.eager import assert_as_close_as_eager_bf16, assert_matches_eager, assert_same_gradients, eager_step
 from tests.models import DENSE, MOE, Regressor, causal_model, feature_batch, token_batch
 
 
@@ -23,7 +23,13 @@ def llama():
 def test_one_compile_serves_every_batch_size_and_length(llama):
     model, program = llama
     source = program.source()
-    for rows, length, padding in [(1, 2, None), (5, 33, "left"), (4, 4, "right"), (8, 8, None), (2, 32, "right")]:
+    for rows, length, padding in [
+        (1, 2, None),
+        (5, 33, "left"),
+        (4, 4, "right"),
+        (8, 8, None),
+        (2, 32, "right"),
+    ]:
         batch = token_batch(rows, length, seed=1, padding=padding)
         batch["labels"][0, -1] = 3
         program.zero_grad()
@@ -65,7 +71,7 @@ def test_the_graph_can_be_read_after_any_pass(llama):
     assert "ruda.cross_entropy" in operators("capture") - operators("linear_cross_entropy")
     assert {"ruda.gather", "ruda.reduce_scatter"} <= operators("shard") - operators("recompute")
     assert "aten.rsqrt.default" in operators("schedule") - operators(None)
-    with pytest.raises(rc.RudaError, match="no pass 'fusion'. The passes are capture, loss"):
+    with pytest.raises(rc.RudaError, match=r"no pass 'fusion'\. The passes are capture, loss"):
         program.graph("fusion")
 
 
@@ -83,9 +89,13 @@ def test_no_pointwise_norm_or_loss_operator_runs_in_aten(kind):
     assert set(program.report().aten_operators) == {"aten.bmm.default"}
     with profile(record_shapes=True) as recorded:
         program.step(token_batch(3, 9, padding="right"))
-    arithmetic = ("add", "mul", "div", "pow", "exp", "tanh", "silu", "gelu", "mean", "softmax", "norm", "loss", "where")
-    large = [event for event in recorded.events() if any(torch.Size(shape).numel() > 27 for shape in event.input_shapes)]
-    assert not {event.name for event in large if any(word in event.name for word in arithmetic)}
+    arithmetic = re.compile(r"add|mul|div|pow|exp$|tanh|silu|gelu|mean|softmax|norm|loss|where|sqrt")
+    large = [
+        event
+        for event in recorded.events()
+        if any(torch.Size(shape).numel() > 27 for shape in event.input_shapes)
+    ]
+    assert not {event.name for event in large if arithmetic.search(event.name)}
 
 
 @pytest.mark.parametrize(
@@ -130,17 +140,7 @@ def test_bf16_is_as_close_to_fp32_as_eager_bf16_and_keeps_fp32_state(kind):
     model = Regressor() if kind == "plain" else causal_model(kind, **every_expert)
     batch = feature_batch(9) if kind == "plain" else token_batch(3, 9)
     program = rc.compile(model, batch, precision="bf16")
-    loss = program.step(batch)
-    assert {loss.global_mean().dtype, *(shard.grad.dtype for shard in program.parameters() if shard.grad is not None)} == {torch.float32}
-    expected_loss, expected = eager_step(model, [batch])
-    narrow_batch = {key: value.bfloat16() if value.is_floating_point() else value for key, value in batch.items()}
-    _, narrow = eager_step(copy.deepcopy(model).bfloat16(), [narrow_batch])
-
-    def error(gradients):
-        return sum((gradients[name] - value).square().sum() for name, value in expected.items() if value is not None)
-
-    assert 0 < error(program.full_gradients()) < 2 * error(narrow)
-    torch.testing.assert_close(loss.global_mean(), expected_loss, rtol=2e-2, atol=0)
+    assert_as_close_as_eager_bf16(program, model, batch)
 
 
 def test_dropout_keeps_the_mean_and_the_backward_sees_the_same_mask():
@@ -195,7 +195,10 @@ def test_the_program_does_not_keep_the_model_alive():
 def test_adamw_follows_a_schedule_and_restores_its_state():
     model = Regressor()
     program = rc.compile(model, feature_batch(2))
-    optimizers = [rc.AdamW(program, lr=0.1, weight_decay=0.3), torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.3)]
+    optimizers = [
+        rc.AdamW(program, lr=0.1, weight_decay=0.3),
+        torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.3),
+    ]
     schedules = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) for optimizer in optimizers]
     for step in range(3):
         program.zero_grad()
@@ -225,7 +228,7 @@ def test_what_is_not_supported_is_refused_by_name(extra, options, message):
 
 
 def test_a_mesh_must_match_the_ranks():
-    with pytest.raises(MeshError, match="needs 2 ranks, but 1 is running. Start 2 ranks"):
+    with pytest.raises(MeshError, match=r"needs 2 ranks, but 1 is running\. Start 2 ranks"):
         rc.compile(Regressor(), feature_batch(2), mesh=rc.Mesh(data=2))
     with pytest.raises(MeshError, match=r"Mesh\(expert=0\)"):
         rc.Mesh(expert=0)

@@ -58,7 +58,7 @@ class RankPool:
 
 
 def _serve(rank, connection):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     joined = None
     while True:

@@ -13,7 +13,12 @@ from tests.models import DENSE, MOE, Regressor, causal_model, feature_batch, tok
 MESHES = [(1, 1), (2, 1), (1, 2), (3, 1), (2, 2)]
 QUICK = {"llama": MESHES, "qwen3_moe": MESHES, "gpt2": [(3, 1)], "mixtral": [(1, 2)], "deepseek_v3": [(2, 2)]}
 CASES = [
-    pytest.param(kind, mesh, id=f"{kind}-{mesh[0]}x{mesh[1]}", marks=[] if mesh in QUICK.get(kind, [(2, 1)]) else pytest.mark.slow)
+    pytest.param(
+        kind,
+        mesh,
+        id=f"{kind}-{mesh[0]}x{mesh[1]}",
+        marks=[] if mesh in QUICK.get(kind, [(2, 1)]) else pytest.mark.slow,
+    )
     for mesh in MESHES
     for kind in (*DENSE, *MOE)
 ]
@@ -21,12 +26,19 @@ CASES = [
 
 def windows(world, step):
     """Each rank's micro-batches: unequal in number, rows and length. One rank in turn has nothing."""
-    shapes = [[(2, 9, "right")], [(1, 14, None), (3, 5, "left")], [(4, 7, "left"), (0, 7, None), (1, 6, None)]]
+    shapes = [
+        [(2, 9, "right")],
+        [(1, 14, None), (3, 5, "left")],
+        [(4, 7, "left"), (0, 7, None), (1, 6, None)],
+    ]
     chosen = [shapes[(rank + step) % 3] for rank in range(world)]
     if world > 1 and step < world:
         chosen[step] = [(0, 8, None)]
     return [
-        [token_batch(rows, length, 100 * step + 10 * rank + at, padding) for at, (rows, length, padding) in enumerate(own)]
+        [
+            token_batch(rows, length, 100 * step + 10 * rank + at, padding)
+            for at, (rows, length, padding) in enumerate(own)
+        ]
         for rank, own in enumerate(chosen)
     ]
 
@@ -35,7 +47,10 @@ def train_beside_eager(kind, data, expert):
     model, rank = causal_model(kind), dist.get_rank()
     program = rc.compile(model, token_batch(2, 8), mesh=rc.Mesh(data, expert))
     # A large eps keeps Adam from blowing up the rounding noise in gradients that are truly zero.
-    optimizers = [rc.AdamW(program, lr=1e-3, eps=1e-4), torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-4)]
+    optimizers = [
+        rc.AdamW(program, lr=1e-3, eps=1e-4),
+        torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-4),
+    ]
     for step in range(5):
         everyone = windows(data * expert, step)
         batches = [batch for own in everyone for batch in own]
@@ -74,7 +89,9 @@ def plain_module_by_backward():
     for name, shard in program.named_parameters():
         whole = model.get_parameter(name).detach().flatten()
         size = math.ceil(len(whole) / 3)
-        assert torch.equal(shard, torch.nn.functional.pad(whole, (0, 3 * size - len(whole))).view(3, size)[rank])
+        assert torch.equal(
+            shard, torch.nn.functional.pad(whole, (0, 3 * size - len(whole))).view(3, size)[rank]
+        )
         assert (shard.grad is None) == name.startswith("unused")
     return loss.mean().item(), loss.global_mean().item()
 
@@ -119,7 +136,9 @@ def moe_habits():
     norm = program.clip_grad_norm_(0.1)
     torch.testing.assert_close(norm, torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1))
     assert norm > 0.1
-    assert_same_gradients(program.full_gradients(), {name: value.grad for name, value in model.named_parameters()})
+    assert_same_gradients(
+        program.full_gradients(), {name: value.grad for name, value in model.named_parameters()}
+    )
 
     for trained in (program, model):
         torch.optim.SGD(trained.parameters(), lr=0.5, momentum=0.9).step()
@@ -168,7 +187,9 @@ def test_normalized_accumulates_a_window_exactly(ranks):
 
 
 def dropout_losses():
-    program = rc.compile(causal_model("gpt2", resid_pdrop=0.3, embd_pdrop=0.3, attn_pdrop=0.3), token_batch(2, 8))
+    program = rc.compile(
+        causal_model("gpt2", resid_pdrop=0.3, embd_pdrop=0.3, attn_pdrop=0.3), token_batch(2, 8)
+    )
     sums = []
     for seed in (5, None, 5):
         if seed:
@@ -187,7 +208,9 @@ def test_dropout_differs_between_ranks_and_steps_and_repeats_under_a_seed(ranks)
 
 
 def saved_folder(path):
-    program = rc.compile(causal_model("mixtral", tie_word_embeddings=True), token_batch(2, 8), mesh=rc.Mesh(1, 2))
+    program = rc.compile(
+        causal_model("mixtral", tie_word_embeddings=True), token_batch(2, 8), mesh=rc.Mesh(1, 2)
+    )
     program.save_pretrained(path)
 
 

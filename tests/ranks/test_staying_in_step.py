@@ -40,7 +40,9 @@ def branch_on_one_rank(expert):
     expected = model(**sequences(0)) / 3 + model(**sequences(1)) * 2 / 3
     expected.backward()
     torch.testing.assert_close(loss.global_mean(), expected)
-    assert_same_gradients(program.full_gradients(), {name: value.grad for name, value in model.named_parameters()})
+    assert_same_gradients(
+        program.full_gradients(), {name: value.grad for name, value in model.named_parameters()}
+    )
     assert all(shard.grad is not None for shard in program.parameters())
 
     # Now no rank is long, and one of them has to compile again.
@@ -71,7 +73,10 @@ def bad_batches():
     program = rc.compile(model, good)
     for bad, cause in [
         ({**good, "labels": good["labels"].clamp(min=VOCABULARY)}, "labels gives 67 as a class"),
-        ({**good, "input_ids": -1 - 0 * good["input_ids"]}, "input_ids gives -1 as an index of transformer.wte"),
+        (
+            {**good, "input_ids": -1 - 0 * good["input_ids"]},
+            "input_ids gives -1 as an index of transformer.wte",
+        ),
         (token_batch(1, 65), "too long: position 64"),
         ({"input_ids": good["input_ids"]}, "no loss"),
         ({**good, "cu_seqlens": torch.tensor([0, 6])}, "Packed documents"),
@@ -124,7 +129,9 @@ def buffer_updates():
     program = rc.compile(Counting(), feature_batch(2))
     program.step(window)
     state = program.full_state_dict()
-    torch.testing.assert_close(state["seen"], feature_batch(2)["x"].sum(0) + feature_batch(3, seed=1)["x"].sum(0))
+    torch.testing.assert_close(
+        state["seen"], feature_batch(2)["x"].sum(0) + feature_batch(3, seed=1)["x"].sum(0)
+    )
     return program.get_buffer("calls").item(), state["calls"].item()
 
 

@@ -3,7 +3,7 @@ import pytest
 from tests.ranks.pool import RankPool
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def ranks():
     pool = RankPool()
     yield pool

@@ -1,0 +1,24 @@
+from ruda_compile import ops
+from ruda_compile.ir.graph import spec_of
+from tests.models import causal_model, token_batch
+from tests.passes.support import assert_same_meaning, calls, step_after
+
+
+def test_attention_takes_the_causal_flag_the_padding_and_unrepeated_heads():
+    model = causal_model("llama")
+    step = step_after("causal_masks", model, token_batch(2, 8))
+    ((query, key, _, bias, padding, causal, _),) = [node.args for node in calls(step, ops.attention)]
+    assert (bias, padding.name, causal) == (None, "padding", True)
+    assert (spec_of(query).shape[2], spec_of(key).shape[2]) == (4, 2)
+    assert not calls(step, ops.causal_mask)
+    assert_same_meaning(step, model, token_batch(3, 6, padding="left"))
+
+
+def test_a_sliding_window_keeps_its_mask_while_the_full_layer_beside_it_is_folded():
+    model = causal_model("qwen3", use_sliding_window=True, sliding_window=3, max_window_layers=1)
+    step = step_after("causal_masks", model, token_batch(2, 8))
+    assert [(node.args[3] is None, node.args[5]) for node in calls(step, ops.attention)] == [
+        (True, True),
+        (False, False),
+    ]
+    assert_same_meaning(step, model, token_batch(3, 6, padding="left"))

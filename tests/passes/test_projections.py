@@ -1,0 +1,22 @@
+import pytest
+
+from ruda_compile import ops
+from tests.passes.support import Custom, assert_same_meaning, calls, rows, step_after
+
+
+def gated(a, b, c, x, labels):
+    return (b(x) * a(x).tanh() + c(x)).mean()
+
+
+@pytest.mark.parametrize(("bias", "stacks"), [(False, [3]), (True, [3, 3])])
+def test_neighbours_that_read_one_input_share_a_product(bias, stacks):
+    model = Custom(gated, bias)
+    step = step_after("projections", model, rows())
+    assert [len(node.args) for node in calls(step, ops.stack_rows)] == stacks
+    assert_same_meaning(step_after("autodiff", model, rows()), model, rows(4))
+
+
+def test_other_inputs_and_frozen_weights_are_left_alone():
+    model = Custom(lambda a, b, c, x, labels: c(a(x) * b(x)).mean())
+    model.parts[0].a.weight.requires_grad_(False)
+    assert not calls(step_after("projections", model, rows()), ops.stack_rows)
