@@ -30,8 +30,10 @@ def load(kernels: Sequence[Kernel]) -> dict[str, Callable[..., None]]:
         defaults.append(launcher_for(plan.tilings()[0]))
         functions[plan.kernel.name] = bind(plan, launcher_for, defaults[-1].main.source)
     if defaults and (device := current_device()).type == "cuda":
+        # Triton sets its driver up during the first build, which therefore runs alone.
+        defaults[0].compile(device)
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda launcher: launcher.compile(device), defaults))
+            list(pool.map(lambda launcher: launcher.compile(device), defaults[1:]))
     return functions
 
 
