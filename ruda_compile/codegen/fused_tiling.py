@@ -104,6 +104,9 @@ class GpuPlan:
         """The default, and then the others worth timing."""
         if self.sums:
             choices = [(16, 128 if self.reduces else 256, 1), (16, 256, 3), (8, 256, 3)]
+        elif self.reduces and self.kernel.rows == 1:
+            # One block does all the work, so it takes as many threads as it can use.
+            choices = [(self.vector, 32, 1)]
         elif self.reduces:
             choices = [(16, 128, 1), (8, 256, 1)]
         else:
