@@ -1,25 +1,29 @@
 """The passes, in the order in which they run."""
 
 from collections.abc import Callable
+from functools import partial
 
 from ruda_compile.ir.step import Step
 from ruda_compile.passes.autodiff import differentiate
 from ruda_compile.passes.batch_checks import check_batch_on_host
 from ruda_compile.passes.causal_masks import fold_causal_masks
+from ruda_compile.passes.embedding_rows import reduce_embedding_rows
 from ruda_compile.passes.experts import distribute_experts
 from ruda_compile.passes.fuse import fuse_function
 from ruda_compile.passes.gradient_sums import fold_gradient_sums
 from ruda_compile.passes.linear_cross_entropy import fuse_linear_cross_entropy
 from ruda_compile.passes.loss import complete_loss
 from ruda_compile.passes.projections import merge_projections
-from ruda_compile.passes.recompute import recompute_cheap_values
+from ruda_compile.passes.recompute import LEVELS, recompute
 from ruda_compile.passes.schedule import overlap_communication
 from ruda_compile.passes.shard import shard_parameters
 
 Pass = Callable[[Step], None]
 
 
-def pipeline(target: str) -> dict[str, Pass]:
+def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
+    """`level` says how much is recomputed; see `recompute.LEVELS`."""
+
     def fuse(step: Step) -> None:
         for function in step.functions():
             # `prepare` runs on the host, where only the CPU target has kernels.
@@ -35,9 +39,10 @@ def pipeline(target: str) -> dict[str, Pass]:
         "projections": merge_projections,
         "autodiff": differentiate,
         "gradient_sums": fold_gradient_sums,
-        "recompute": recompute_cheap_values,
+        "recompute": partial(recompute, thrift=LEVELS[level]),
         "shard": shard_parameters,
         "schedule": overlap_communication,
+        "embedding_rows": reduce_embedding_rows,
         "fuse": fuse,
     }
 

@@ -1,7 +1,10 @@
 """Chooses what the forward keeps for the backward, and what the backward computes again."""
 
+import math
 import operator
+import statistics
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import networkx
 import torch
@@ -9,21 +12,21 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.fusion import is_fusible, is_view
+from ruda_compile.ir.costs import flops, result_bytes
 from ruda_compile.ir.graph import (
     Function,
     add_item,
     add_node,
     ancestors,
     arguments,
+    copy_function,
     copy_node,
     in_order,
-    is_tensor,
     label_of,
     remove_dead_nodes,
-    spec_of,
 )
 from ruda_compile.ir.simplify import simplify
-from ruda_compile.ir.sizes import evaluate
+from ruda_compile.ir.sizes import Size, evaluate
 from ruda_compile.ir.step import Step, input_of, is_parameter
 
 aten = torch.ops.aten
@@ -34,22 +37,66 @@ _NOMINAL_SIZE = 1024
 # A reduction reads far more than it would cost to keep, and an embedding would gather its table again.
 _ALWAYS_KEPT = {aten.sum, aten.mean, aten.amax, aten.amin, aten.any, aten.all, aten.embedding}
 _FREE = (ops.stack_rows, ops.constant)
+_PRODUCTS = (ops.matmul, ops.grouped_matmul, ops.attention, aten.bmm.default)
 
 
-def recompute_cheap_values(step: Step) -> None:
-    """Afterwards each forward saves the fewest bytes from which its backward's inputs follow cheaply.
+class Thrift(NamedTuple):
+    """How much arithmetic the first `share` of the blocks may repeat to save memory.
 
-    No parameter or view is saved. Products, attention, routing, exchanges and seeds are never repeated.
+    `price` is the FLOPs that a saved byte is worth, in units of what a block's typical product costs.
     """
+
+    price: float = 0.0
+    share: float = 0.0
+
+
+# From the fastest to the smallest. A memory budget takes the first that fits.
+LEVELS = (Thrift(), *(Thrift(1.1, share) for share in (0.25, 0.5, 0.75, 1.0)), Thrift(1e6, 1.0))
+
+
+def recompute(step: Step, thrift: Thrift = LEVELS[0]) -> None:
+    """Afterwards each forward saves what minimises its bytes, at their price, plus the FLOPs repeated.
+
+    No parameter or view is saved. Routing, exchanges, seeds and buffer updates are never repeated.
+    """
+    if step.backward is None:
+        return
+    calls = [call for call in step.forward.calls() if _callee(call).backward]
+    thrifty: dict[Function, Function] = {}
+    for call in calls[: math.ceil(thrift.share * len(calls))]:
+        _use_twin(call, step.forward, thrifty)
+    priced = {*thrifty.values(), *([step.forward] if thrift.share == 1 else [])}
     for function in step.functions():
         if function.backward is not None:
-            _recompute(function, function.backward)
+            _recompute(function, function.backward, thrift.price if function in priced else 0)
 
 
-def _recompute(forward: Function, backward: Function) -> None:
+def _callee(call: fx.Node) -> Function:
+    assert isinstance(call.target, Function)
+    return call.target
+
+
+def _use_twin(call: fx.Node, caller: Function, twins: dict[Function, Function]) -> None:
+    """Point a call, and the call of its backward, at copies that other blocks do not share."""
+    original = _callee(call)
+    assert original.backward is not None and caller.backward is not None
+    if original not in twins:
+        twin = twins[original] = copy_function(original)
+        twin.backward = copy_function(original.backward)
+        for inner in [inner for inner in twin.calls() if _callee(inner).backward]:
+            _use_twin(inner, twin, twins)
+    (state,) = (item for item in call.users if item.args[1] == len(original.outputs) - 1)
+    position = arguments(caller.outputs[-1]).index(state)
+    (restore,) = caller.backward.graph.find_nodes(op="call_function", target=ops.restore)
+    (restored,) = (item for item in restore.users if item.args[1] == position)
+    call.target = twins[original]
+    next(iter(restored.users)).target = twins[original].backward  # type: ignore[assignment]
+
+
+def _recompute(forward: Function, backward: Function, price: float) -> None:
     save = forward.outputs[-1]
     needed = list(arguments(save))
-    kept = in_order(forward.graph, _cheapest_cut(needed))
+    kept = in_order(forward.graph, _cheapest_cut(needed, price))
     save.args = tuple(kept)
 
     graph = backward.graph
@@ -87,29 +134,45 @@ def _is_cheap(node: fx.Node) -> bool:
     return is_fusible(node) and getattr(node.target, "overloadpacket", None) not in _ALWAYS_KEPT
 
 
-def _cheapest_cut(needed: list[fx.Node]) -> Iterable[fx.Node]:
+def _is_product(node: fx.Node) -> bool:
+    source = arguments(node)[0] if node.target is operator.getitem else node
+    return source.target in _PRODUCTS and "overwrites" not in source.meta
+
+
+def _cheapest_cut(needed: list[fx.Node], price: float) -> Iterable[fx.Node]:
     """A minimum cut between what cannot be repeated and what the backward reads; of equals, the latest."""
+
+    def repeatable(node: fx.Node) -> bool:
+        return _is_cheap(node) or (price > 0 and _is_product(node))
+
+    nodes = [
+        node
+        for node in sorted(ancestors(needed, lambda node: not repeatable(node)))
+        if not is_parameter(node)
+    ]
+    rates = [
+        _nominal(flops(node)) / _nominal(result_bytes(node)) for node in nodes if node.target in _PRODUCTS
+    ]
+    flops_per_byte = price * statistics.median_low(rates or [1])
     flow = networkx.DiGraph()
     flow.add_nodes_from(["source", "sink"])
-    region = ancestors(needed, stop=lambda node: not _is_cheap(node))
-    nodes = [node for node in sorted(region) if not is_parameter(node)]
     for node in nodes:
         # An edge with no capacity is unbounded.
-        if is_view(node) or node.target in _FREE:
-            flow.add_edge((node, "in"), (node, "out"))
-        else:
-            flow.add_edge((node, "in"), (node, "out"), capacity=_nominal_bytes(node))
-        if _is_cheap(node):
-            flow.add_edges_from(((source, "out"), (node, "in")) for source in node.all_input_nodes)
-        else:
+        savable = not (is_view(node) or node.target in _FREE or isinstance(node.meta["spec"], tuple))
+        flow.add_edge(
+            (node, "in"), (node, "out"), **({"capacity": _nominal(result_bytes(node))} if savable else {})
+        )
+        if not repeatable(node):
             flow.add_edge("source", (node, "in"))
+            continue
+        flow.add_edges_from(((source, "out"), (node, "in")) for source in node.all_input_nodes)
+        if node.target in _PRODUCTS:
+            flow.add_edge("source", (node, "in"), capacity=math.ceil(_nominal(flops(node)) / flops_per_byte))
     flow.add_edges_from(((node, "out"), "sink") for node in needed)
     _, (early, _) = networkx.minimum_cut(flow, "source", "sink")
     cut = {node for node in nodes if (node, "in") in early and (node, "out") not in early}
     return cut & ancestors(needed, stop=cut.__contains__)
 
 
-def _nominal_bytes(node: fx.Node) -> int:
-    if not is_tensor(node):
-        return 1
-    return max(int(evaluate(spec_of(node).nbytes, lambda name: _NOMINAL_SIZES.get(name, _NOMINAL_SIZE))), 1)
+def _nominal(amount: Size) -> int:
+    return max(int(evaluate(amount, lambda name: _NOMINAL_SIZES.get(name, _NOMINAL_SIZE))), 1)

@@ -3,11 +3,15 @@
 import operator
 from itertools import pairwise
 
+import torch
 from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.ir.graph import Function, add_node, ancestors, arguments
 from ruda_compile.ir.step import Step
+
+aten = torch.ops.aten
+_REARRANGING = (aten.view.default, aten.permute.default, ops.stack_rows)
 
 
 def overlap_communication(step: Step) -> None:
@@ -17,9 +21,23 @@ def overlap_communication(step: Step) -> None:
     exchange waits for, such as the experts' weight gradients, runs in between.
     """
     for function in step.functions():
+        _input_gradients_first(function)
         _prefetch_gathers(function)
         _delay_reductions(function)
         _overlap_exchanges(function)
+
+
+def _input_gradients_first(function: Function) -> None:
+    """A weight's gradient reads a recomputed activation, which then shares a kernel with its own gradient."""
+    products = function.graph.find_nodes(op="call_function", target=ops.matmul)
+    for first, second in pairwise(products):
+        transposed = arguments(first)[0]
+        if transposed.target is aten.permute.default and transposed.args[0] is second.args[0]:
+            operands = ancestors(second.args, stop=lambda node, first=first: node < first)  # type: ignore[misc]
+            late = sorted(node for node in operands if not node < first)
+            if all(node.target in _REARRANGING for node in late):
+                for node in (*late, second):
+                    first.prepend(node)
 
 
 def _bursts(function: Function, start: ops.Op) -> list[list[fx.Node]]:

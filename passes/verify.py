@@ -14,7 +14,6 @@ from ruda_compile.ir.listing import target_name
 from ruda_compile.ir.step import Step
 
 aten = torch.ops.aten
-_STARTS = (ops.gather, ops.reduce_scatter, ops.start_all_to_all)
 
 
 def verify(step: Step, after: str) -> None:
@@ -27,7 +26,9 @@ def verify(step: Step, after: str) -> None:
                 raise GraphError(f"After pass {after}, {node.name} in {function.name} {fault}.")
             seen.add(node)
     if step.backward is not None and not step.backward.outputs:
-        reductions = step.backward.graph.find_nodes(op="call_function", target=ops.reduce_scatter)
+        reductions = (
+            node for node in step.backward.graph.nodes if node.target in (ops.reduce_scatter, ops.reduce_rows)
+        )
         reduced = Counter(name for node in reductions for name in arguments(node)[1])
         for name in sorted({*reduced, *step.differentiated}):
             if reduced[name] != (name in step.differentiated):
@@ -42,7 +43,7 @@ def _fault(node: fx.Node) -> str | None:
     if "spec" not in node.meta:
         return "has no shape"
     args, spec = arguments(node), node.meta["spec"]
-    if node.target in _STARTS and [user.target for user in node.users] != [ops.wait]:
+    if node.target in ops.STARTS and [user.target for user in node.users] != [ops.wait]:
         return f"starts {target_name(node.target)} but is not awaited exactly once"
     if isinstance(node.target, Function):
         given = [arg.meta["spec"] for arg in args]

@@ -1,6 +1,7 @@
 """The entry point."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import nn
 
 from ruda_compile.codegen.targets import target_named
 from ruda_compile.driver import Compiler
-from ruda_compile.errors import MeshError, UnsupportedError
+from ruda_compile.errors import BudgetError, MeshError, UnsupportedError
 from ruda_compile.mesh import Mesh
 from ruda_compile.runtime.batches import checked_batch
 from ruda_compile.runtime.control import connect
@@ -33,14 +34,19 @@ def compile(
     """Compile `model`'s training step, and keep this rank's shards of its parameters. Collective.
 
     `model(**example)` must return a loss, or something with `.loss`. The example's sizes do not bind later
-    batches, and `model` is not changed.
+    batches, and `model` is not changed. `memory_budget` is in bytes per rank: each step recomputes as little,
+    and keeps as many parameters gathered, as fits into it.
     """
     control = connect()
 
     def compile_locally() -> tuple[tuple[Compiler, torch.device], dict[str, str]]:
-        _refuse_unbuilt(
-            objective=objective, weights=weights, memory_budget=memory_budget, passes=passes or None
-        )
+        _refuse_unbuilt(objective=objective, weights=weights, passes=passes or None)
+        if memory_budget is not None and not (
+            isinstance(memory_budget, int | float) and 0 < memory_budget < math.inf
+        ):
+            raise BudgetError(
+                f"memory_budget is {memory_budget!r}. Give a positive number of bytes per rank."
+            )
         if not isinstance(mesh, Mesh | None):
             raise MeshError(f"mesh must be a ruda_compile.Mesh, such as Mesh(data=2), not {mesh!r}.")
         fitted, chosen = (mesh or Mesh()).fitted(control.world), target_named(target)
@@ -51,13 +57,14 @@ def compile(
                 raise UnsupportedError(
                     f"{name} is on the meta device and has no values. Load the model's weights."
                 )
-        compiler.compile(checked_batch(example), compiler.trainable)
+        _ = compiler.new_plan(checked_batch(example), compiler.trainable).executable
         parameters = repr(
             [(info.name, info.shape, info.stored_dtype) for info in compiler.layout.parameters.values()]
         )
         settings = {
             "mesh": f"data={fitted.data}, expert={fitted.expert}",
             "precision": precision,
+            "memory budget": str(memory_budget),
             "device": device.type,
         }
         digest = hashlib.sha256(f"{parameters}{sorted(compiler.trainable)}".encode()).hexdigest()[:12]
@@ -73,7 +80,8 @@ def compile(
                 )
     kernels = compiler.target.library
     ranks = join_mesh(control, compiler.layout.mesh, device, kernels)
-    return Program(compiler, Shards(compiler.layout, ranks, kernels, dict(model.named_parameters())))
+    shards = Shards(compiler.layout, ranks, kernels, dict(model.named_parameters()))
+    return Program(compiler, shards, None if memory_budget is None else int(memory_budget))
 
 
 def _refuse_unbuilt(**options: Any) -> None:

@@ -21,6 +21,10 @@ class BatchError(RudaError):
     """A batch does not fit the model."""
 
 
+class BudgetError(RudaError):
+    """A step cannot fit into `memory_budget`."""
+
+
 class BuildError(RudaError):
     """A kernel cannot be built or loaded on this machine."""
 

@@ -214,8 +214,8 @@ class _Capture:
             sizes.note_fixed_symbols()
             raise UnsupportedError(
                 f"The model fixes the number of rows (near {sizes.fixed_at.get('batch') or 'its end'}), "
-                "so its loss cannot be completed over ranks. Use x.shape[0] rather than len(x) or int(...), and do "
-                "not loop over rows in Python."
+                "so its loss cannot be completed over ranks. Use x.shape[0] rather than len(x) or "
+                "int(...), and do not loop over rows in Python."
             )
 
         def settled(value: Any) -> Any:

@@ -24,13 +24,15 @@ from ruda_compile.ir.step import Step, Term, is_parameter
 class Event(NamedTuple):
     """One gather, one reduction, or all the exchanges of one call of an expert layer.
 
-    For an expert layer, `inputs` holds the width and dtype of its tokens, ids and weights.
+    For an expert layer, `inputs` holds the width and dtype of its tokens, ids and weights. For rows of an
+    embedding, `parameter` names the table.
     """
 
-    kind: Literal["gather", "reduce", "experts", "experts backward"]
+    kind: Literal["gather", "reduce", "reduce rows", "experts", "experts backward"]
     bucket: str
     repeat: int = 0
     inputs: tuple[tuple[int, str], ...] = ()
+    parameter: str = ""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Itinerary:
         forward, backward, gradients, terms, draws_random = json.loads(text)
 
         def events(rows: Any) -> tuple[Event, ...]:
-            return tuple(Event(*row[:3], tuple(map(tuple, row[3]))) for row in rows)  # type: ignore[call-arg]
+            return tuple(Event(*row[:3], tuple(map(tuple, row[3])), row[4]) for row in rows)  # type: ignore[call-arg]
 
         terms = tuple(Term(*term) for term in terms)
         return Itinerary(events(forward), events(backward), tuple(gradients), terms, draws_random)
@@ -93,7 +95,7 @@ def merge(itineraries: Sequence[Itinerary]) -> Itinerary:
         if any(own.expert_events(bucket) not in ([], events) for own in itineraries):
             raise UnsupportedError(
                 f"The ranks call expert layer {bucket} in different ways: more often on one than on "
-                "another, or with gradients on only some. Make those calls the same on every rank that makes any."
+                "another, or with gradients on only some. Make those calls alike wherever they are made."
             )
     return merged
 
@@ -133,6 +135,8 @@ def _events(function: Function, buckets: dict[fx.Node, str]) -> Iterator[Event]:
             buckets[node] = buckets[args[0]]
         elif node.target is ops.reduce_scatter:
             yield Event("reduce", args[0])
+        elif node.target is ops.reduce_rows:
+            yield Event("reduce rows", args[0], parameter=args[1][0])
         elif isinstance(node.target, Function):
             pairs = zip(node.target.inputs, args, strict=True)
             yield from _events(node.target, {own: buckets[arg] for own, arg in pairs if arg in buckets})

@@ -157,7 +157,7 @@ def evaluate(
     functions = {"floordiv": operator.floordiv, "min": smaller, "max": larger}
     total = None
     for monomial, coefficient in size.terms:
-        term = None if coefficient == 1 and monomial else coefficient
+        term: Any = None if coefficient == 1 and monomial else coefficient
         for atom in monomial:
             if isinstance(atom, str):
                 factor = value_of(atom)

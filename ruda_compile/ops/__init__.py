@@ -3,9 +3,11 @@
 from ruda_compile.ops.attention import attention, attention_backward, causal_mask, padding_mask
 from ruda_compile.ops.base import Op, work_dtype
 from ruda_compile.ops.collectives import (
+    STARTS,
     all_to_all,
     exchange_counts,
     gather,
+    reduce_rows,
     reduce_scatter,
     start_all_to_all,
     wait,
@@ -25,6 +27,7 @@ from ruda_compile.ops.routing import (
 from ruda_compile.ops.state import Constant, constant, restore, save
 
 __all__ = [
+    "STARTS",
     "Constant",
     "Op",
     "all_to_all",
@@ -44,6 +47,7 @@ __all__ = [
     "matmul",
     "padding_mask",
     "permute_rows",
+    "reduce_rows",
     "reduce_scatter",
     "rescale",
     "restore",

@@ -33,6 +33,12 @@ def reduce_scatter(bucket: str, names: list[str], gradients: list[Tensor]) -> An
 
 
 @effect
+def reduce_rows(bucket: str, names: list[str], rows: Tensor, ids: Tensor, skipped_id: int) -> Any:
+    """`reduce_scatter` of one table's gradient, given as the `rows` to add at `ids`."""
+    _needs_ranks()
+
+
+@effect
 def wait(pending: Any) -> Any:
     """Finish a collective and give its result."""
     _needs_ranks()
@@ -75,4 +81,5 @@ def start_all_to_all(rows: Tensor, plan: Any, phase: str) -> Any:
     _needs_ranks()
 
 
-COLLECTIVES: tuple[Op, ...] = (gather, reduce_scatter, exchange_counts, all_to_all, start_all_to_all)
+# Each of these is finished by one `wait`.
+STARTS: tuple[Op, ...] = (gather, reduce_scatter, reduce_rows, start_all_to_all)

@@ -9,10 +9,9 @@ import numpy
 from torch import Tensor
 
 from ruda_compile.errors import BatchError
-from ruda_compile.ir.batch import BatchForm
 from ruda_compile.ir.itinerary import Itinerary
 from ruda_compile.ir.sizes import evaluate
-from ruda_compile.ir.step import Guard, IndexCheck, Input
+from ruda_compile.ir.step import IndexCheck, Input
 from ruda_compile.runtime.context import HOST, Context
 
 
@@ -23,19 +22,9 @@ class Executable:
     module: ModuleType
     inputs: dict[str, list[Input | None]]
     itinerary: Itinerary
-    form: BatchForm
-    guards: list[Guard]
     checks: list[IndexCheck]
     updated_buffers: list[str]
     differentiated: list[str]
-
-    def sizes_for(self, batch: Mapping[str, Any], known: Mapping[str, int]) -> dict[str, int] | None:
-        """The values of the symbols, if this program holds for `batch`."""
-        sizes = self.form.bind(batch)
-        if sizes is None:
-            return None
-        sizes |= known
-        return sizes if all(guard.holds(sizes) for guard in self.guards) else None
 
     def prepare(
         self, batch: Mapping[str, Any], sizes: dict[str, int], buffers: Mapping[str, Tensor]

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor, fx, nn
 
 from ruda_compile.errors import RudaError, UnsupportedError
-from ruda_compile.runtime.batches import checked_batch, is_empty, micro_batches
-from ruda_compile.runtime.executable import Prepared
 from ruda_compile.runtime.loss import Loss
 from ruda_compile.runtime.round import Round
 from ruda_compile.runtime.shards import Shards
@@ -32,11 +30,11 @@ class Program(nn.Module):
     Every method that runs the model or gathers tensors is collective: all ranks call it, in the same order.
     """
 
-    def __init__(self, compiler: Compiler, shards: Shards) -> None:
+    def __init__(self, compiler: Compiler, shards: Shards, memory_budget: int | None) -> None:
         super().__init__()
         self._compiler, self._shards = compiler, shards
         self._control = shards.ranks.control
-        self._coordinator = Coordinator(shards, compiler)
+        self._coordinator = Coordinator(shards, compiler, memory_budget)
         self._buffer_table = _BufferTable(self)
         for name, parameter in shards.parameters.items():
             own_parameters(_holder(self, name))[name.rpartition(".")[2]] = parameter
@@ -53,7 +51,7 @@ class Program(nn.Module):
 
         Adds to each shard's `.grad` the gradient of the mean over all ranks and all micro-batches.
         """
-        opened = self._coordinator.open("step", lambda: self._prepare(micro_batches(window), True))
+        opened = self._coordinator.open("step", window, True, self._buffer_table)
         scales = [self._scalar(totals.scale()) for totals in opened.totals]
         sums = torch.zeros(len(scales), dtype=torch.float64, device=self._shards.ranks.device)
         with torch.no_grad(), self._running():
@@ -62,13 +60,14 @@ class Program(nn.Module):
                 if parts := current.forward(self._buffer_table, self._expected_gradient(opened)):
                     sums += torch.stack(parts)
                 current.backward(scales)
+            opened.traffic.finish()
             return self._loss(opened, sums.to(self._compiler.loss_dtype).unbind(), sums)
 
     def forward(self, batch: Batch) -> Loss:
         """The forward alone. `loss.mean().backward()` then adds to `.grad`; under `no_grad` it evaluates."""
         training = torch.is_grad_enabled()
         action = "forward" if training else "forward under no_grad"
-        opened = self._coordinator.open(action, lambda: self._prepare([checked_batch(batch)], training))
+        opened = self._coordinator.open(action, [batch], training, self._buffer_table)
         current = opened.rounds[0] if opened.rounds else None
         with torch.no_grad(), self._running():
             parts = current.forward(self._buffer_table, self._expected_gradient(opened)) if current else []
@@ -131,15 +130,19 @@ class Program(nn.Module):
 
     def graph(self, after: str | None = None) -> fx.Graph:
         """The example's whole step as one FX graph, after the named pass or after all of them."""
-        return self._compiler.first_plan.graph(after)
+        return self._compiler.first_plan.at_level(self._coordinator.level).graph(after)
 
     def source(self) -> dict[str, str]:
         """The programs and kernels compiled so far, as `{file name: text}`."""
         return self._compiler.sources()
 
     def report(self) -> Report:
-        """The predicted collectives, bytes, FLOPs and peak memory of a step at the example's sizes."""
-        return self._compiler.first_plan.report()
+        """The predicted collectives, bytes, FLOPs and peak memory of a step at the example's sizes.
+
+        Under a memory budget, it reflects what was chosen for the latest step.
+        """
+        chosen = self._coordinator
+        return self._compiler.first_plan.at_level(chosen.level).report(chosen.residency.gathered_once)
 
     def infer(self, *args: Any, **kwargs: Any) -> NoReturn:
         _not_yet("infer", "Call program(batch) under torch.no_grad() for the loss.")
@@ -152,15 +155,6 @@ class Program(nn.Module):
 
     def load(self, *args: Any, **kwargs: Any) -> NoReturn:
         _not_yet("load", "Load the weights into the model before compiling it.")
-
-    def _prepare(self, batches: list[dict[str, Any]], gradients: bool) -> list[Prepared]:
-        shards = self._shards.parameters
-        trainable = frozenset(name for name, shard in shards.items() if gradients and shard.requires_grad)
-        prepared = []
-        for batch in (batch for batch in batches if not is_empty(batch)):
-            executable, sizes = self._compiler.executable(batch, trainable)
-            prepared.append(executable.prepare(batch, sizes, self._buffer_table))
-        return prepared
 
     def _scalar(self, value: float) -> Tensor:
         return torch.full((), value, dtype=self._compiler.loss_dtype, device=self._shards.ranks.device)
@@ -197,6 +191,7 @@ class _Backward(torch.autograd.Function):
         if current := ctx.pending.pop():
             with torch.no_grad(), ctx.program._running():
                 current.backward([gradient.contiguous() for gradient in gradients])
+                current.traffic.finish()
         return None, None, None, None
 
 

@@ -16,7 +16,7 @@ from ruda_compile.ir.itinerary import Event, Itinerary
 from ruda_compile.runtime.context import to_device
 from ruda_compile.runtime.exchange import ExchangeContext, ExchangePlan
 from ruda_compile.runtime.executable import Executable, Prepared
-from ruda_compile.runtime.shards import Shards
+from ruda_compile.runtime.traffic import Traffic
 
 
 class Round(ExchangeContext):
@@ -24,21 +24,17 @@ class Round(ExchangeContext):
 
     def __init__(
         self,
-        shards: Shards,
+        traffic: Traffic,
         agreed: Itinerary,
         servers: Mapping[str, Executable],
         prepared: Prepared | None,
         seeds: Callable[[], int],
     ) -> None:
-        self._layout_sizes = shards.layout.sizes(shards.ranks.expert_position)
-        super().__init__(prepared.sizes if prepared else self._layout_sizes, shards.ranks)
-        self.shards, self.agreed, self.servers, self.prepared, self.seeds = (
-            shards,
-            agreed,
-            servers,
-            prepared,
-            seeds,
-        )
+        self._layout, ranks = traffic.shards.layout, traffic.shards.ranks
+        self._layout_sizes = self._layout.sizes(ranks.expert_position)
+        super().__init__(prepared.sizes if prepared else self._layout_sizes, ranks)
+        self.traffic, self.agreed, self.servers = traffic, agreed, servers
+        self.prepared, self.seeds = prepared, seeds
         self._own = prepared.executable.itinerary if prepared else Itinerary()
         self._own_events: deque[Event] = deque()
         self._agreed_events: deque[Event] = deque()
@@ -46,7 +42,6 @@ class Round(ExchangeContext):
         self._served_parameters: dict[str, dict[str, Tensor]] = {}
         self._served_state: dict[str, list[Any]] = {}
         self._served_gradients: dict[str, Tensor] = {}
-        self._given_away: list[range] = []
 
     def forward(self, buffers: MutableMapping[str, Tensor], scale: Tensor) -> list[Tensor]:
         """This rank's sum for each loss term, or nothing if it has no rows. Updates `buffers`."""
@@ -78,11 +73,17 @@ class Round(ExchangeContext):
 
     def gather(self, bucket: str) -> Callable[[], tuple[Tensor, ...]]:
         self._arrive()
-        return self.shards.gather(self.shards.layout.bucket_named[bucket])
+        return self.traffic.gather(self._layout.bucket_named[bucket])
 
     def reduce_scatter(self, bucket: str, names: list[str], gradients: list[Tensor]) -> Callable[[], None]:
         self._arrive()
         return self._reduce(bucket, dict(zip(names, gradients, strict=True)))
+
+    def reduce_rows(
+        self, bucket: str, names: list[str], rows: Tensor, ids: Tensor, skipped_id: int
+    ) -> Callable[[], None]:
+        self._arrive()
+        return self.traffic.reduce_rows(names[0], rows, ids, skipped_id)
 
     def exchange_counts(self, counts: Tensor) -> tuple[ExchangePlan, int, int, int]:
         self._arrive()
@@ -101,15 +102,19 @@ class Round(ExchangeContext):
             self._stand_in(event)
 
     def _stand_in(self, event: Event) -> None:
-        bucket = self.shards.layout.bucket_named[event.bucket]
+        bucket = self._layout.bucket_named[event.bucket]
         if event.kind == "gather":
-            wholes = self.shards.gather(bucket)()
+            wholes = self.traffic.gather(bucket)()
             if event.bucket in self.servers:
                 names = (info.name for info in bucket.parameters)
                 self._served_parameters[event.bucket] = dict(zip(names, wholes, strict=True))
         elif event.kind == "reduce":
             served = [info.name for info in bucket.parameters if info.name in self._served_gradients]
             self._reduce(event.bucket, {name: self._served_gradients.pop(name) for name in served})()
+        elif event.kind == "reduce rows":
+            table = self._layout.parameters[event.parameter]
+            rows, ids = self.empty((0, table.shape[1]), table.compute_dtype), self.empty((0,), torch.int64)
+            self.traffic.reduce_rows(table.name, rows, ids, -1)()
         else:
             self._serve(event)
 
@@ -133,21 +138,6 @@ class Round(ExchangeContext):
                 self._served_gradients[name] = gradient if earlier is None else earlier + gradient
 
     def _reduce(self, name: str, gradients: dict[str, Tensor]) -> Callable[[], None]:
-        bucket = self.shards.layout.bucket_named[name]
-        if self.ranks.groups[bucket.group].size == 1:
-            gradients = {key: self._unshared(key, value) for key, value in gradients.items()}
+        bucket = self._layout.bucket_named[name]
         agreed = [info.name for info in bucket.parameters if info.name in self.agreed.gradient_set]
-        return self.shards.reduce(bucket, {key: gradients.get(key) for key in agreed})
-
-    def _unshared(self, name: str, gradient: Tensor) -> Tensor:
-        """In a group of one a first gradient becomes `.grad` itself, so no two may share memory."""
-        if self.shards.parameters[name].grad is not None:
-            return gradient
-        gradient = gradient.contiguous()
-        span = range(gradient.data_ptr(), gradient.data_ptr() + gradient.nbytes)
-        if gradient.numel() <= 1 or any(
-            span.start < old.stop and old.start < span.stop for old in self._given_away
-        ):
-            return gradient.clone()
-        self._given_away.append(span)
-        return gradient
+        return self.traffic.reduce(bucket, {key: gradients.get(key) for key in agreed})

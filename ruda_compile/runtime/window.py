@@ -2,48 +2,82 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import zip_longest
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from ruda_compile.errors import UnsupportedError
-from ruda_compile.ir.itinerary import Event, Itinerary, merge
+from ruda_compile.ir.itinerary import Itinerary, merge
 from ruda_compile.ir.step import Term
+from ruda_compile.runtime.batches import is_empty, micro_batches
+from ruda_compile.runtime.budget import Needs, fit_budget, spend
 from ruda_compile.runtime.executable import Executable, Prepared
 from ruda_compile.runtime.loss import Totals
 from ruda_compile.runtime.round import Round
 from ruda_compile.runtime.shards import Shards
+from ruda_compile.runtime.traffic import Residency, Traffic
 
-
-class ServerSource(Protocol):
-    def expert_server(self, event: Event, trainable: frozenset[str], backward: bool) -> Executable: ...
+if TYPE_CHECKING:
+    from ruda_compile.driver import Compiler
+    from ruda_compile.plan import Plan
 
 
 @dataclass
 class Window:
     rounds: list[Round]
     totals: list[Totals]
+    traffic: Traffic
 
 
 class Coordinator:
     """Every rank sees the same messages, so its tables hold the same keys on every rank."""
 
-    def __init__(self, shards: Shards, compiler: ServerSource) -> None:
-        self.shards, self.compiler = shards, compiler
+    def __init__(self, shards: Shards, compiler: "Compiler", budget: int | None) -> None:
+        self.shards, self.compiler, self.budget = shards, compiler, budget
         self.control = shards.ranks.control
+        # What the budget chose for the latest window.
+        self.level, self.residency = 0, Residency()
         self._itineraries: dict[str, Itinerary] = {}
         self._agreed: dict[frozenset[str | None], tuple[Itinerary, dict[str, Executable]]] = {}
 
-    def open(self, action: str, prepare: Callable[[], list[Prepared]]) -> Window:
+    def open(self, action: str, window: Any, gradients: bool, buffers: Mapping[str, Tensor]) -> Window:
         """One message a rank carries its faults, the itinerary of each micro-batch, and its counts."""
+        shards = self.shards.parameters
+        trainable = frozenset(name for name, shard in shards.items() if gradients and shard.requires_grad)
+
+        @cache
+        def planned() -> list[tuple[dict[str, Any], "Plan", dict[str, int]]]:
+            filled = (batch for batch in micro_batches(window) if not is_empty(batch))
+            return [(batch, *self.compiler.plan_for(batch, trainable)) for batch in filled]
+
+        def needs_at(level: int) -> Needs:
+            models = [(plan.at_level(level).memory, sizes) for _, plan, sizes in planned()]
+            peaks = (
+                max((model.peak(sizes, kind) for model, sizes in models), default=0) for kind in (False, True)
+            )
+            return Needs(
+                next(peaks),
+                next(peaks),
+                len(models),
+                any(shard.grad is not None for shard in shards.values()),
+            )
 
         def announce() -> tuple[list[Prepared], Any]:
-            batches = prepare()
+            batches = [
+                plan.at_level(self.level).executable.prepare(batch, sizes, buffers)
+                for batch, plan, sizes in planned()
+            ]
             return batches, [[batch.executable.itinerary.digest for batch in batches], _sum_totals(batches)]
 
+        if self.budget is not None:
+            levels = self.compiler.levels if trainable else 1
+            self.level, spare, count = fit_budget(self.control, action, self.budget, levels, needs_at)
+            self.residency = spend(self.shards.layout, spare, count, trainable)
         batches, messages = self.control.agree(action, announce)
         mixes = [frozenset(digests) for digests in zip_longest(*(digests for digests, _ in messages))]
         if any(mix not in self._agreed for mix in mixes):
@@ -60,10 +94,11 @@ class Coordinator:
             for index, term in enumerate(terms.pop())
         ]
         seeds = self._seeds(any(itinerary.draws_random for itinerary in itineraries))
+        traffic = Traffic(self.shards, self.residency)
         rounds = [
-            Round(self.shards, *self._agreed[mix], batch, seeds) for mix, batch in zip_longest(mixes, batches)
+            Round(traffic, *self._agreed[mix], batch, seeds) for mix, batch in zip_longest(mixes, batches)
         ]
-        return Window(rounds, totals)
+        return Window(rounds, totals, traffic)
 
     def _seeds(self, needed: bool) -> Callable[[], int]:
         """One draw a step from torch's generator, so ranks that share a seed stay in step with each other."""

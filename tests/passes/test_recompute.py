@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.nn import functional as F
 
@@ -5,6 +6,8 @@ import ruda_compile as rc
 from ruda_compile import ops
 from ruda_compile.ir.graph import ancestors
 from ruda_compile.ir.step import is_parameter
+from ruda_compile.passes.recompute import LEVELS, recompute
+from ruda_compile.passes.verify import verify
 from tests.models import causal_model, token_batch
 from tests.passes.support import Custom, assert_same_meaning, calls, rows, step_after, step_before
 
@@ -45,3 +48,18 @@ def test_routing_exchanges_and_products_are_never_repeated():
     )
     before, after = step_before("recompute", *arguments), step_after("recompute", *arguments)
     assert [len(calls(after, op)) for op in costly] == [len(calls(before, op)) for op in costly]
+
+
+@pytest.mark.parametrize("thrift", LEVELS[2::3])
+def test_a_price_on_memory_repeats_products_but_never_routing(thrift):
+    model = causal_model("qwen3_moe")
+    step = step_before("recompute", model, token_batch(2, 8))
+    recompute(step, thrift)
+    verify(step, "recompute")
+    backwards = [function.backward for function in step.functions() if function.backward]
+    assert any(len(calls(function, ops.grouped_matmul)) == 3 for function in backwards)
+    assert any(len(calls(function, ops.grouped_matmul)) == 2 for function in backwards) == (thrift.share < 1)
+    assert not [
+        node for function in backwards for op in (ops.topk, ops.sort_pairs) for node in calls(function, op)
+    ]
+    assert_same_meaning(step, model, token_batch(3, 5))

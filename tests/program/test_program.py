@@ -217,7 +217,6 @@ def test_adamw_follows_a_schedule_and_restores_its_state():
         ({"position_ids": torch.arange(8)[None] % 3}, {}, r"Packed documents \(position_ids"),
         ({"loss_weights": torch.ones(1, 8)}, {}, "loss_weights"),
         ({}, {"objective": print}, "objective="),
-        ({}, {"memory_budget": 1}, "memory_budget="),
         ({}, {"target": "tpu"}, "no target 'tpu'"),
         ({}, {"precision": "fp8"}, "no precision 'fp8'"),
     ],

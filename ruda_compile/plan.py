@@ -1,0 +1,144 @@
+"""One captured step, and what the passes and code generation make of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import fx
+
+from ruda_compile.codegen.host import HostProgram, generate_program
+from ruda_compile.codegen.targets import Target
+from ruda_compile.errors import RudaError
+from ruda_compile.ir.batch import BatchForm
+from ruda_compile.ir.costs import ROUTING_IMBALANCE, MemoryModel
+from ruda_compile.ir.flatten import flat_graph
+from ruda_compile.ir.itinerary import Itinerary
+from ruda_compile.ir.listing import list_step
+from ruda_compile.ir.step import Step, input_of
+from ruda_compile.passes.pipeline import Pass, pipeline
+from ruda_compile.passes.verify import verify
+from ruda_compile.report import Report, make_report
+from ruda_compile.runtime.executable import Executable
+
+# The passes up to here do not depend on the level of recomputation.
+_LAST_COMMON_PASS = "gradient_sums"
+
+
+@contextmanager
+def default_modes() -> Iterator[None]:
+    """Tracing needs autograd and the host, whatever modes the caller is in."""
+    host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), host:
+        yield
+
+
+@dataclass(eq=False)
+class Plan:
+    """Everything is made when first asked for. Only `executable` needs a device or a C++ compiler.
+
+    `sizes` are those of the batch that was traced. `level` is an index into `passes.recompute.LEVELS`.
+    """
+
+    captured: Step
+    form: BatchForm
+    sizes: dict[str, int]
+    target: Target
+    dtype: torch.dtype
+    only: Sequence[str] | None = None
+    level: int = 0
+    _levels: dict[int, Plan] = field(default_factory=dict)
+    _common: list[Step] = field(default_factory=list)
+    _node_counts: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def pass_names(self) -> list[str]:
+        return ["capture", *self._passes]
+
+    @cached_property
+    def step(self) -> Step:
+        names = self.pass_names
+        if self.level == 0:
+            step = self._run(self.captured, names)
+        else:
+            split = names.index(_LAST_COMMON_PASS) + 1
+            self._common[:] = self._common or [self._run(self.captured, names[:split])]
+            step = self._run(self._common[0], names[split:])
+        verify(step, names[-1])
+        return step
+
+    @cached_property
+    def executable(self) -> Executable:
+        step = self.step
+        return Executable(
+            self.target.load(self._program, self.dtype),
+            {entry.name: list(map(input_of, entry.inputs)) for entry in step.entries},
+            Itinerary.of(step),
+            step.checks,
+            step.updated_buffers,
+            step.differentiated,
+        )
+
+    @cached_property
+    def memory(self) -> MemoryModel:
+        return MemoryModel(self.step, ROUTING_IMBALANCE, self.target.library.logit_chunk_bytes)
+
+    def at_level(self, level: int) -> Plan:
+        self._levels.setdefault(self.level, self)
+        if level not in self._levels:
+            self._levels[level] = replace(self, level=level, _node_counts=dict(self._node_counts))
+        return self._levels[level]
+
+    def loaded_levels(self) -> list[Plan]:
+        return [plan for plan in (self._levels or {0: self}).values() if "executable" in vars(plan)]
+
+    def sizes_for(self, batch: Mapping[str, object], known: Mapping[str, int]) -> dict[str, int] | None:
+        """The values of the symbols, if this plan holds for `batch`."""
+        sizes = self.form.bind(batch)
+        if sizes is None:
+            return None
+        sizes |= known
+        return sizes if all(guard.holds(sizes) for guard in self.step.guards) else None
+
+    def step_after(self, name: str | None) -> Step:
+        """Earlier stages are made again on request, which is cheaper than keeping each."""
+        names = self.pass_names
+        if name in (None, names[-1]):
+            return self.step
+        if name not in names:
+            raise RudaError(f"There is no pass {name!r}. The passes are {', '.join(names)}.")
+        return self._run(self.captured, names[: names.index(name) + 1])
+
+    def graph(self, after: str | None = None) -> fx.Graph:
+        return flat_graph(self.step_after(after))
+
+    def listing(self, after: str | None = None) -> str:
+        return list_step(self.step_after(after))
+
+    def source(self) -> dict[str, str]:
+        return self.target.sources(self._program, self.dtype)
+
+    def report(self, gathered_once: frozenset[str] = frozenset()) -> Report:
+        chunk = self.target.library.logit_chunk_bytes
+        return make_report(self.step, self.sizes, dict(self._node_counts), chunk, gathered_once)
+
+    @cached_property
+    def _passes(self) -> dict[str, Pass]:
+        passes = pipeline(self.target.name, self.level)
+        return {name: run for name, run in passes.items() if self.only is None or name in self.only}
+
+    @cached_property
+    def _program(self) -> HostProgram:
+        return generate_program(self.step, self.target.name)
+
+    def _run(self, start: Step, names: Sequence[str]) -> Step:
+        step = start.copy()
+        for name in names:
+            if name in self._passes:
+                with default_modes():
+                    self._passes[name](step)
+            self._node_counts[name] = sum(len(function.graph.nodes) for function in step.functions())
+        return step

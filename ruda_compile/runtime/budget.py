@@ -1,0 +1,54 @@
+"""Fits a window into `memory_budget`, the same way on every rank."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ruda_compile.errors import BudgetError
+from ruda_compile.ir.costs import ROUTING_IMBALANCE, gathered_bytes, shard_bytes
+from ruda_compile.ir.layout import Layout
+from ruda_compile.runtime.control import Control
+from ruda_compile.runtime.traffic import Residency
+
+
+class Needs(NamedTuple):
+    """A rank's largest predicted peak, without and with gradients from an earlier micro-batch."""
+
+    fresh: int
+    accumulating: int
+    micro_batches: int
+    has_gradients: bool
+
+
+def fit_budget(
+    control: Control, action: str, budget: int, levels: int, needs_at: Callable[[int], Needs]
+) -> tuple[int, int, int]:
+    """Collective. The first level of recomputation that fits all ranks, the spare bytes, and the rounds."""
+    peaks = []
+    for level in range(levels):
+        _, replies = control.agree(action, lambda level=level: (None, needs_at(level)))  # type: ignore[misc]
+        needs = Needs(*map(max, zip(*replies, strict=True)))
+        peaks.append(needs.accumulating if needs.micro_batches > 1 or needs.has_gradients else needs.fresh)
+        if peaks[-1] <= budget:
+            return level, budget - peaks[-1], needs.micro_batches
+    raise BudgetError(
+        f"This step does not fit the memory budget. The smallest budget that would do is {min(peaks)} "
+        f"bytes per rank ({min(peaks) / 2**20:,.1f} MiB), but memory_budget is {budget}. That counts shards, "
+        "gradients, AdamW's state and the largest micro-batch, with experts getting up to "
+        f"{ROUTING_IMBALANCE} times their share. Raise the budget, use smaller micro-batches, or add ranks."
+    )
+
+
+def spend(layout: Layout, spare: int, rounds: int, trainable: frozenset[str]) -> Residency:
+    """Keep whole buckets while they fit. Gathers come first: one kept saves two transfers a round."""
+    gathered, reduced, shards = set(), set(), shard_bytes(layout)
+    for bucket in reversed(layout.buckets):
+        if 0 < (cost := gathered_bytes(layout, bucket)) <= spare:
+            gathered.add(bucket.name)
+            spare -= cost
+    for bucket in layout.buckets if rounds > 1 else ():
+        pieces = layout.group_size(bucket.group)
+        cost = pieces * sum(shards[info.name] for info in bucket.parameters if info.name in trainable)
+        if pieces > 1 and 0 < cost <= spare:
+            reduced.add(bucket.name)
+            spare -= cost
+    return Residency(frozenset(gathered), frozenset(reduced))
