@@ -90,7 +90,7 @@ def _use_twin(call: fx.Node, caller: Function, twins: dict[Function, Function]) 
     (restore,) = caller.backward.graph.find_nodes(op="call_function", target=ops.restore)
     (restored,) = (item for item in restore.users if item.args[1] == position)
     call.target = twins[original]
-    next(iter(restored.users)).target = twins[original].backward  # type: ignore[assignment]
+    next(iter(restored.users)).target = twins[original].backward
 
 
 def _recompute(forward: Function, backward: Function, price: float) -> None:
