@@ -26,9 +26,9 @@ def fuse_linear_cross_entropy(step: Step) -> None:
     graph = step.forward.graph
     scale = None
     for loss in graph.find_nodes(op="call_function", target=ops.cross_entropy):
-        logits, labels, ignore_index, smoothing = arguments(loss)
+        logits, labels, ignore_index, smoothing, class_weights = arguments(loss)
         total, (head, moves) = _sum_of(loss), _head_of(logits)
-        if total is None or head is None:
+        if total is None or head is None or class_weights is not None:
             continue
         *biases, hidden, matrix = arguments(head)
         bias = biases[0] if biases else None

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ruda_compile.capture import huggingface
-from ruda_compile.capture.model import capture, capture_expert_layer
+from ruda_compile.capture.experts import capture_expert_layer
+from ruda_compile.capture.model import capture
 from ruda_compile.capture.skeleton import plan_layout, weightless_copy
 from ruda_compile.codegen.targets import Target, target_named
 from ruda_compile.errors import BatchError, UnsupportedError
@@ -31,19 +32,26 @@ class Compiler:
     levels = len(LEVELS)
 
     def __init__(
-        self, model: nn.Module, mesh: Mesh, target: Target, precision: str, position: int = 0
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        target: Target,
+        precision: str,
+        rank: int = 0,
+        *,
+        passes: Any = None,
     ) -> None:
         if precision not in ("fp32", "bf16"):
             raise UnsupportedError(f'There is no precision {precision!r}. Choose "fp32" or "bf16".')
         self.model = weightless_copy(model, precision)
         self.layout = plan_layout(self.model, mesh, precision)
-        self.target = target
+        self.target, self._user_passes = target, passes
         dtypes = {info.compute_dtype for info in self.layout.parameters.values()}
         self._dtype = next(
             (dtype for dtype in (torch.float64, torch.bfloat16) if dtype in dtypes), torch.float32
         )
         self.loss_dtype = torch.promote_types(self._dtype, torch.float32)
-        self._layout_sizes = self.layout.sizes(position)
+        self._layout_sizes = self.layout.sizes(rank % mesh.expert)
         self._modes = tuple(module.training for module in self.model.modules())
         self._plans: list[tuple[Any, Plan]] = []
         self._servers: dict[Any, Executable] = {}
@@ -64,11 +72,11 @@ class Compiler:
         with default_modes():
             step, form = capture(self.model, self.layout, batch, trainable)
         sizes = BatchForm.of(batch)[1]
-        made = Plan(step, form, sizes, self.target, self._dtype)
+        made = Plan(step, form, sizes, self.target, self._dtype, user_passes=self._user_passes)
         if not all(guard.holds({**step.hints, **sizes}) for guard in made.step.guards[len(step.guards) :]):
             # A gradient formula depends on the number of rows, for which capture chose a generic value.
             hints = step.hints | {name: max(size, 2) for name, size in sizes.items()}
-            made = Plan(replace(step, hints=hints), form, sizes, self.target, self._dtype)
+            made = made.recaptured(replace(step, hints=hints))
         self._plans.append(((self._modes, trainable), made))
         return made
 
@@ -127,8 +135,14 @@ class Compiler:
 
 
 def plan(
-    model: nn.Module, example: Mapping[str, Any], *, mesh: Mesh, target: str = "cpu", precision: str = "fp32"
+    model: nn.Module,
+    example: Mapping[str, Any],
+    *,
+    mesh: Mesh,
+    target: str = "cpu",
+    precision: str = "fp32",
+    passes: Any = None,
 ) -> Plan:
     """The training step that `compile` would make for `mesh`, with no ranks running."""
-    compiler = Compiler(model, mesh.fitted(mesh.ranks), target_named(target), precision)
+    compiler = Compiler(model, mesh.fitted(mesh.ranks), target_named(target), precision, passes=passes)
     return compiler.new_plan(checked_batch(example), compiler.trainable)

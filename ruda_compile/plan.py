@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import fx
 
 from ruda_compile.codegen.host import HostProgram, generate_program
 from ruda_compile.codegen.targets import Target
-from ruda_compile.errors import RudaError
+from ruda_compile.errors import RudaError, UnsupportedError
 from ruda_compile.ir.batch import BatchForm
 from ruda_compile.ir.costs import ROUTING_IMBALANCE, MemoryModel
 from ruda_compile.ir.flatten import flat_graph
@@ -50,6 +51,7 @@ class Plan:
     dtype: torch.dtype
     only: Sequence[str] | None = None
     level: int = 0
+    user_passes: Any = None
     _levels: dict[int, Plan] = field(default_factory=dict)
     _common: list[Step] = field(default_factory=list)
     _node_counts: dict[str, int] = field(default_factory=dict)
@@ -85,6 +87,9 @@ class Plan:
     @cached_property
     def memory(self) -> MemoryModel:
         return MemoryModel(self.step, ROUTING_IMBALANCE, self.target.library.logit_chunk_bytes)
+
+    def recaptured(self, step: Step) -> Plan:
+        return replace(self, captured=step, _levels={}, _common=[], _node_counts={})
 
     def at_level(self, level: int) -> Plan:
         self._levels.setdefault(self.level, self)
@@ -127,6 +132,8 @@ class Plan:
 
     @cached_property
     def _passes(self) -> dict[str, Pass]:
+        if self.user_passes:
+            raise UnsupportedError("The option passes= is not supported yet. Leave it out.")
         passes = pipeline(self.target.name, self.level)
         return {name: run for name, run in passes.items() if self.only is None or name in self.only}
 

@@ -1,56 +1,17 @@
-"""What is particular to transformers: its expert layers, its masks, its switches and its folders."""
+"""What is particular to transformers: its masks, its switches and its folders."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import CodeType
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor, nn
 
 from ruda_compile import ops
 from ruda_compile.errors import UnsupportedError
-from ruda_compile.torch_private import own_parameters
-
-_PROJECTIONS = {"gate_up_proj", "up_proj", "down_proj"}
-
-
-def expert_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules that follow transformers' common interface for experts."""
-
-    def qualifies(module: nn.Module) -> bool:
-        names = {name.removesuffix("_bias") for name, _ in module.named_parameters()}
-        return (
-            hasattr(module, "_apply_gate") and hasattr(module, "has_gate") and set() < names <= _PROJECTIONS
-        )
-
-    return {name: module for name, module in model.named_modules() if qualifies(module)}
-
-
-def expert_body(layer: Any) -> Callable[..., Tensor]:
-    """The layer's computation on rows sorted by expert; see `ops.routed_experts`."""
-    names = [name for name, value in own_parameters(layer).items() if value is not None]
-
-    def experts(rows: Tensor, row_weights: Tensor, offsets: Tensor, *values: Tensor) -> Tensor:
-        parameters = dict(zip(names, values, strict=True))
-
-        def project(name: str, inputs: Tensor, bias_weights: Tensor) -> Tensor:
-            matrix = parameters[name] if layer.is_transposed else parameters[name].transpose(1, 2)
-            result: Tensor = ops.grouped_matmul(inputs, matrix, offsets)
-            if not layer.has_bias:
-                return result
-            bias = parameters[f"{name}_bias"].unsqueeze(1)
-            return result + ops.grouped_matmul(bias_weights.to(bias.dtype), bias, offsets)
-
-        hidden = project("gate_up_proj" if layer.has_gate else "up_proj", rows, torch.ones_like(row_weights))
-        hidden = layer._apply_gate(hidden) if layer.has_gate else layer.act_fn(hidden)
-        # Weighting before the last, linear step joins the activation's kernel and spares saving the result.
-        return project("down_proj", (hidden * row_weights).to(rows.dtype), row_weights)
-
-    return experts
 
 
 @contextmanager

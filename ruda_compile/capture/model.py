@@ -9,10 +9,9 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from ruda_compile import ops
-from ruda_compile.capture import huggingface
+from ruda_compile.capture import experts, huggingface
 from ruda_compile.capture.blocks import Blocks, NotABlockError
-from ruda_compile.capture.session import Session, trace_expert_body
+from ruda_compile.capture.session import Session
 from ruda_compile.capture.skeleton import repeated_blocks
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.ir.batch import BatchForm
@@ -55,22 +54,6 @@ def capture(
         if all(guard.holds({**step.hints, **actual}) for guard in step.guards):
             return step, settled
     raise failure or BatchError(f"The model cannot run on a batch of these sizes: {found}.")
-
-
-def capture_expert_layer(layer: nn.Module, layout: Layout, name: str, inputs: list[TensorSpec]) -> Step:
-    """A step that is one expert layer on tokens, ids and weights, for a rank that only serves its experts."""
-    sizes = SymbolicSizes({})
-    infos = [layout.parameters[f"{name}.{key}"] for key, _ in layer.named_parameters()]
-    body = trace_expert_body(layer, [inputs[0], inputs[2], *(info.spec for info in infos)], sizes)
-    recorder = Recorder("forward", sizes, {}, keep_detach=True)
-    feeds = [Input("batch", key) for key in ("tokens", "ids", "weights")]
-    feeds += [Input("parameter", info.name) for info in infos]
-    values = [recorder.example(spec) for spec in (*inputs, *(info.spec for info in infos))]
-    for feed, value in zip(feeds, values, strict=True):
-        recorder.add_input(feed.key, value, feed)
-    with recorder.active():
-        result = ops.routed_experts(body, infos[0].ownership, *values)
-    return Step(recorder.finish([result]), layout)
 
 
 class _Capture:
@@ -164,15 +147,12 @@ class _Capture:
     @contextmanager
     def _standing_in(self, session: Session) -> Iterator[None]:
         blocks = Blocks(session)
-        wrappers = {block: blocks.wrap(block) for block in self.blocks.values()}
-        for name, layer in huggingface.expert_layers(self.model).items():
-            ownership = self.layout.bucket_named[name].ownership
-            assert ownership is not None
-            wrappers[layer] = session.wrap_experts(layer, ownership)
+        wrappers = {(block, "forward"): blocks.wrap(block) for block in self.blocks.values()}
+        wrappers |= experts.stand_ins(self.model, self.layout, session.sizes)
         session.wrappers.update(map(id, wrappers.values()))
         with ExitStack() as stack:
-            for module, wrapper in wrappers.items():
-                stack.enter_context(mock.patch.object(module, "forward", wrapper))
+            for (module, method), wrapper in wrappers.items():
+                stack.enter_context(mock.patch.object(module, method, wrapper))
             yield
 
     @contextmanager

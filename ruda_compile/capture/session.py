@@ -11,11 +11,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from ruda_compile import ops
-from ruda_compile.capture import huggingface
-from ruda_compile.ir.graph import Function, TensorSpec
-from ruda_compile.ir.layout import Ownership
-from ruda_compile.ir.sizes import symbol
-from ruda_compile.tracing import trace_function
 from ruda_compile.tracing.recorder import Differentiable, Recorder
 from ruda_compile.tracing.rules import CAPTURE_RULES
 from ruda_compile.tracing.shapes import SymbolicSizes
@@ -50,19 +45,6 @@ class Session:
         finally:
             self._recorders.pop()
 
-    def wrap_experts(self, layer: nn.Module, ownership: Ownership) -> Callable[..., Tensor]:
-        """What stands in for an expert layer's `forward`."""
-
-        def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-            parameters = list(layer.parameters())
-            specs = [self.sizes.spec(value) for value in (hidden_states, top_k_weights, *parameters)]
-            body = trace_expert_body(layer, specs, self.sizes)
-            return ops.routed_experts(
-                body, ownership, hidden_states, top_k_index.long(), top_k_weights, *parameters
-            )
-
-        return forward
-
     def apply_autograd_function(self, function: Any, apply: Callable[..., Any], *args: Any) -> Any:
         """Keep a model's own autograd function whole until autodiff, which then runs its backward."""
         if function is Differentiable:
@@ -94,17 +76,3 @@ def _fresh(result: Any) -> Any:
     if isinstance(result, tuple):
         return tuple(map(_fresh, result))
     return torch.empty_like(result) if isinstance(result, Tensor) else result
-
-
-def trace_expert_body(layer: nn.Module, specs: list[TensorSpec], sizes: SymbolicSizes) -> Function:
-    """`specs` are those of the layer's tokens, its routing weights and its parameters."""
-    tokens, weights, *parameters = specs
-    pairs = symbol("pairs")
-    inputs = [
-        TensorSpec((pairs, tokens.shape[1]), tokens.dtype),
-        TensorSpec((pairs, 1), weights.dtype),
-        TensorSpec((parameters[0].shape[0] + 1,), torch.int64),
-        *parameters,
-    ]
-    names = ["rows", "row_weights", "offsets", *(name for name, _ in layer.named_parameters())]
-    return trace_function(huggingface.expert_body(layer), inputs, names=names, sizes=sizes)

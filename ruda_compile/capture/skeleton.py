@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from ruda_compile.capture import huggingface
+from ruda_compile.capture.experts import expert_layers
 from ruda_compile.errors import CaptureError, UnsupportedError
 from ruda_compile.ir.layout import Bucket, Layout, Ownership, ParameterInfo
 from ruda_compile.mesh import Mesh
@@ -65,7 +65,7 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
 def plan_layout(model: nn.Module, mesh: Mesh, precision: str) -> Layout:
     """One bucket for each layer, each expert layer, and each other module that has parameters."""
     layers = dict(layers_of(model))
-    experts = huggingface.expert_layers(model)
+    experts = expert_layers(model)
     members: dict[str, list[ParameterInfo]] = {}
     for name, parameter in model.named_parameters():
         owner = name.rpartition(".")[0]

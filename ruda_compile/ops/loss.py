@@ -9,10 +9,17 @@ from ruda_compile.ops.base import Op, composite, work_dtype
 
 
 @composite
-def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float) -> Tensor:
-    """The loss of each row of `logits` [N, V], in work precision; 0 where the label is ignored."""
+def cross_entropy(
+    logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float, class_weights: Tensor | None = None
+) -> Tensor:
+    """The loss of each row of `logits` [N, V], in work precision; 0 where the label is ignored.
+
+    `class_weights` [V] multiply each class's log-probability, in the smoothing term too.
+    """
     valid = labels != ignore_index
     log_probabilities = logits.to(work_dtype(logits.dtype)).log_softmax(1)
+    if class_weights is not None:
+        log_probabilities = log_probabilities * class_weights
     losses = -log_probabilities.gather(1, torch.where(valid, labels, 0)[:, None]).squeeze(1)
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * log_probabilities.mean(1)

@@ -74,7 +74,9 @@ def _cross_entropy(
     if logits.shape[:-1] != target.shape:
         return NotImplemented
     labels = target.reshape(-1)
-    losses = ops.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels, ignore_index, label_smoothing)
+    losses = ops.cross_entropy(
+        logits.reshape(-1, logits.shape[-1]), labels, ignore_index, label_smoothing, None
+    )
     if reduction == "none":
         return losses.view(target.shape)
     return losses.sum() / (labels != ignore_index).sum() if reduction == "mean" else losses.sum()

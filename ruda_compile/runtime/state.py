@@ -1,0 +1,134 @@
+"""A model's parameters and buffers, as one rank holds them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, MutableMapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ruda_compile.errors import UnsupportedError
+from ruda_compile.runtime.shards import Shards
+from ruda_compile.torch_private import own_buffers, own_modules, own_parameters
+
+if TYPE_CHECKING:
+    from ruda_compile.driver import Compiler
+
+
+class ShardedState(nn.Module):
+    """The part of a `Program` that needs no generated step."""
+
+    def __init__(self, compiler: Compiler, shards: Shards) -> None:
+        super().__init__()
+        self._compiler, self._shards = compiler, shards
+        self._control = shards.ranks.control
+        self._buffer_table = _BufferTable(self)
+        for name, parameter in shards.parameters.items():
+            own_parameters(_holder(self, name))[name.rpartition(".")[2]] = parameter
+        for name, buffer in compiler.model.named_buffers():
+            self._buffer_table[name] = buffer.to(shards.ranks.device, copy=True)
+        self.training = compiler.model.training
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """Whole tensors on every rank's host, named as in `model.state_dict()`, with rank 0's buffers."""
+        self._meet("full_state_dict")
+        with self._running():
+            wholes = {
+                name: self._shards.whole(name, shard.data) for name, shard in self._shards.parameters.items()
+            }
+        wholes |= {name: self._control.broadcast(buffer) for name, buffer in self._buffer_table.items()}
+        model = self._compiler.model
+        names = {id(value): name for name, value in (*model.named_parameters(), *model.named_buffers())}
+        entries = model.state_dict(keep_vars=True)
+        return {
+            key: wholes[names[id(value)]] if id(value) in names else value for key, value in entries.items()
+        }
+
+    def full_gradients(self) -> dict[str, Tensor | None]:
+        """Whole gradients on the host of every rank; None for a frozen or unused parameter."""
+        shards = self._shards.parameters
+        present = self._meet("full_gradients", [shard.grad is not None for shard in shards.values()])
+        gradients: dict[str, Tensor | None] = dict.fromkeys(shards)
+        with self._running():
+            for (name, shard), by_rank in zip(shards.items(), zip(*present, strict=True), strict=True):
+                if any(by_rank):
+                    piece = torch.zeros_like(shard.data) if shard.grad is None else shard.grad
+                    gradients[name] = self._shards.whole(name, piece)
+        return gradients
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Scale the gradients so that their norm over all ranks is at most `max_norm`; returns that norm."""
+        self._meet("clip_grad_norm_")
+        kernels, ranks = self._shards.kernels, self._shards.ranks
+        gradients = [shard.grad for shard in self._shards.parameters.values() if shard.grad is not None]
+        squares = kernels.sum_squares(gradients) if gradients else self._scalar(0).double()
+        with self._running():
+            norm = ranks.groups["all"].all_reduce(squares.reshape(1))[0].sqrt().to(self._compiler.loss_dtype)
+        ratio = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        for gradient in gradients:
+            kernels.rescale(gradient, ratio)
+        return norm
+
+    def save_pretrained(self, path: str | os.PathLike[str]) -> None:
+        """Rank 0 writes the weights and the configuration as a folder that transformers loads."""
+        state = self.full_state_dict()
+
+        def write() -> tuple[None, None]:
+            self._compiler.save_pretrained(state if self._control.rank == 0 else None, Path(path))
+            return None, None
+
+        self._control.agree("save_pretrained", write)
+
+    def save(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _not_yet("save", "Use save_pretrained or full_state_dict.")
+
+    def load(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _not_yet("load", "Load the weights into the model before compiling it.")
+
+    def _scalar(self, value: float) -> Tensor:
+        return torch.full((), value, dtype=self._compiler.loss_dtype, device=self._shards.ranks.device)
+
+    def _meet(self, action: str, message: Any = None) -> list[Any]:
+        return self._control.agree(action, lambda: (None, message))[1]
+
+    def _running(self) -> Any:
+        # A caller's autocast must not reach the ATen calls of a program whose dtypes are already fixed.
+        return torch.autocast(self._shards.ranks.device.type, enabled=False)
+
+
+class _BufferTable(MutableMapping[str, Tensor]):
+    """The program's buffers by their full names, read from its modules so that a user's changes count."""
+
+    def __init__(self, program: ShardedState) -> None:
+        self._program = program
+
+    def __getitem__(self, name: str) -> Tensor:
+        return own_buffers(_holder(self._program, name))[name.rpartition(".")[2]]
+
+    def __setitem__(self, name: str, value: Tensor) -> None:
+        own_buffers(_holder(self._program, name))[name.rpartition(".")[2]] = value
+
+    def __delitem__(self, name: str) -> None:
+        del own_buffers(_holder(self._program, name))[name.rpartition(".")[2]]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, _ in self._program.named_buffers(remove_duplicate=False))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _holder(root: nn.Module, name: str) -> nn.Module:
+    """The empty module that stands where the owner of `name` does in the model."""
+    for part in name.split(".")[:-1]:
+        if part not in own_modules(root):
+            own_modules(root)[part] = nn.Module()
+        root = own_modules(root)[part]
+    return root
+
+
+def _not_yet(method: str, way_out: str) -> NoReturn:
+    raise UnsupportedError(f"Program.{method} is not supported yet. {way_out}")
