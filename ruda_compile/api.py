@@ -17,6 +17,7 @@ from ruda_compile.runtime.control import connect
 from ruda_compile.runtime.program import Program
 from ruda_compile.runtime.ranks import join_mesh, own_device
 from ruda_compile.runtime.shards import Shards
+from ruda_compile.storage.lazy import in_memory
 
 
 def compile(
@@ -80,7 +81,9 @@ def compile(
                 )
     kernels = compiler.target.library
     ranks = join_mesh(control, compiler.layout.mesh, device, kernels)
-    shards = Shards(compiler.layout, ranks, kernels, dict(model.named_parameters()))
+    shards = Shards(compiler.layout, ranks, kernels, dict(compiler.model.named_parameters()))
+    for name, value in model.named_parameters():
+        shards.fill(name, shards.parameters[name], in_memory(value))
     return Program(compiler, shards, None if memory_budget is None else int(memory_budget))
 
 

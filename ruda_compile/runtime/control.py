@@ -1,11 +1,11 @@
 """Small messages between all ranks, on a gloo group of their own."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -13,11 +13,13 @@ import torch.distributed as dist
 
 from ruda_compile import errors
 from ruda_compile.errors import CommunicationError, RudaError
+from ruda_compile.patience import slow_work
+from ruda_compile.runtime.watch import Transfers, Watch
 
 Result = TypeVar("Result")
 
-# Ranks meet here after compiling, which may take one of them very long. A dead peer is noticed at once.
-_PATIENCE = timedelta(days=1)
+# gloo's own timeout cannot tell a compiling peer from a stalled one, so `Watch` keeps the time instead.
+_PATIENCE = timedelta(days=7)
 _SHORT_MESSAGE_BYTES = 504
 
 
@@ -33,73 +35,143 @@ def communicating(rank: int, action: str) -> Iterator[None]:
 
 
 class Control:
-    def __init__(self, group: Any) -> None:
-        self.group = group
-        self.rank = dist.get_rank() if group else 0
-        self.world = dist.get_world_size() if group else 1
+    """Making one is collective."""
 
-    def exchange(self, message: Any) -> list[Any]:
+    def __init__(self) -> None:
+        self.world = dist.get_world_size() if dist.is_initialized() else 1
+        self.rank = dist.get_rank() if self.world > 1 else 0
+        self._peers = [rank for rank in range(self.world) if rank != self.rank]
+        if self.world > 1:
+            with communicating(self.rank, "reach the other ranks"):
+                _await_everyone()
+                self.watch = Watch(dist.new_group(backend="gloo", timeout=_PATIENCE))
+                self.group = self.new_group(list(range(self.world)), "gloo", "control")
+
+    @property
+    def broken(self) -> bool:
+        return self.world > 1 and self.watch.cause is not None
+
+    def new_group(self, members: list[int], backend: str, name: str) -> Any:
+        """As `dist.new_group`. Errors call it `name`, and a fault on any rank closes it."""
+        gloo = backend == "gloo"
+        group = dist.new_group(members, _PATIENCE if gloo else None, backend, group_desc=name)
+        if gloo and self.rank in members:
+            self.watch.groups.append(group)
+        return group
+
+    def set_timeout(self, seconds: float) -> None:
+        if self.world > 1:
+            self.watch.timeout = seconds
+
+    @contextmanager
+    def without_timeout(self) -> Iterator[None]:
+        before = self.watch.timeout if self.world > 1 else math.inf
+        self.set_timeout(math.inf)
+        try:
+            yield
+        finally:
+            self.set_timeout(before)
+
+    def guarding(self) -> AbstractContextManager[None]:
+        """Around code with collectives. Unless `agree` raised it, an exception there ends the job."""
+        return self.watch.guarding() if self.world > 1 else nullcontext()
+
+    def transfer(self, operation: str, sends: Transfers = (), receives: Transfers = ()) -> None:
+        """Send and receive contiguous host tensors, each paired with the other rank."""
+        if sends or receives:
+            self.watch.start(self.group, operation, sends, receives)()
+
+    def exchange(self, message: Any, action: str = "a message") -> list[Any]:
         """Every rank's message, in rank order. Messages are JSON, so integers of any size stay exact."""
         payload = json.dumps(message).encode()
         if self.world == 1:
             return [json.loads(payload)]
-        heads = self._all_gather(len(payload).to_bytes(8, "little") + payload, 8 + _SHORT_MESSAGE_BYTES)
+        short = 8 + _SHORT_MESSAGE_BYTES
+        head = (len(payload).to_bytes(8, "little") + payload)[:short].ljust(short)
+        heads = self._all_gather(action, head, [short] * self.world)
         lengths = [int.from_bytes(head[:8], "little") for head in heads]
-        short = max(lengths) <= _SHORT_MESSAGE_BYTES
-        bodies = [head[8:] for head in heads] if short else self._all_gather(payload, max(lengths))
-        return [json.loads(body[:length]) for body, length in zip(bodies, lengths, strict=True)]
+        if max(lengths) <= _SHORT_MESSAGE_BYTES:
+            return [json.loads(head[8:]) for head in heads]
+        return [json.loads(body) for body in self._all_gather(action, payload, lengths)]
 
     def agree(self, action: str, work: Callable[[], tuple[Result, Any]]) -> tuple[Result, list[Any]]:
         """Run `work`, which gives a result and a message, and exchange the messages.
 
         If it raises on any rank, or the ranks are at different actions, this raises on all of them.
+        However long `work` takes, the others wait.
         """
         if self.world == 1:
             result, message = work()
             return result, self.exchange(message)
         cause = failure = message = None
-        try:
-            result, message = work()
-        except Exception as error:
-            cause, own = error, isinstance(error, RudaError)
-            failure = [type(error).__name__, str(error) if own else f"{type(error).__name__}: {error}"]
-        replies = self.exchange([action, failure, message])
+        with self.guarding():
+            try:
+                with slow_work():
+                    result, message = work()
+            except Exception as error:
+                if self.broken:
+                    raise
+                cause, own = error, isinstance(error, RudaError)
+                failure = [type(error).__name__, str(error) if own else f"{type(error).__name__}: {error}"]
+            replies = self.exchange([action, failure, message], action)
         for rank, (_, reported, _) in enumerate(replies):
             if reported:
-                raise getattr(errors, reported[0], RudaError)(f"rank {rank}: {reported[1]}") from cause
+                kind = getattr(errors, reported[0], RudaError)
+                raise on_every_rank(kind(f"rank {rank}: {reported[1]}")) from cause
         for rank, (other, _, _) in enumerate(replies):
             if other != replies[0][0]:
-                raise CommunicationError(
-                    f"rank 0 called {replies[0][0]}, but rank {rank} called {other}. Every rank must call "
-                    "the program's methods in the same order."
+                raise on_every_rank(
+                    CommunicationError(
+                        f"rank 0 called {replies[0][0]}, but rank {rank} called {other}. Every rank must "
+                        "call the program's methods in the same order."
+                    )
                 )
         return result, [message for _, _, message in replies]
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of rank 0's tensor, on the host."""
         copy = tensor.detach().to("cpu", copy=True).contiguous()
-        if self.world > 1 and copy.numel():
-            with communicating(self.rank, "receive rank 0's buffers"):
-                dist.broadcast(copy.view(-1).view(torch.uint8), 0, group=self.group)
+        raw = copy.view(-1).view(torch.uint8) if copy.numel() else copy
+        if self.rank == 0:
+            self.transfer("broadcast", sends=[(peer, raw) for peer in self._peers])
+        else:
+            self.transfer("broadcast", receives=[(0, raw)])
         return copy
 
-    def _all_gather(self, data: bytes, size: int) -> list[bytes]:
-        own = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
-        gathered = [torch.empty_like(own) for _ in range(self.world)]
-        with communicating(self.rank, "reach the other ranks"):
-            dist.all_gather(gathered, own, group=self.group)
-        return [part.numpy().tobytes() for part in gathered]
+    def _all_gather(self, action: str, data: bytes, sizes: list[int]) -> list[bytearray]:
+        parts = [bytearray(data if rank == self.rank else size) for rank, size in enumerate(sizes)]
+        views = [torch.frombuffer(part, dtype=torch.uint8) for part in parts]
+        self.transfer(
+            f"meeting for {action}",
+            [(peer, views[self.rank]) for peer in self._peers],
+            [(peer, views[peer]) for peer in self._peers],
+        )
+        return parts
+
+
+def on_every_rank(error: Exception) -> Exception:
+    """Mark an error that all ranks raise at the same point, so that the job stays usable."""
+    vars(error)["on_every_rank"] = True
+    return error
+
+
+_latest: tuple[Any, Control] | None = None
 
 
 def connect() -> Control:
     """Use the process group if there is one, else torchrun's variables, else one process."""
+    global _latest
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         with communicating(int(os.environ.get("RANK", "0")), "join the job"):
             dist.init_process_group("gloo")
-    return _control(dist.group.WORLD if dist.is_initialized() else None)
+    if _latest is None or _latest[0] is not dist.group.WORLD or _latest[1].broken:
+        _latest = dist.group.WORLD, Control()
+    return _latest[1]
 
 
-@cache
-def _control(world: Any) -> Control:
-    alone = world is None or dist.get_world_size() == 1
-    return Control(None if alone else dist.new_group(backend="gloo", timeout=_PATIENCE))
+def _await_everyone() -> None:
+    """Making a group would wait for a dead rank, whereas the existing one notices it."""
+    if dist.get_backend() == "gloo" and (world := dist.group.WORLD):
+        options = dist.AllreduceOptions()
+        options.timeout = _PATIENCE
+        world.allreduce([torch.zeros(1, device="cpu")], options).wait()

@@ -10,6 +10,7 @@ from ruda_compile.codegen.library import KernelLibrary
 from ruda_compile.ir.layout import Bucket, Layout, ParameterInfo
 from ruda_compile.memory import empty
 from ruda_compile.runtime.ranks import Ranks
+from ruda_compile.storage.lazy import Lazy
 
 _ALIGNMENT_BYTES = 64
 
@@ -30,13 +31,26 @@ class Shards:
     """A parameter of n elements is flattened and cut into pieces of ceil(n / ranks), zero-padded."""
 
     def __init__(
-        self, layout: Layout, ranks: Ranks, kernels: KernelLibrary, source: Mapping[str, Tensor]
+        self, layout: Layout, ranks: Ranks, kernels: KernelLibrary, weightless: Mapping[str, Tensor]
     ) -> None:
+        """The pieces start as zeros. `weightless` gives their order, and which are trainable."""
         self.layout, self.ranks, self.kernels = layout, ranks, kernels
-        cut = {name: piece for bucket in layout.buckets for name, piece in self._cut(bucket, source).items()}
+        pieces = {name: piece for bucket in layout.buckets for name, piece in self._allocate(bucket).items()}
         self.parameters = {
-            name: nn.Parameter(cut[name], whole.requires_grad) for name, whole in source.items()
+            name: nn.Parameter(pieces[name], whole.requires_grad) for name, whole in weightless.items()
         }
+
+    def span(self, name: str) -> range:
+        """The elements of the flattened parameter that this rank's piece starts with. The rest is padding."""
+        info, position = self.layout.parameters[name], self.ranks.expert_position
+        index, size = self.ranks.groups[self.layout.bucket_of[name].group].index, len(self.parameters[name])
+        first = info.ownership.span(position).start * math.prod(info.shape[1:]) if info.ownership else 0
+        return range(first, first + math.prod(info.owned_shape(position)))[index * size : (index + 1) * size]
+
+    def fill(self, name: str, piece: Tensor, whole: Lazy) -> None:
+        """Read this rank's part of `whole` into `piece`, which is cut as parameter `name` is."""
+        span = self.span(name)
+        whole.copy_to(piece.detach()[: len(span)], span.start)
 
     def gather(self, bucket: Bucket) -> Callable[[], tuple[Tensor, ...]]:
         """Start gathering the bucket's parameters, in their compute dtypes."""
@@ -81,18 +95,13 @@ class Shards:
             (size,), torch.promote_types(info.compute_dtype, torch.float32), self.ranks.device
         ).zero_()
 
-    def _cut(self, bucket: Bucket, source: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _allocate(self, bucket: Bucket) -> dict[str, Tensor]:
         group, position = self.ranks.groups[bucket.group], self.ranks.expert_position
         pieces = _carve(
             [info.piece_size(position, group.size) for info in bucket.parameters],
             [info.stored_dtype for info in bucket.parameters],
             lambda size: torch.zeros(size, dtype=torch.uint8, device=self.ranks.device),
         )
-        for info, piece in zip(bucket.parameters, pieces, strict=True):
-            whole = source[info.name].detach()
-            owned = whole if info.ownership is None else whole[info.ownership.span(position)]
-            part = owned.reshape(-1)[group.index * len(piece) : (group.index + 1) * len(piece)]
-            piece[: len(part)].copy_(part)
         # `.data` gives each its own version counter, as separate parameters have.
         return {info.name: piece.data for info, piece in zip(bucket.parameters, pieces, strict=True)}
 

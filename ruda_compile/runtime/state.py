@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -94,9 +95,11 @@ class ShardedState(nn.Module):
     def _meet(self, action: str, message: Any = None) -> list[Any]:
         return self._control.agree(action, lambda: (None, message))[1]
 
-    def _running(self) -> Any:
+    @contextmanager
+    def _running(self) -> Iterator[None]:
         # A caller's autocast must not reach the ATen calls of a program whose dtypes are already fixed.
-        return torch.autocast(self._shards.ranks.device.type, enabled=False)
+        with self._control.guarding(), torch.autocast(self._shards.ranks.device.type, enabled=False):
+            yield
 
 
 class _BufferTable(MutableMapping[str, Tensor]):

@@ -1,0 +1,160 @@
+"""Tensors that are read a range at a time, and ways to rearrange them without reading anything."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+_CHUNK_ELEMENTS = 1 << 18
+
+
+@dataclass(frozen=True, eq=False)
+class Lazy:
+    """`read(start, stop)` gives those elements, in row-major order, as a flat, read-only host tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[int, int], Tensor]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:
+        stop = self.numel if stop is None else stop
+        return (self.read(at, min(at + _CHUNK_ELEMENTS, stop)) for at in range(start, stop, _CHUNK_ELEMENTS))
+
+    def copy_to(self, place: Tensor, start: int = 0) -> None:
+        """Fill the flat tensor `place` with the elements from `start` on."""
+        at = 0
+        for chunk in self.chunks(start, start + len(place)):
+            place[at : at + len(chunk)].copy_(chunk)
+            at += len(chunk)
+
+    def whole(self) -> Tensor:
+        result = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.copy_to(result.view(-1))
+        return result
+
+    def meta(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+
+class Latest:
+    """Remembers one result, for tensors that can only be made whole but are read in chunks."""
+
+    def __init__(self) -> None:
+        self._make: Callable[[], Any] | None = None
+        self._result: Any = None
+
+    def of(self, make: Callable[[], Value]) -> Value:
+        if make is not self._make:
+            self.forget()
+            self._result, self._make = make(), make
+        result: Value = self._result
+        return result
+
+    def forget(self) -> None:
+        self._make = self._result = None
+
+    def lazy(self, like: Tensor, make: Callable[[], Tensor]) -> Lazy:
+        def read(start: int, stop: int) -> Tensor:
+            # A copy, since a view would keep the whole alive while the next one is made.
+            return in_memory(self.of(make)).read(start, stop).to(like.dtype, copy=True)
+
+        return Lazy(tuple(like.shape), like.dtype, read)
+
+
+def in_memory(tensor: Tensor) -> Lazy:
+    rows = torch.atleast_1d(tensor.detach())
+    width = max(math.prod(rows.shape[1:]), 1)
+
+    def read(start: int, stop: int) -> Tensor:
+        first = start // width
+        covering = rows[first : -(-stop // width)].reshape(-1)
+        return covering[start - first * width : stop - first * width].cpu().contiguous()
+
+    return Lazy(tuple(tensor.shape), tensor.dtype, read)
+
+
+def reshaped(source: Lazy, shape: Sequence[int]) -> Lazy:
+    return Lazy(tuple(shape), source.dtype, source.read)
+
+
+def converted(source: Lazy, dtype: torch.dtype) -> Lazy:
+    return Lazy(source.shape, dtype, lambda start, stop: source.read(start, stop).to(dtype))
+
+
+def stacked(parts: Sequence[Lazy], dim: int = 0) -> Lazy:
+    dim %= len(parts[0].shape) + 1
+    return concatenated([reshaped(part, (*part.shape[:dim], 1, *part.shape[dim:])) for part in parts], dim)
+
+
+def concatenated(parts: Sequence[Lazy], dim: int = 0) -> Lazy:
+    """Raises ValueError unless the other dimensions agree."""
+    like = parts[0].shape
+    dim %= len(like)
+    if any((part.shape[:dim], part.shape[dim + 1 :]) != (like[:dim], like[dim + 1 :]) for part in parts):
+        raise ValueError(f"its parts have shapes {sorted({part.shape for part in parts})}")
+    dtype = parts[0].dtype
+    for part in parts:
+        dtype = part.dtype if part.dtype == dtype else torch.promote_types(dtype, part.dtype)
+    widths = [math.prod(part.shape[dim:]) for part in parts]
+
+    def read_block(rows: range, columns: range) -> Tensor:
+        blocks, offset = [], 0
+        for part, width in zip(parts, widths, strict=True):
+            low, high = max(columns.start - offset, 0), min(columns.stop - offset, width)
+            if low < high:
+                flat = part.read(rows.start * width + low, (rows.stop - 1) * width + high)
+                blocks.append(flat.view(len(rows), -1).to(dtype))
+            offset += width
+        return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
+
+    shape = (*like[:dim], sum(part.shape[dim] for part in parts), *like[dim + 1 :])
+    return _by_blocks(shape, dtype, dim, read_block)
+
+
+def narrowed(source: Lazy, dim: int, start: int, length: int) -> Lazy:
+    dim %= len(source.shape)
+    width, offset = math.prod(source.shape[dim:]), start * math.prod(source.shape[dim + 1 :])
+
+    def read_block(rows: range, columns: range) -> Tensor:
+        flat = source.read(
+            rows.start * width + offset + columns.start, (rows.stop - 1) * width + offset + columns.stop
+        )
+        return flat.as_strided((len(rows), len(columns)), (width, 1))
+
+    return _by_blocks((*source.shape[:dim], length, *source.shape[dim + 1 :]), source.dtype, dim, read_block)
+
+
+def _by_blocks(
+    shape: tuple[int, ...], dtype: torch.dtype, dim: int, read_block: Callable[[range, range], Tensor]
+) -> Lazy:
+    """In a matrix whose columns start at `dim`, a range is part of a row, whole rows, and part of one."""
+    width = math.prod(shape[dim:])
+
+    def read(start: int, stop: int) -> Tensor:
+        blocks = []
+        while start < stop:
+            row, column = divmod(start, width)
+            count = 1 if column else max((stop - start) // width, 1)
+            block = read_block(range(row, row + count), range(column, min(width, column + stop - start)))
+            blocks.append(block.reshape(-1).contiguous())
+            start += block.numel()
+        if len(blocks) == 1:
+            return blocks[0]
+        return torch.cat(blocks) if blocks else torch.empty(0, dtype=dtype, device="cpu")
+
+    return Lazy(shape, dtype, read)
