@@ -40,9 +40,10 @@ def flops(node: fx.Node) -> Size:
     if node.target is ops.linear_cross_entropy:
         return 2 * spec_of(args[0]).shape[0] * spec_of(args[1]).numel * (1 + sum(args[-1][:2]))
     if node.target in (ops.attention, ops.attention_backward):
-        query, key, values = (spec_of(part).shape for part in args[-7:-4])
+        inputs = args if node.target is ops.attention else args[3:]
+        query, key, values = (spec_of(part).shape for part in inputs[:3])
         products = 2 * query[0] * query[1] * query[2] * key[1] * (query[3] + values[3])
-        return products * (1 if node.target is ops.attention else 2) // (2 if args[-2] else 1)
+        return products * (1 if node.target is ops.attention else 2) // (2 if inputs[5] else 1)
     return 0
 
 
