@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ruda_compile.codegen.library import KernelLibrary
 from ruda_compile.memory import empty
-from ruda_compile.runtime.control import communicating
+from ruda_compile.runtime.control import connect
 from ruda_compile.torch_private import coalesced
 
 # torch 2.13 renames these.
@@ -114,9 +114,13 @@ class PointToPoint(Transport):
     gloo sends only from the host, so GPU tensors pass through it.
     """
 
+    def __init__(self, group: Any, kernels: KernelLibrary) -> None:
+        super().__init__(group, kernels)
+        self._watch = connect().watch
+
     def all_gather(self, wholes: Sequence[Tensor]) -> Callable[[], None]:
         pieces = [whole.view(self.size, whole.numel() // self.size).unbind() for whole in wholes]
-        return self._swap([([own[self.index]] * self.size, own) for own in pieces])
+        return self._swap("all-gather", [([own[self.index]] * self.size, own) for own in pieces])
 
     def reduce_scatter(self, wholes: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         pieces, transfers = [], []
@@ -132,7 +136,7 @@ class PointToPoint(Transport):
                 for rank in range(self.size)
             ]
             transfers.append((outgoing, incoming))
-        swapped = self._swap(transfers)
+        swapped = self._swap("reduce-scatter", transfers)
 
         def finish() -> list[Tensor]:
             swapped()
@@ -147,7 +151,7 @@ class PointToPoint(Transport):
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
         result = empty((sum(received), rows.shape[1]), rows.dtype, rows.device)
         outgoing, incoming = rows.split(list(sent)), result.split(list(received))
-        swapped = self._swap([(outgoing, incoming)])
+        swapped = self._swap("all-to-all", [(outgoing, incoming)])
         incoming[self.index].copy_(outgoing[self.index])
 
         def finish() -> Tensor:
@@ -161,34 +165,27 @@ class PointToPoint(Transport):
         self.all_gather([parts.view(-1)])()
         return parts.sum(0)
 
-    def _swap(self, transfers: Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> Callable[[], None]:
+    def _swap(
+        self, operation: str, transfers: Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]]
+    ) -> Callable[[], None]:
         """For each pair of lists, send entry r of the first to rank r, and receive entry r of the second."""
-        works: list[tuple[int, Any]] = []
-        staged: list[tuple[Tensor, Tensor]] = []
+        sends, receives, staged = [], [], []
         for offset in range(1, self.size):
             source, destination = (self.index - offset) % self.size, (self.index + offset) % self.size
-            for _, incoming in transfers:
-                if (place := incoming[source]).numel():
-                    host = place if place.is_cpu else torch.empty_like(place, device="cpu")
-                    staged += [] if place.is_cpu else [(place, host)]
-                    with self._talking_to(source):
-                        works.append((source, dist.irecv(host, group=self.group, group_src=source)))
-            for outgoing, _ in transfers:
-                if (host := outgoing[destination].cpu()).numel():
-                    with self._talking_to(destination):
-                        works.append((destination, dist.isend(host, group=self.group, group_dst=destination)))
+            for outgoing, incoming in transfers:
+                place = incoming[source]
+                host = place if place.is_cpu else torch.empty_like(place, device="cpu")
+                staged += [] if place.is_cpu else [(place, host)]
+                receives.append((source, host))
+                sends.append((destination, outgoing[destination].cpu()))
+        arrived = self._watch.start(self.group, operation, sends, receives)
 
         def finish() -> None:
-            for peer, work in works:
-                with self._talking_to(peer):
-                    work.wait()
+            arrived()
             for place, host in staged:
                 place.copy_(host)
 
         return finish
-
-    def _talking_to(self, peer: int) -> Any:
-        return communicating(self.members[self.index], f"exchange tensors with rank {self.members[peer]}")
 
 
 def _finisher(works: list[Any], operands: object, result: Any) -> Callable[[], Any]:
