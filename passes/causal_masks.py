@@ -24,7 +24,8 @@ aten = torch.ops.aten
 def fold_causal_masks(step: Step) -> None:
     """Afterwards no attention reads a dense causal mask, or keys that were only repeated for each head.
 
-    A block that was given such a mask takes the padding instead, and builds the mask only if it needs it.
+    A block that was given such a mask takes the padding and the starts instead, and builds the mask only if
+    it needs it.
     """
     rebuilt: dict[Any, Function] = {}
     for call in list(step.forward.calls()):
@@ -45,21 +46,23 @@ def _move_masks_inside(call: fx.Node, rebuilt: dict[Any, Function]) -> None:
     masks = {position: arg for position, arg in enumerate(arguments(call)) if _is(arg, ops.causal_mask)}
     if not masks:
         return
-    key = (call.target, tuple((position, len(mask.all_input_nodes)) for position, mask in masks.items()))
+    forms = [(position, *fx.map_arg(mask.args, spec_of)) for position, mask in masks.items()]
+    key = (call.target, *forms)
     if key not in rebuilt:
         rebuilt[key] = function = copy_function(call.target)  # type: ignore[arg-type]
         inputs = function.inputs
         for position, mask in masks.items():
-            names = zip(("key_mask", "padding"), mask.all_input_nodes, strict=False)
-            parts = {part: add_input(function.graph, name, part.meta["spec"]) for name, part in names}
+            parts = [
+                part and add_input(function.graph, name, spec_of(part))
+                for name, part in zip(("key_mask", "padding", "starts"), mask.args[2:], strict=False)
+            ]
             with function.graph.inserting_after(function.inputs[-1]):
-                args = tuple(parts.get(arg, arg) for arg in mask.args)
-                inside = add_node(function.graph, ops.causal_mask, args, mask.meta["spec"])
+                inside = add_node(function.graph, ops.causal_mask, (*mask.args[:2], *parts), spec_of(mask))
             inputs[position].replace_all_uses_with(inside)
             function.graph.erase_node(inputs[position])
     kept = [arg for position, arg in enumerate(call.args) if position not in masks]
     call.target = rebuilt[key]
-    call.args = (*kept, *(part for mask in masks.values() for part in mask.all_input_nodes))
+    call.args = (*kept, *(part for mask in masks.values() for part in mask.args[2:] if part))
 
 
 def _drop_unused_arguments(caller: Function) -> None:
@@ -77,14 +80,14 @@ def _drop_unused_arguments(caller: Function) -> None:
 
 
 def _fold_mask(attention: fx.Node) -> None:
-    *inputs, bias, _key_mask, _causal, scale = arguments(attention)
-    if not _is(bias, aten.where.self):
+    inputs, (bias, key_mask, _causal, scale, *starts) = attention.args[:3], arguments(attention)[3:]
+    if not _is(bias, aten.where.self) or key_mask or any(starts):
         return
     mask, *fills = bias.args
     fills = [fill.args[1] if _is(fill, aten.full.default) else None for fill in fills]
     lengths = {spec_of(part).shape[1] for part in inputs}
     if _is(mask, ops.causal_mask) and fills == [0, -torch.inf] and lengths == {mask.args[1]}:
-        attention.args = (*inputs, None, mask.args[3], True, scale)
+        attention.args = (*inputs, None, mask.args[3], True, scale, *filter(None, mask.args[4:]))
 
 
 def _fold_repeated_heads(attention: fx.Node) -> None:

@@ -14,6 +14,7 @@ from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.functional import pad
 
 from ruda_compile import ops, torch_private
+from ruda_compile.codegen.decoding import attend_by_group, is_decoding
 from ruda_compile.codegen.triton.attention import HEAD_WIDTHS, masked_attention, masked_attention_backward
 
 _SHORTEST_FOR_CUDNN = 256
@@ -52,16 +53,18 @@ class GpuAttention:
         key_mask: Tensor | None,
         causal: bool,
         scale: float,
+        starts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         if not (query.numel() and key.numel() and value.numel()) or query.is_cpu:
-            return ops.attention.meaning(query, key, value, bias, key_mask, causal, scale)
+            return ops.attention.meaning(query, key, value, bias, key_mask, causal, scale, starts)
+        if is_decoding(query, key, causal, starts):
+            return attend_by_group(self.forward, query, key, value, bias, key_mask, scale)
         query, key, value = map(_aligned, (query, key, value))
-        kernel = self.kernel_for(query, key, value, bias, key_mask, causal)
+        kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts)
         if kernel == "generated":
-            assert key_mask is not None
-            return masked_attention(query, key, value, key_mask, causal, scale)
+            return masked_attention(query, key, value, key_mask, causal, scale, starts)
         if kernel == "efficient":
-            return _efficient(query, key, value, bias, key_mask, causal, scale)
+            return _efficient(query, key, value, _with_starts(bias, starts, key), key_mask, causal, scale)
         inputs = _swapped(query, key, value)
         if kernel == "cudnn":
             result, statistics, *_ = torch_private.cudnn_attention(
@@ -83,18 +86,18 @@ class GpuAttention:
         key_mask: Tensor | None,
         causal: bool,
         scale: float,
+        starts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         if not (query.numel() and key.numel() and value.numel()) or query.is_cpu:
             saved = gradient, result, statistics, query, key, value
-            return ops.attention_backward.meaning(*saved, bias, key_mask, causal, scale)
+            return ops.attention_backward.meaning(*saved, bias, key_mask, causal, scale, starts)
         gradient, result, query, key, value = map(_aligned, (gradient, result, query, key, value))
         saved = gradient, result, statistics.contiguous(), query, key, value
-        kernel = self.kernel_for(query, key, value, bias, key_mask, causal)
+        kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts)
         if kernel == "generated":
-            assert key_mask is not None
-            return masked_attention_backward(*saved, key_mask, causal, scale)
+            return masked_attention_backward(*saved, key_mask, causal, scale, starts)
         if kernel == "efficient":
-            return _efficient_backward(*saved, bias, key_mask, causal, scale)
+            return _efficient_backward(*saved, _with_starts(bias, starts, key), key_mask, causal, scale)
         inputs = _swapped(gradient.contiguous(), query, key, value, result.contiguous())
         lengths, seeds = (None, None, query.shape[1], key.shape[1]), _unused_seeds(query.device)
         rest: Sequence[Any]
@@ -115,12 +118,17 @@ class GpuAttention:
         bias: Tensor | None,
         key_mask: Tensor | None,
         causal: bool,
+        starts: Tensor | None = None,
     ) -> str:
         (batch, queries, heads, width), keys = query.shape, key.shape[1]
+        if starts is not None:
+            # Only the generated kernel skips what lies outside the spans. A bias is quadratic as it is.
+            fits = bias is None and query.itemsize <= 4 and max(width, value.shape[3]) <= HEAD_WIDTHS[-1]
+            return "generated" if fits and _has_triton() else "efficient"
         if query.itemsize != 2 or bias is not None or value.shape[3] != width:
             return "efficient"
         if key_mask is not None:
-            return "generated" if width in HEAD_WIDTHS and _has_triton() else "efficient"
+            return "generated" if width in HEAD_WIDTHS[:-1] and _has_triton() else "efficient"
         # Flash attention aligns a causal mask with the last key rather than the first.
         if width % 8 or width > 192 or (causal and queries != keys):
             return "efficient"
@@ -171,6 +179,13 @@ def _aligned(tensor: Tensor) -> Tensor:
 def _padded(tensor: Tensor, multiple: int, fill: float = 0.0) -> Tensor:
     missing = -tensor.shape[-1] % multiple
     return pad(tensor, (0, missing), value=fill).contiguous() if missing else tensor
+
+
+def _with_starts(bias: Tensor | None, starts: Tensor | None, key: Tensor) -> Tensor | None:
+    if starts is None:
+        return bias
+    seen = torch.arange(key.shape[1], device=starts.device) >= starts[:, None, :, None]
+    return torch.where(seen, key.new_zeros(()) if bias is None else bias, -torch.inf)
 
 
 def _efficient_inputs(

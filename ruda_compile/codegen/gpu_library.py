@@ -57,7 +57,7 @@ class GpuLibrary(KernelLibrary):
         for name in _GROUPED:
             if name in methods:
                 texts.update(grouped.sources(name, dtype))
-        if dtype.itemsize == 2 and {"attention", "attention_backward"} & set(methods):
+        if {"attention", "attention_backward"} & set(methods):
             texts["masked_attention.py"] = attention_source()
         return texts
 

@@ -75,6 +75,7 @@ class KernelLibrary(ABC):
         key_mask: Tensor | None,
         causal: bool,
         scale: float,
+        starts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
@@ -90,6 +91,7 @@ class KernelLibrary(ABC):
         key_mask: Tensor | None,
         causal: bool,
         scale: float,
+        starts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
     @abstractmethod

@@ -17,13 +17,15 @@ def attention(
     key_mask: Tensor | None,
     causal: bool,
     scale: float,
+    starts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the result [B, T, H, Dv], and softmax statistics [B, H, T] that only the backward reads.
 
     query is [B, T, H, D], key [B, S, G, D] and value [B, S, G, Dv]; query head h uses key head
     h // (H / G). `bias` has four dimensions, broadcasts to [B, H, T, S] and is added to the scores; it may
-    hold -inf. `key_mask` [B, S] is true at visible keys. With `causal`, query t sees keys up to t. A query
-    that sees nothing gives zeros.
+    hold -inf. `key_mask` [B, S] is true at visible keys. With `causal`, query t sees keys up to t.
+    `starts`, int32 [B, T] and non-decreasing along T, is the first key that each query sees: that of its
+    packed document or sliding window. A query that sees nothing gives zeros.
     """
     work = work_dtype(query.dtype)
     repeats = query.shape[2] // key.shape[2]
@@ -35,6 +37,9 @@ def attention(
         scores = scores.masked_fill(~key_mask[:, None, None, :], -torch.inf)
     if causal:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    if starts is not None:
+        earlier = torch.arange(key.shape[1], device=starts.device) < starts[:, None, :, None]
+        scores = scores.masked_fill(earlier, -torch.inf)
     blind = (scores == -torch.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(blind, 0)
     result = torch.einsum("bhts,bshd->bthd", scores.softmax(-1).masked_fill(blind, 0), value)
@@ -65,11 +70,12 @@ def attention_backward(
     key_mask: Tensor | None,
     causal: bool,
     scale: float,
+    starts: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """The gradients of query, key and value."""
     with torch.enable_grad():
         inputs = [part.detach().requires_grad_() for part in (query, key, value)]
-        again, _ = attention.meaning(*inputs, bias, key_mask, causal, scale)
+        again, _ = attention.meaning(*inputs, bias, key_mask, causal, scale, starts)
         return tuple(part.contiguous() for part in torch.autograd.grad(again, inputs, gradient))
 
 
@@ -79,8 +85,11 @@ def _(gradient: Tensor, result: Tensor, statistics: Tensor, *args: Any) -> tuple
 
 
 @composite
-def causal_mask(batch: int, length: int, key_mask: Tensor | None, padding: Tensor | None) -> Tensor:
-    """[B, 1, T, T], true where a query sees a key: at or before it, and true in `key_mask` [B, T].
+def causal_mask(
+    batch: int, length: int, key_mask: Tensor | None, padding: Tensor | None, starts: Tensor | None = None
+) -> Tensor:
+    """[B, 1, T, T], true where a query sees a key: from its entry in `starts` [B, T] up to itself, and true
+    in `key_mask` [B, T].
 
     `padding` is `padding_mask(key_mask)`, which attention takes when this mask is folded into it.
     """
@@ -88,6 +97,8 @@ def causal_mask(batch: int, length: int, key_mask: Tensor | None, padding: Tenso
     visible = position[:, None] >= position
     if key_mask is not None:
         visible = visible & key_mask[:, None, None, :]
+    if starts is not None:
+        visible = visible & (position >= starts[:, None, :, None])
     return visible.expand(batch, 1, length, length)
 
 

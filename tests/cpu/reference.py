@@ -26,3 +26,17 @@ def matrix(rows, columns, dtype, layout="rows"):
     step = 2 if layout == "scattered" else 1
     surroundings = torch.full((rows + 2, columns * step + 3), torch.nan, dtype=dtype)
     return surroundings[1:-1, 1 : 1 + columns * step : step].normal_()
+
+
+def spans(length):
+    """Rows of attention's `starts`: documents short and long, windows, and starts outside the keys."""
+    position = torch.arange(length)
+    documents = [position // size * size for size in (1, 5, 50, 140)]
+    windows = [(position - size).clamp(min=0) for size in (2, 130)]
+    return torch.stack([*documents, *windows, position * 2 - length // 2]).int()
+
+
+def wild_starts(rows, length):
+    """In no order, and as far outside the keys as int32 goes."""
+    choices = torch.tensor([-(2**31), -1, 0, 7, length // 2, length, 2**31 - 1], dtype=torch.int32)
+    return choices[torch.randint(len(choices), (rows, length))]

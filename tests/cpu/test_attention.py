@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ruda_compile import ops
-from tests.cpu.reference import assert_matches, exact, matrix
+from tests.cpu.reference import assert_matches, exact, matrix, spans, wild_starts
 
 pytestmark = pytest.mark.usefixtures("threads")
 # The backward reads the rounded result, so in bfloat16 it has two roundings behind it.
@@ -73,6 +73,37 @@ def test_padding_and_queries_that_see_nothing(library, dtype, causal):
 def test_bias_broadcasts_and_may_hide_keys(library, dtype, shape):
     bias = torch.randn(shape).masked_fill(torch.rand(shape) < 0.3, -torch.inf).to(dtype)
     check(library, *inputs((2, 70, 110, 4, 2, 22, 22), dtype), bias, None, False, 0.2)
+
+
+@pytest.mark.parametrize("masks", ["", "padding", "bias"])
+def test_packed_documents_and_sliding_windows(library, dtype, masks):
+    starts = spans(300)
+    key_mask = torch.rand(len(starts), 300) < 0.7 if masks == "padding" else None
+    bias = torch.randn(1, 2, 300, 300).to(dtype) if masks == "bias" else None
+    check(library, *inputs((len(starts), 300, 300, 2, 1, 22, 22), dtype), bias, key_mask, True, 0.2, starts)
+
+
+def test_each_packed_document_is_attended_as_if_alone_and_reads_no_other(library):
+    query, key, value = inputs((1, 170, 170, 2, 1, 22, 22), torch.float32)
+    key[:, :70] = value[:, :70] = torch.nan
+    starts = torch.tensor([[0] * 70 + [70] * 100], dtype=torch.int32)
+    result, _ = library.attention(query, key, value, None, None, True, 0.2, starts)
+    alone = (part[:, 70:].double().transpose(1, 2) for part in (query, key, value))
+    expected = scaled_dot_product_attention(*alone, is_causal=True, scale=0.2, enable_gqa=True)
+    assert_matches(result[:, 70:], expected.transpose(1, 2), torch.float32)
+
+
+def test_wild_starts_read_nothing_outside_the_tensors(library):
+    args = *inputs((3, 150, 150, 2, 1, 22, 22), torch.float32), None, None, True, 0.2, wild_starts(3, 150)
+    result, statistics = library.attention(*args)
+    assert result.isfinite().all()
+    assert not library.attention_backward(result, result, statistics, *args)[0].isnan().all()
+
+
+@pytest.mark.parametrize("bias_heads", [1, 6])
+def test_one_query_of_grouped_heads(library, bias_heads):
+    bias, key_mask = torch.randn(2, bias_heads, 1, 250), torch.rand(2, 250) < 0.8
+    check(library, *inputs((2, 1, 250, 6, 2, 22, 18), torch.float32), bias, key_mask, False, 0.2)
 
 
 def test_a_row_masked_by_the_lowest_finite_bias_is_uniform_in_both_directions(library):

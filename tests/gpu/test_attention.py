@@ -6,10 +6,18 @@ import torch
 from ruda_compile import ops
 from ruda_compile.codegen.gpu_attention import GpuAttention, PlannedShapes
 from ruda_compile.codegen.triton.attention import masked_attention, masked_attention_backward
+from tests.cpu.reference import spans, wild_starts
 from tests.gpu.checks import assert_matches, random
 
 # Fused kernels round the probabilities to bfloat16 too, and not only the result.
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-6}
+
+
+def without_bias(function):
+    return lambda *args: function(*args[:-5], *args[-4:])
+
+
+GENERATED = without_bias(masked_attention), without_bias(masked_attention_backward)
 
 
 def inputs(device, dtype, queries, keys, width, value_width):
@@ -35,27 +43,56 @@ def check(forward, backward, *args):
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(150, 150, True), (9, 70, False), (70, 9, True)])
 def test_generated_attention(device, queries, keys, causal):
     query, key, value, key_mask = inputs(device, torch.bfloat16, queries, keys, 32, 32)
+    check(*GENERATED, query, key, value, None, key_mask, causal, 0.2, None)
 
-    def without_bias(function):
-        return lambda *args: function(*args[:-4], *args[-3:])
 
-    kernels = without_bias(masked_attention), without_bias(masked_attention_backward)
-    check(*kernels, query, key, value, None, key_mask, causal, 0.2)
+@pytest.mark.parametrize(
+    ("precision", "length", "widths", "rows"),
+    [(torch.bfloat16, 300, (32, 32), [3, 5]), (torch.float32, 70, (22, 12), [1, 6])],
+    ids=["bf16", "fp32"],
+)
+def test_generated_attention_within_spans(device, precision, length, widths, rows):
+    query, key, value, key_mask = inputs(device, precision, length, length, *widths)
+    key_mask = key_mask if precision == torch.float32 else None
+    check(*GENERATED, query, key, value, None, key_mask, True, 0.2, spans(length)[rows].to(device))
+
+
+def test_wild_starts_keep_generated_attention_inside_its_tensors(device):
+    query, key, value, _ = inputs(device, torch.bfloat16, 70, 70, 32, 32)
+    args = query, key, value, None, True, 0.2, wild_starts(2, 70).to(device)
+    result, statistics = masked_attention(*args)
+    assert result.isfinite().all()
+    assert masked_attention_backward(result, result, statistics, *args)[0].shape == query.shape
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("masks", ["", "causal", "causal padding", "padding", "bias", "causal padding bias"])
 @pytest.mark.parametrize(
-    "shape", [(300, 300, 64, 64), (37, 37, 22, 22), (37, 50, 24, 16), (5, 9, 64, 64)], ids=str
+    "masks",
+    [
+        "",
+        "causal",
+        "causal padding",
+        "padding",
+        "bias",
+        "causal padding bias",
+        "causal spans",
+        "causal spans bias",
+    ],
+)
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 70, 64, 64), (300, 300, 64, 64), (37, 37, 22, 22), (37, 50, 24, 16), (5, 9, 64, 64)],
+    ids=str,
 )
 def test_vendor_attention(device, dtype, masks, shape):
     query, key, value, key_mask = inputs(device, dtype, *shape)
     bias = random(1, 4, *shape[:2], dtype=dtype, device=device)
     bias[:, :, 2] = bias[:, :, :, 1] = -torch.inf
     chosen = bias if "bias" in masks else None, key_mask if "padding" in masks else None, "causal" in masks
+    starts = spans(shape[0])[[1, 4]].to(device) if "spans" in masks else None
     attention = GpuAttention()
 
-    check(attention.forward, attention.backward, query, key, value, *chosen, 0.2)
+    check(attention.forward, attention.backward, query, key, value, *chosen, 0.2, starts)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +101,7 @@ def test_vendor_attention(device, dtype, masks, shape):
 def test_vendor_calls_fit_torchs_shape_rules(monkeypatch, kernel, widths):
     query, key, value, key_mask = inputs(torch.device("meta"), torch.bfloat16, 37, 37, *widths)
     args = query, key, value, None, key_mask if kernel == "efficient" else None, True, 0.2
+    args += (spans(37)[:2].to("meta") if kernel == "efficient" else None,)
     attention = GpuAttention()
     monkeypatch.setattr(attention, "kernel_for", lambda *_: kernel)
 

@@ -55,11 +55,10 @@ def run_grouped(library, dtype, tokens, depth=2048, width=1536):
     library.grouped_outer(rows, gradient, indices(3))
 
 
-def run_attention(tokens, width):
-    query, key = (
-        torch.empty(2, heads, tokens, width, dtype=torch.bfloat16).transpose(1, 2) for heads in (32, 8)
-    )
-    args = query, key, key, torch.ones(2, tokens, dtype=torch.bool), True, 0.1
+def run_attention(tokens, width, dtype=torch.bfloat16, packed=False):
+    query, key = (torch.empty(2, heads, tokens, width, dtype=dtype).transpose(1, 2) for heads in (32, 8))
+    key_mask, starts = torch.ones(2, tokens, dtype=torch.bool), torch.zeros(2, tokens, dtype=torch.int32)
+    args = query, key, key, None if packed else key_mask, True, 0.1, starts if packed else None
     attention.masked_attention_backward(query, *attention.masked_attention(*args), *args)
 
 
@@ -113,6 +112,13 @@ def test_products_of_odd_widths_compile(dtype, architecture):
 def test_generated_attention_uses_tensor_cores(architecture, width):
     _, *codes = compiled(architecture, run_attention, 3, width)
     assert len(codes) == 3 and all(code.uses_tensor_cores and code.has_vector_loads for code in codes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_attention_within_spans_fits_hopper(dtype, width):
+    _, *codes = compiled(90, run_attention, 3, width, dtype, True)
+    assert [code.uses_tensor_cores for code in codes] == [dtype == torch.bfloat16] * 3
 
 
 @pytest.mark.slow

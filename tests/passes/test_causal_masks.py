@@ -1,7 +1,10 @@
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
 from ruda_compile import ops
 from ruda_compile.ir.graph import spec_of
 from tests.models import causal_model, token_batch
-from tests.passes.support import assert_same_meaning, calls, step_after
+from tests.passes.support import assert_same_meaning, calls, rows, step_after
 
 
 def test_attention_takes_the_causal_flag_the_padding_and_unrepeated_heads():
@@ -22,3 +25,36 @@ def test_a_sliding_window_keeps_its_mask_while_the_full_layer_beside_it_is_folde
         (False, False),
     ]
     assert_same_meaning(step, model, token_batch(3, 6, padding="left"))
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.projection = torch.nn.Linear(4, 4)
+
+    def forward(self, x, mask):
+        heads = self.projection(x)[:, None]
+        return scaled_dot_product_attention(heads, heads, heads, mask)[:, 0]
+
+
+class Windowed(torch.nn.Module):
+    """The second block sees a window, and the others everything before."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(Block() for _ in range(3))
+
+    def forward(self, x, labels):
+        batch, length = labels.shape
+        starts = (torch.arange(length) - 1).clamp(min=0).int().expand(batch, length)
+        for block, first_keys in zip(self.blocks, [None, starts, None], strict=True):
+            x = block(x, ops.causal_mask(batch, length, None, None, first_keys))
+        return x.square().sum(2).mean()
+
+
+def test_starts_reach_attention_through_the_blocks_that_are_given_them():
+    model = Windowed()
+    step = step_after("causal_masks", model, rows())
+    assert {tuple(map(str, node.args[7:])) for node in calls(step, ops.attention)} == {(), ("starts",)}
+    assert not calls(step, ops.causal_mask)
+    assert_same_meaning(step_after("gradient_sums", model, rows()), model, rows(4))

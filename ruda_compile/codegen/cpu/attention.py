@@ -12,7 +12,7 @@ from ruda_compile.codegen.cpu.units import CPU, Units
 from ruda_compile.memory import empty
 from ruda_compile.ops import work_dtype
 
-_PROBLEM = struct.Struct("56q")  # `Problem` in attention.cpp.j2
+_PROBLEM = struct.Struct("57q")  # `Problem` in attention.cpp.j2
 _ABSENT = (0, 0, 0, 0, 0)
 _SCORES_PER_THREAD = 8192
 
@@ -30,6 +30,7 @@ class Attention:
         key_mask: Tensor | None,
         causal: bool,
         scale: float,
+        starts: Tensor | None,
     ) -> None:
         (batches, queries, heads, channels), (_, keys, key_heads, value_channels) = query.shape, value.shape
         if key.shape != (batches, keys, key_heads, channels) or (
@@ -46,7 +47,9 @@ class Attention:
             bias = cast(bias, self._work).expand(batches, heads, queries, keys).transpose(1, 2)
         if key_mask is not None:
             key_mask = cast(key_mask, torch.bool).expand(batches, keys).contiguous()
-        self._bias, self._key_mask = bias, key_mask
+        if starts is not None:
+            starts = cast(starts, torch.int32).expand(batches, queries).contiguous()
+        self._bias, self._masks = bias, (key_mask, starts)
         scores = batches * heads * queries * keys
         self._threads = max(min(torch.get_num_threads(), scores // _SCORES_PER_THREAD), 1)
         self._splits = _splits(batches * key_heads, self._threads)
@@ -83,8 +86,8 @@ class Attention:
         return cast(shares, self._dtype)
 
     def _run(self, statistics: Tensor, tensors: Sequence[Tensor | None]) -> None:
-        key_mask = 0 if self._key_mask is None else self._key_mask.data_ptr()
-        fields = [*self._sizes, self._splits, key_mask, statistics.data_ptr()]
+        masks = (0 if mask is None else mask.data_ptr() for mask in self._masks)
+        fields = [*self._sizes, self._splits, *masks, statistics.data_ptr()]
         for tensor in (*self._inputs, self._bias, *tensors):
             fields += _ABSENT if tensor is None else (tensor.data_ptr(), *tensor.stride())
         problem = _PROBLEM.pack(*fields)

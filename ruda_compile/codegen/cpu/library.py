@@ -12,6 +12,7 @@ from ruda_compile.codegen.cpu.attention import Attention
 from ruda_compile.codegen.cpu.operands import indices, misfit, with_dense_rows
 from ruda_compile.codegen.cpu.products import Products
 from ruda_compile.codegen.cpu.units import CPU, ELEMENTS, Unit, Units
+from ruda_compile.codegen.decoding import attend_by_group, is_decoding
 from ruda_compile.codegen.library import AdamWStep, KernelLibrary
 from ruda_compile.memory import empty
 from ruda_compile.ops import work_dtype
@@ -75,8 +76,11 @@ class CpuLibrary(KernelLibrary):
         key_mask: Tensor | None,
         causal: bool,
         scale: float,
+        starts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return Attention(self._units, query, key, value, bias, key_mask, causal, scale).forward()
+        if is_decoding(query, key, causal, starts):
+            return attend_by_group(self.attention, query, key, value, bias, key_mask, scale)
+        return Attention(self._units, query, key, value, bias, key_mask, causal, scale, starts).forward()
 
     def attention_backward(
         self,
@@ -90,8 +94,9 @@ class CpuLibrary(KernelLibrary):
         key_mask: Tensor | None,
         causal: bool,
         scale: float,
+        starts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        problem = Attention(self._units, query, key, value, bias, key_mask, causal, scale)
+        problem = Attention(self._units, query, key, value, bias, key_mask, causal, scale, starts)
         return problem.backward(gradient, result, statistics)
 
     def embedding_gradient(

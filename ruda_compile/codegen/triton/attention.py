@@ -1,4 +1,4 @@
-"""Generated attention for padded batches, which the vendors' fast kernels do not take."""
+"""Generated attention for padding, packed documents and windows, which the vendors' fast kernels lack."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ruda_compile.codegen.gpu_tiling import ceil_div
 from ruda_compile.codegen.render import render
 from ruda_compile.codegen.triton.build import TritonKernel
 from ruda_compile.codegen.tuning import Tuner
 
-HEAD_WIDTHS = (32, 64, 128)
+HEAD_WIDTHS = (32, 64, 128, 256)
 _PADDING = 128  # the largest block
 
 
@@ -30,6 +31,8 @@ CANDIDATES = {
     "query_gradient": [Blocks(128, 32, 8, 4), Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 2)],
     "key_value_gradients": [Blocks(32, 64, 4, 3), Blocks(64, 128, 8, 2)],
 }
+# For float32, which multiplies in registers, and for the widest heads.
+_SMALL_BLOCKS = {32: Blocks(32, 32, 8, 1), 64: Blocks(32, 32, 8, 1), 128: Blocks(16, 16, 8, 1)}
 
 
 @cache
@@ -38,15 +41,22 @@ def attention_source() -> str:
 
 
 def masked_attention(
-    query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor, causal: bool, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    starts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Tensors are 16-bit, with heads of one of `HEAD_WIDTHS` that start at multiples of 16 bytes."""
-    batch, length, heads, _ = query.shape
+    """Heads start at multiples of 8 elements, and are no wider than the last of `HEAD_WIDTHS`."""
+    (batch, length, heads, _), value_width = query.shape, value.shape[3]
+    query, key, value = _widened(query, key, value)
     result = query.new_empty(query.shape)
     statistics = query.new_empty((batch, heads, length), dtype=torch.float32)
-    shared = _shared_arguments(query, key, value, key_mask, scale)
+    shared = _shared_arguments(query, key, value, key_mask, starts, scale)
     _launch("attention", query, key, causal, result, statistics, *shared)
-    return result, statistics
+    return result[..., :value_width].contiguous(), statistics
 
 
 def masked_attention_backward(
@@ -56,19 +66,31 @@ def masked_attention_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    key_mask: Tensor,
+    key_mask: Tensor | None,
     causal: bool,
     scale: float,
+    starts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    batch, length, heads, _ = query.shape
+    (batch, length, heads, width), value_width = query.shape, value.shape[3]
+    gradient, result, query, key, value = _widened(gradient, result, query, key, value)
     d_query, d_key, d_value = (part.new_empty(part.shape) for part in (query, key, value))
     padded = ceil_div(length, _PADDING) * _PADDING
     terms = query.new_empty((batch, heads, 2, padded), dtype=torch.float32), padded // 8
     saved = statistics.contiguous(), result.contiguous()
-    shared = *_strided(gradient), *_shared_arguments(query, key, value, key_mask, scale)
+    shared = *_strided(gradient), *_shared_arguments(query, key, value, key_mask, starts, scale)
     _launch("query_gradient", query, key, causal, d_query, *terms, *saved, *shared)
     _launch("key_value_gradients", query, key, causal, d_key, d_value, *terms, *shared)
-    return d_query, d_key, d_value
+    d_query, d_key = (part[..., :width].contiguous() for part in (d_query, d_key))
+    return d_query, d_key, d_value[..., :value_width].contiguous()
+
+
+def _widened(*tensors: Tensor) -> Sequence[Tensor]:
+    """The tensors with zeros after each head, up to the first of `HEAD_WIDTHS` that holds them all."""
+    width = next(width for width in HEAD_WIDTHS if all(part.shape[3] <= width for part in tensors))
+    return [
+        part if part.shape[3] == width else pad(part, (0, width - part.shape[3])).contiguous()
+        for part in tensors
+    ]
 
 
 def _strided(tensor: Tensor) -> Sequence[Any]:
@@ -76,22 +98,24 @@ def _strided(tensor: Tensor) -> Sequence[Any]:
 
 
 def _shared_arguments(
-    query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor, scale: float
+    query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None, starts: Tensor | None, scale: float
 ) -> Sequence[Any]:
     batch, keys = key.shape[:2]
     padded = ceil_div(keys, _PADDING) * _PADDING
     key_bias = query.new_empty((batch, padded), dtype=torch.float32)
     extents = query.new_empty((batch, 2), dtype=torch.int32)
-    visible = key_mask.expand(batch, keys).contiguous().view(torch.uint8)
+    visible = None if key_mask is None else key_mask.expand(batch, keys).contiguous().view(torch.uint8)
+    if starts is not None:
+        starts = starts.int().expand(query.shape[:2]).contiguous()
     _kernel("describe_mask").launch((batch,), key_bias, extents, visible, padded // 8, keys)
     inputs = *_strided(query), *_strided(key), *_strided(value)
-    return *inputs, key_bias, extents, padded // 8, float(scale), query.shape[1], keys
+    return *inputs, key_bias, extents, starts, padded // 8, float(scale), query.shape[1], keys
 
 
 def _launch(name: str, query: Tensor, key: Tensor, causal: bool, *args: Any) -> None:
     (batch, queries, heads, width), (_, keys, key_heads, _) = query.shape, key.shape
     sizes = {"HEADS": heads, "GROUP": heads // key_heads, "D": width, "CAUSAL": int(causal)}
-    kernel, tuner = _kernel(name), _tuner(name, query.dtype, *sizes.values())
+    kernel, tuner = _kernel(name), _tuner(name, query.dtype, width, heads, key_heads, causal)
 
     def launch(blocks: Blocks) -> None:
         if name == "key_value_gradients":
@@ -110,5 +134,7 @@ def _kernel(name: str) -> TritonKernel:
 
 
 @cache
-def _tuner(name: str, *static: object) -> Tuner[Blocks]:
-    return Tuner([attention_source(), name, *static], CANDIDATES[name])
+def _tuner(name: str, dtype: torch.dtype, width: int, *static: object) -> Tuner[Blocks]:
+    is_large = dtype.itemsize > 2 or width > 128
+    candidates = [_SMALL_BLOCKS[min(width, 128)]] if is_large else CANDIDATES[name]
+    return Tuner([attention_source(), name, dtype, width, *static], candidates)
