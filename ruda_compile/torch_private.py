@@ -108,6 +108,15 @@ def coalesced(group: Any) -> Any:
     return torch.distributed.distributed_c10d._coalescing_manager(group, async_ops=True)
 
 
+def fake_store() -> Any:
+    """The store of torch's fake process group. The import registers the "fake" back end."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    return FakeStore()
+
+
+profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
 # The vendors' attention kernels, with their softmax statistics. Tensors are [batch, head, position, channel].
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
 flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
