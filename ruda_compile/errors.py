@@ -29,6 +29,10 @@ class BuildError(RudaError):
     """A kernel cannot be built or loaded on this machine."""
 
 
+class CheckpointError(RudaError):
+    """Weights or a checkpoint cannot be read or written, or do not fit the model."""
+
+
 class CommunicationError(RudaError):
     """A collective failed, or the ranks disagree on what to do."""
 
