@@ -8,10 +8,11 @@ from torch import Tensor, fx
 
 from ruda_compile import ops
 from ruda_compile.errors import UnsupportedError
-from ruda_compile.ir.graph import Function, TensorSpec, add_item, add_node, arguments, spec_of, where
+from ruda_compile.ir.graph import Function, TensorSpec, add_node, arguments, remove_dead_nodes, spec_of, where
 from ruda_compile.ir.layout import Ownership
 from ruda_compile.ir.sizes import symbol
 from ruda_compile.ir.step import Input, Step, input_of
+from ruda_compile.ops.collectives import received_pairs
 from ruda_compile.ops.routing import run_local_experts
 from ruda_compile.tracing import trace_function
 from ruda_compile.tracing.shapes import SymbolicSizes
@@ -26,29 +27,30 @@ def distribute_experts(step: Step) -> None:
     for function in step.functions():
         for node in function.graph.find_nodes(op="call_function", target=ops.routed_experts):
             body, ownership, *inputs = arguments(node)
-            layer = _trace_layer(body, ownership, [spec_of(part) for part in inputs])
+            results = 3 if any(item.args[1] for item in node.users) else 1
+            layer = _trace_layer(body, ownership, [spec_of(part) for part in inputs], results)
             with function.graph.inserting_before(node):
-                call = add_node(function.graph, layer, tuple(inputs), (node.meta["spec"],), like=node)
-                node.replace_all_uses_with(add_item(call, 0))
+                call = add_node(function.graph, layer, tuple(inputs), node.meta["spec"][:results], like=node)
+            node.replace_all_uses_with(call)
             function.graph.erase_node(node)
 
 
-def _trace_layer(body: Function, ownership: Ownership, specs: list[TensorSpec]) -> Function:
+def _trace_layer(body: Function, ownership: Ownership, specs: list[TensorSpec], results: int) -> Function:
+    """The counts of rows come after the first of the `results`."""
     sizes = SymbolicSizes({})
     routed = [TensorSpec((symbol("tokens"), spec.shape[1]), spec.dtype) for spec in specs[:3]]
     names = ["hidden", "ids", "weights", *(node.name for node in body.inputs[3:])]
-    code = partial(_local, body) if ownership.degree == 1 else partial(_exchanged, body, ownership, sizes)
+    local = partial(ops.routed_experts.meaning, body, ownership)
+    code = local if ownership.degree == 1 else partial(_exchanged, body, ownership, sizes)
     layer = trace_function(code, [*routed, *specs[3:]], "experts", names=names, sizes=sizes)
+    layer.outputs = layer.outputs[:results]
+    remove_dead_nodes(layer.graph)
     hidden, _, weights, *parameters = layer.inputs
     for node in parameters:
         node.meta["input"] = Input("parameter", node.name)
     # The backward exchanges must not depend on what one rank happens to need.
     hidden.meta["needs_gradient"] = weights.meta["needs_gradient"] = ownership.degree > 1
     return layer
-
-
-def _local(body: Function, hidden: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor) -> Tensor:
-    return run_local_experts(body, hidden, ids, weights, ids.numel(), *parameters)
 
 
 def _exchanged(
@@ -59,13 +61,15 @@ def _exchanged(
     ids: Tensor,
     weights: Tensor,
     *parameters: Tensor,
-) -> Tensor:
+) -> tuple[Tensor, Tensor, Tensor]:
     """A token goes once to each rank that owns any of its experts, and comes back as their weighted sum."""
     bounds = torch.tensor(ownership.boundaries)
     chosen = ids[:, None, :]
     pairs_by_rank = ((chosen >= bounds[:-1, None]) & (chosen < bounds[1:, None])).sum(2)
     goes = pairs_by_rank > 0
-    plan, sent, received, pairs = ops.exchange_counts(torch.stack([goes.sum(0), pairs_by_rank.sum(0)], 1))
+    sent_pairs = pairs_by_rank.sum(0)
+    counts = torch.stack([goes.sum(0), sent_pairs], 1)
+    plan, sent, received, pairs = ops.exchange_counts(counts)
     source, place, _ = ops.sort_pairs(
         torch.where(goes, torch.arange(ownership.degree), -1), ownership.degree, sent
     )
@@ -75,7 +79,8 @@ def _exchanged(
 
     hidden, ids, weights = dispatch(hidden), dispatch(ids), dispatch(weights)
     result = run_local_experts(body, hidden, ids - sizes.symint(ownership.first), weights, pairs, *parameters)
-    return ops.combine_rows(ops.all_to_all(result, plan, "return", sent), source, place)
+    output = ops.combine_rows(ops.all_to_all(result, plan, "return", sent), source, place)
+    return output, sent_pairs, received_pairs(plan, counts)
 
 
 def _check_expert_uses(step: Step) -> None:

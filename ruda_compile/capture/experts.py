@@ -65,13 +65,16 @@ def stand_ins(model: nn.Module, layout: Layout, sizes: SymbolicSizes) -> dict[tu
 
 
 def _whole_layer(layer: nn.Module, ownership: Ownership, sizes: SymbolicSizes) -> Callable[..., Tensor]:
-    def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, count_rows: bool = False
+    ) -> Any:
         parameters = list(layer.parameters())
         specs = [sizes.spec(value) for value in (hidden_states, top_k_weights, *parameters)]
         body = trace_expert_body(layer, specs, sizes)
-        return ops.routed_experts(
+        results = ops.routed_experts(
             body, ownership, hidden_states, top_k_index.long(), top_k_weights, *parameters
         )
+        return results if count_rows else results[0]
 
     return forward
 
@@ -102,5 +105,5 @@ def capture_expert_layer(layer: nn.Module, layout: Layout, name: str, inputs: li
     for feed, value in zip(feeds, values, strict=True):
         recorder.add_input(feed.key, value, feed)
     with recorder.active():
-        result = ops.routed_experts(body, infos[0].ownership, *values)
+        result, _, _ = ops.routed_experts(body, infos[0].ownership, *values)
     return Step(recorder.finish([result]), layout)

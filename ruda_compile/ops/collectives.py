@@ -58,6 +58,17 @@ def _(counts: Tensor) -> tuple[Any, ...]:
     return Handle(), *map(symbol, ROUTING_SYMBOLS[1:])
 
 
+@Op
+def received_pairs(plan: Any, counts: Tensor) -> Tensor:
+    """[degree]: the pairs that each expert rank announced, in answer to this rank's `counts`."""
+    _needs_ranks()
+
+
+@received_pairs.shape
+def _(plan: object, counts: Tensor) -> Tensor:
+    return counts.new_empty(counts.shape[0])
+
+
 @effect
 def all_to_all(rows: Tensor, plan: Any, phase: str, result_rows: int) -> Tensor:
     """Exchange rows over the expert axis. `phase` is "dispatch" or "return", or the gradient of one."""

@@ -125,14 +125,16 @@ def routed_experts(
     ids: Tensor,
     weights: Tensor,
     *parameters: Tensor,
-) -> Tensor:
+) -> tuple[Tensor, Tensor, Tensor]:
     """A whole expert layer: `tokens` [T, H] go to experts `ids` [T, k] and are summed with `weights` [T, k].
 
     `body(rows, row_weights, offsets, *parameters)` computes the weighted experts on rows sorted by expert.
+    Also returns the (token, expert) pairs sent to, and received from, each rank that owns experts.
     """
-    return run_local_experts(body, tokens, ids, weights, ids.numel(), *parameters)
+    pairs = ids.new_full((1,), ids.numel())
+    return run_local_experts(body, tokens, ids, weights, ids.numel(), *parameters), pairs, pairs
 
 
 @routed_experts.shape
-def _(body: object, ownership: object, tokens: Tensor, *_: object) -> Tensor:
-    return tokens.new_empty(tokens.shape)
+def _(body: object, ownership: Any, tokens: Tensor, ids: Tensor, *_: object) -> tuple[Tensor, ...]:
+    return tokens.new_empty(tokens.shape), ids.new_empty(ownership.degree), ids.new_empty(ownership.degree)

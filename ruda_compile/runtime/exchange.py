@@ -8,13 +8,16 @@ from torch import Tensor
 
 from ruda_compile.runtime.context import Context
 from ruda_compile.runtime.ranks import Ranks
+from ruda_compile.runtime.transport import Transport
 
 
 class ExchangePlan(NamedTuple):
-    """How many tokens go to, and come from, each rank on the expert axis."""
+    """How many tokens go to, and come from, each rank of the layer's expert axis."""
 
+    group: Transport
     sent: list[int]
     received: list[int]
+    received_pairs: list[int]
 
 
 class ExchangeContext(Context):
@@ -31,9 +34,12 @@ class ExchangeContext(Context):
         arrived = group.all_to_all(counts, one_each, one_each)()
         # The layer's one wait for the device: buffers and splits must be known on the host.
         sent, _, received, pairs = torch.cat([counts, arrived], 1).T.tolist()
-        return ExchangePlan(sent, received), sum(sent), sum(received), sum(pairs)
+        return ExchangePlan(group, sent, received, pairs), sum(sent), sum(received), sum(pairs)
+
+    def received_pairs(self, plan: ExchangePlan, counts: Tensor) -> Tensor:
+        return counts.new_tensor(plan.received_pairs)
 
     def start_all_to_all(self, rows: Tensor, plan: ExchangePlan, phase: str) -> Callable[[], Tensor]:
         outward = phase in ("dispatch", "return gradient")
-        sent, received = plan if outward else reversed(plan)
-        return self.ranks.groups["expert"].all_to_all(rows.contiguous(), sent, received)
+        sent, received = (plan.sent, plan.received) if outward else (plan.received, plan.sent)
+        return plan.group.all_to_all(rows.contiguous(), sent, received)
