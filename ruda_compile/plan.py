@@ -13,7 +13,7 @@ from torch import fx
 
 from ruda_compile.codegen.host import HostProgram, generate_program
 from ruda_compile.codegen.targets import Target
-from ruda_compile.errors import RudaError, UnsupportedError
+from ruda_compile.errors import RudaError
 from ruda_compile.ir.batch import BatchForm
 from ruda_compile.ir.costs import ROUTING_IMBALANCE, MemoryModel
 from ruda_compile.ir.flatten import flat_graph
@@ -21,12 +21,13 @@ from ruda_compile.ir.itinerary import Itinerary
 from ruda_compile.ir.listing import list_step
 from ruda_compile.ir.step import Step, input_of
 from ruda_compile.passes.pipeline import Pass, pipeline
+from ruda_compile.passes.user import with_user_passes
 from ruda_compile.passes.verify import verify
 from ruda_compile.report import Report, make_report
 from ruda_compile.runtime.executable import Executable
 
-# The passes up to here do not depend on the level of recomputation.
-_LAST_COMMON_PASS = "gradient_sums"
+# The passes before this one do not depend on the level of recomputation.
+_FIRST_LEVELLED_PASS = "recompute"
 
 
 @contextmanager
@@ -66,7 +67,7 @@ class Plan:
         if self.level == 0:
             step = self._run(self.captured, names)
         else:
-            split = names.index(_LAST_COMMON_PASS) + 1
+            split = names.index(_FIRST_LEVELLED_PASS)
             self._common[:] = self._common or [self._run(self.captured, names[:split])]
             step = self._run(self._common[0], names[split:])
         verify(step, names[-1])
@@ -117,6 +118,13 @@ class Plan:
             raise RudaError(f"There is no pass {name!r}. The passes are {', '.join(names)}.")
         return self._run(self.captured, names[: names.index(name) + 1])
 
+    def stages(self) -> Iterator[tuple[str, Step]]:
+        """Each pass's name, and the step as it leaves it."""
+        step = self.captured
+        for name in self.pass_names:
+            step = self._run(step, [name])
+            yield name, step
+
     def graph(self, after: str | None = None) -> fx.Graph:
         return flat_graph(self.step_after(after))
 
@@ -132,10 +140,10 @@ class Plan:
 
     @cached_property
     def _passes(self) -> dict[str, Pass]:
-        if self.user_passes:
-            raise UnsupportedError("The option passes= is not supported yet. Leave it out.")
-        passes = pipeline(self.target.name, self.level)
-        return {name: run for name, run in passes.items() if self.only is None or name in self.only}
+        built_in = pipeline(self.target.name, self.level)
+        skipped = () if self.only is None else built_in.keys() - self.only
+        passes = with_user_passes(built_in, self.user_passes)
+        return {name: run for name, run in passes.items() if name not in skipped}
 
     @cached_property
     def _program(self) -> HostProgram:
