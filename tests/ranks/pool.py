@@ -23,7 +23,7 @@ class RankPool:
         self._world = self._store = None
 
     def run(self, world, function, *args):
-        context = multiprocessing.get_context("spawn")
+        context = _context()
         while len(self._workers) < world:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(len(self._workers), theirs), daemon=True)
@@ -55,6 +55,14 @@ class RankPool:
             process.join()
             connection.close()
         self._workers, self._world = [], None
+
+
+def _context():
+    """Forked ranks share one round of imports, but CUDA does not survive a fork."""
+    if torch.cuda.device_count():
+        return multiprocessing.get_context("spawn")
+    multiprocessing.set_forkserver_preload(["ruda_compile", "transformers.modeling_utils", "tests.models"])
+    return multiprocessing.get_context("forkserver")
 
 
 def _serve(rank, connection):

@@ -1,0 +1,1 @@
+"""Data files, read into records and then into batches."""
