@@ -15,7 +15,6 @@ from ruda_compile.codegen.library import KernelLibrary
 from ruda_compile.codegen.render import render
 from ruda_compile.errors import GraphError
 from ruda_compile.ir.graph import Function, arguments, identifier, label_of, symbols_of, tensor_specs
-from ruda_compile.ir.listing import comment
 from ruda_compile.ir.loops import Kernel
 from ruda_compile.ir.sizes import Expr, symbol_name
 from ruda_compile.ir.step import Step
@@ -30,7 +29,20 @@ _VIEWS: dict[Any, str] = {
     aten.expand.default: "expand",
     aten.slice.Tensor: "",
 }
-_RESERVED = {"step", "kernels", "constants", "torch", "aten", "inf", "nan", "min", "max", "_"}
+_RESERVED = {
+    "step",
+    "kernels",
+    "constants",
+    "torch",
+    "aten",
+    "inf",
+    "nan",
+    "min",
+    "max",
+    "_",
+    "inside",
+    "profiled",
+}
 _LINE_WIDTH = 106
 _UP_TO_COMMA = re.compile(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^,'"])+(?:, ?)?""")
 
@@ -87,14 +99,14 @@ class _FunctionWriter:
     def write(self) -> dict[str, Any]:
         inputs = [(self._variable(node), node.meta["spec"]) for node in self.function.inputs]
         self.statements.append([line for node in self.function.inputs for line in self._bind_sizes(node)])
-        module = None
+        module = ""
         for node in self.function.graph.nodes:
             if node.op != "call_function" or node.target is operator.getitem or node.target in _VIEWS:
                 continue
             lines = []
-            if node.meta.get("module") and node.meta["module"] != module:
+            if node.meta.get("module", module) != module:
                 module = node.meta["module"]
-                lines.append(f"# {comment(module)}")
+                lines.append(f"inside({module!a})")
             self.statements.append([*lines, *self._call(node)])
         results = self._text(self.function.outputs)
         for name, index in self.last_use.items():
@@ -225,7 +237,7 @@ class _FunctionWriter:
 
 def _wrapped(line: str) -> list[str]:
     """Break a long statement after commas, outside string literals."""
-    if len(line) <= _LINE_WIDTH or line.startswith("#"):
+    if len(line) <= _LINE_WIDTH:
         return [line]
     line = re.sub(r"^del (.*)", r"del (\1)", re.sub(r"^(\w+(?:, \w+)+) = ", r"(\1) = ", line))
     lines = [""]
