@@ -7,7 +7,6 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ruda_compile.codegen.library import KernelLibrary
 from ruda_compile.mesh import Mesh
@@ -66,7 +65,7 @@ def _process_groups(control: Control, degree: int, backend: str) -> dict[str, An
     groups: dict[str, Any] = dict.fromkeys(partitions)
     for name, partition in partitions.items():
         for members in partition if len(partition[0]) > 1 else ():
-            group = dist.new_group(members, backend=backend)
+            group = control.new_group(members, backend, name)
             if control.rank in members:
                 groups[name] = group
     return groups
