@@ -17,6 +17,7 @@ from ruda_compile.passes.projections import merge_projections
 from ruda_compile.passes.recompute import LEVELS, recompute
 from ruda_compile.passes.schedule import overlap_communication
 from ruda_compile.passes.shard import shard_parameters
+from ruda_compile.passes.sinkhorn import fold_sinkhorn
 
 Pass = Callable[[Step], None]
 
@@ -34,6 +35,7 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
         "loss": complete_loss,
         "batch_checks": check_batch_on_host,
         "causal_masks": fold_causal_masks,
+        "sinkhorn": fold_sinkhorn,
         "experts": distribute_experts,
         "linear_cross_entropy": fuse_linear_cross_entropy,
         "projections": merge_projections,

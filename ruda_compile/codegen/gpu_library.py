@@ -15,6 +15,7 @@ from ruda_compile.codegen.library import AdamWStep, KernelLibrary
 from ruda_compile.codegen.triton import build as triton_build
 from ruda_compile.codegen.triton import grouped
 from ruda_compile.codegen.triton.attention import attention_source
+from ruda_compile.codegen.triton.compression import TritonCompression, compression_sources
 from ruda_compile.codegen.tuning import Tuner
 from ruda_compile.errors import UnsupportedError
 
@@ -28,7 +29,7 @@ _MOST_TRIAL_BYTES = 256 << 20  # that tuning an in-place kernel copies aside
 _GROUPED = ("grouped_matmul", "grouped_outer")
 
 
-class GpuLibrary(KernelLibrary):
+class GpuLibrary(TritonCompression, KernelLibrary):
     logit_chunk_bytes = 544 << 20
 
     # The candidates for each kernel, the default first.
@@ -50,7 +51,7 @@ class GpuLibrary(KernelLibrary):
     def _launcher(self, name: str, types: Types, tiling: Tiling, sizes: Mapping[str, int]) -> Launch: ...
 
     def sources(self, methods: Sequence[str], dtype: torch.dtype) -> dict[str, str]:
-        texts = {}
+        texts = compression_sources(methods)
         for name, types in _kernels_behind(methods, dtype):
             spelled = [str(part).removeprefix("torch.") for part in types]
             texts["_".join([name, *spelled]) + self.suffix] = self._source(name, types, self.tilings[name][0])
@@ -62,7 +63,7 @@ class GpuLibrary(KernelLibrary):
         return texts
 
     def prepare(self, methods: Sequence[str], dtype: torch.dtype) -> None:
-        if any(name in methods for name in _GROUPED):
+        if any(name in methods for name in _GROUPED) or compression_sources(methods):
             triton_build.current_device()
         for name, types in _kernels_behind(methods, dtype):
             self._build(name, types, self.tilings[name][0])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ruda_compile.codegen.compression import CompressionKernels
 from ruda_compile.memory import empty
 from ruda_compile.ops import work_dtype
 
@@ -23,7 +24,7 @@ class AdamWStep:
     weight_decay: float
 
 
-class KernelLibrary(ABC):
+class KernelLibrary(CompressionKernels, ABC):
     """A method named like an operator in `ruda_compile.ops` computes that operator's meaning.
 
     Inputs may have any strides and any size may be 0. Results are contiguous. No index, however wrong,

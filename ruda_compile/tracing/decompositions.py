@@ -14,6 +14,9 @@ from ruda_compile.tracing.views import is_view_op
 
 aten = torch.ops.aten
 
+_SHORT_SIDE = 8
+_NO_POSITION = 2**62
+
 _OWN: Rules = {}
 rule = registering(_OWN)
 
@@ -54,8 +57,34 @@ def _addmm(addend: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: 
 
 @rule(aten.bmm.default)
 def _bmm(left: Tensor, right: Tensor) -> Any:
-    """An outer product, such as the rotary angles, is pointwise."""
-    return left * right if isinstance(left.shape[2], int) and left.shape[2] == 1 else NotImplemented
+    """Outer products, such as the rotary angles, and products with two short sides are left to fusion."""
+    rows, depth, columns = (
+        size if isinstance(size, int) else math.inf for size in (*left.shape[1:], right.shape[2])
+    )
+    if depth == 1:
+        return left * right
+    if sorted((rows, depth, columns))[1] > _SHORT_SIDE or not left.is_floating_point():
+        return NotImplemented
+    if depth <= _SHORT_SIDE:
+        return (_wide(left).unsqueeze(3) * _wide(right).unsqueeze(1)).sum(2).to(left.dtype)
+    return (_wide(left).unsqueeze(2) * _wide(right).transpose(1, 2).unsqueeze(1)).sum(3).to(left.dtype)
+
+
+def _with_position(extreme: Any) -> Any:
+    """The rule for `max` or `min` along a dimension. The first of equals wins, and so does a NaN."""
+
+    def split(x: Tensor, dim: int, keepdim: bool = False) -> Any:
+        if not x.dim():
+            return NotImplemented
+        best, size = extreme(x, dim, keepdim=True), x.shape[dim]
+        positions = torch.arange(size).view(size, *[1] * (x.dim() - 1 - dim % x.dim()))
+        first = torch.where((x == best) | (x != x), positions, _NO_POSITION).amin(dim, keepdim=keepdim)
+        return best if keepdim else best.squeeze(dim), first
+
+    return split
+
+
+_OWN[aten.max.dim], _OWN[aten.min.dim] = _with_position(torch.amax), _with_position(torch.amin)
 
 
 @rule(aten.embedding_dense_backward.default)

@@ -13,6 +13,7 @@ import torch
 import ruda_compile
 
 _OWN_ROOT = os.path.dirname(ruda_compile.__file__)
+_REFERENCE_MODULES = os.path.join(_OWN_ROOT, "nn", "")
 _MACHINERY = tuple(
     folder + os.sep
     for folder in (
@@ -26,6 +27,8 @@ _MACHINERY = tuple(
 
 @cache
 def _is_model_file(path: str) -> bool:
+    if path.startswith(_REFERENCE_MODULES):
+        return True
     standard = path.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in path
     return not (standard or path.startswith(_MACHINERY) or path.startswith("<frozen"))
 

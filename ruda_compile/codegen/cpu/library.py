@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ruda_compile.codegen.compression import COMPRESSION_METHODS
 from ruda_compile.codegen.cpu.attention import Attention
+from ruda_compile.codegen.cpu.compression import CpuCompression
 from ruda_compile.codegen.cpu.operands import indices, misfit, with_dense_rows
 from ruda_compile.codegen.cpu.products import Products
 from ruda_compile.codegen.cpu.units import CPU, ELEMENTS, Unit, Units
@@ -21,6 +23,7 @@ from ruda_compile.ops import work_dtype
 _METHODS = {
     "attention": {"attention", "attention_backward"},
     "gemm": {"matmul", "grouped_matmul", "grouped_outer", "linear_cross_entropy"},
+    **COMPRESSION_METHODS,
     "sums": {"rescale", "sum_into", "sum_squares"},
     "loss": {"cross_entropy_rows", "linear_cross_entropy"},
     "rows": {"sort_pairs", "permute_rows", "combine_rows", "embedding_gradient", "linear_cross_entropy"},
@@ -31,7 +34,7 @@ _READS_COMPUTE_DTYPE = {"loss", "rows"}
 _FORMATS = {dtype: number for number, dtype in enumerate(ELEMENTS)}
 
 
-class CpuLibrary(KernelLibrary):
+class CpuLibrary(CpuCompression, KernelLibrary):
     logit_chunk_bytes = 32 << 20
 
     def __init__(self) -> None:
