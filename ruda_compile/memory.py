@@ -11,7 +11,7 @@ import math
 import mmap
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,8 @@ import torch
 
 _SMALLEST_POOLED_BYTES = 1 << 16
 _ALIGNMENT = 256
+_CARVED_ALIGNMENT = 64
+_HUGE_PAGE_BYTES = 2 << 20
 _REGION_BYTES = 4 << 30  # address space only; a page costs memory once it is touched
 
 
@@ -92,6 +94,35 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     window: Any = _Window.from_address(lease.region.address + lease.span[0])
     window.lease = lease
     return torch.frombuffer(window, dtype=dtype, count=count).view(shape)
+
+
+def carve(
+    sizes: Sequence[int], dtypes: Sequence[torch.dtype], allocate: Callable[[int], torch.Tensor]
+) -> list[torch.Tensor]:
+    """Flat tensors that lie one after another in a single buffer of bytes."""
+    spans, end = [], 0
+    for size, dtype in zip(sizes, dtypes, strict=True):
+        spans.append(slice(end, end + size * dtype.itemsize))
+        end = -(-spans[-1].stop // _CARVED_ALIGNMENT) * _CARVED_ALIGNMENT
+    buffer = allocate(end)
+    return [buffer[span].view(dtype) for span, dtype in zip(spans, dtypes, strict=True)]
+
+
+def lasting_zeros(
+    sizes: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device
+) -> list[torch.Tensor]:
+    """Flat tensors for state that outlives steps. Their memory goes back to the system with the last one."""
+
+    def allocate(size: int) -> torch.Tensor:
+        if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
+            return torch.zeros(size, dtype=torch.uint8, device=device)
+        pages = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        start = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % _HUGE_PAGE_BYTES
+        with suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE_BYTES)
+        return torch.frombuffer(pages, dtype=torch.uint8, count=size, offset=start)
+
+    return carve(sizes, dtypes, allocate)
 
 
 class _Window(ctypes.c_char * (1 << 48)):  # type: ignore[misc]

@@ -1,6 +1,6 @@
 import torch
 
-from ruda_compile.memory import empty
+from ruda_compile.memory import empty, lasting_zeros
 
 HOST = torch.device("cpu")
 
@@ -22,3 +22,13 @@ def test_varying_sizes_do_not_grow_the_touched_range():
 
     longest = highest_address(4000)
     assert max(highest_address(length) for length in range(300, 4000, 37)) <= longest
+
+
+def test_lasting_tensors_start_as_zeros_and_do_not_overlap():
+    sizes, dtypes = [3, 0, 1_000_001, 5], [torch.bfloat16, torch.float32, torch.float32, torch.float64]
+    tensors = lasting_zeros(sizes, dtypes, HOST)
+    for tensor in tensors:
+        tensor += 1
+    assert [(tensor.sum().item(), tensor.dtype) for tensor in tensors] == list(
+        zip(sizes, dtypes, strict=True)
+    )

@@ -246,7 +246,7 @@ class GpuLibrary(TritonCompression, KernelLibrary):
         lr, beta1, beta2, step = scalars.lr, scalars.beta1, scalars.beta2, scalars.step
         decay, step_size = 1 - lr * scalars.weight_decay, lr / (1 - beta1**step)
         folded = decay, 1 - beta1, beta2, 1 - beta2, (1 - beta2**step) ** -0.5, scalars.eps, step_size
-        args = parameter, gradient, mean, square_mean, *map(float, folded)
+        args = parameter, gradient, mean, square_mean, *map(float, folded), float(scalars.gradient_scale)
         state = [parameter, mean, square_mean]
         self._run("adamw", _floats(parameter), *args, rows=parameter.numel(), overwritten=state)
 

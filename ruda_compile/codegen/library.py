@@ -22,6 +22,7 @@ class AdamWStep:
     beta2: float
     eps: float
     weight_decay: float
+    gradient_scale: float = 1.0
 
 
 class KernelLibrary(CompressionKernels, ABC):

@@ -57,9 +57,11 @@ def test_adamw_follows_torch(library, dtype, count):
     optimizer = torch.optim.AdamW([reference], lr=0.1, betas=(0.8, 0.95), eps=1e-3, weight_decay=0.2)
     for step in range(1, 5):
         gradient = torch.randn(count).to(dtype)
-        reference.grad = gradient.double()
+        reference.grad = gradient.double() / step
         optimizer.step()
-        library.adamw(parameter, gradient, mean, square_mean, AdamWStep(step, 0.1, 0.8, 0.95, 1e-3, 0.2))
+        library.adamw(
+            parameter, gradient, mean, square_mean, AdamWStep(step, 0.1, 0.8, 0.95, 1e-3, 0.2, 1 / step)
+        )
         state = optimizer.state[reference]
         pairs = (parameter, reference), (mean, state["exp_avg"]), (square_mean, state["exp_avg_sq"])
         for found, expected in pairs:

@@ -19,7 +19,11 @@ def test_adamw_follows_torch(library, device, count, aligned):
         reference.grad = torch.randn_like(parameter)
         optimizer.step()
         library.adamw(
-            parameter, reference.grad, mean, square_mean, AdamWStep(step, 0.1, 0.8, 0.95, 1e-3, 0.2)
+            parameter,
+            reference.grad * step,
+            mean,
+            square_mean,
+            AdamWStep(step, 0.1, 0.8, 0.95, 1e-3, 0.2, 1 / step),
         )
 
     assert_matches(parameter, reference)

@@ -233,7 +233,7 @@ class CpuLibrary(CpuCompression, KernelLibrary):
         self._units.get("adamw", parameter.dtype).adamw(
             *(tensor.data_ptr() for tensor in tensors),
             *(count, 1 - scalars.lr * scalars.weight_decay, scalars.beta1, scalars.beta2),
-            *(step_size, root_correction, scalars.eps, torch.get_num_threads()),
+            *(step_size, root_correction, scalars.eps, scalars.gradient_scale, torch.get_num_threads()),
         )
 
     def _scaled_sum(self, out: Tensor, parts: Sequence[Tensor], ratio: float) -> None:
