@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import (
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode", "pytree"]
+__all__ = ["FakeTensor", "OpOverload", "TorchDispatchMode", "pytree"]
 
 VALUE_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException)
 
@@ -46,6 +46,13 @@ def core_decompositions() -> dict[Any, Callable[..., Any]]:
 def current_raw_stream(device_index: int) -> int:
     """The CUDA handle of torch's current stream, without the cost of making a `Stream`."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def fake_mode(shape_env: Any) -> FakeTensorMode:
+    mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
+    # Its cache rebuilds every result from symbolic strides, which takes twice as long as having no cache.
+    mode.cache_enabled = False
+    return mode
 
 
 def symbolic_int(shape_env: Any, name: str, hint: int) -> Any:

@@ -17,7 +17,7 @@ from ruda_compile.ir import sizes
 from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.sizes import Size
 from ruda_compile.ir.step import Guard
-from ruda_compile.torch_private import FakeTensorMode, symbolic_int, unreplaced_expression
+from ruda_compile.torch_private import fake_mode, symbolic_int, unreplaced_expression
 from ruda_compile.tracing.source import is_model_code, model_line
 
 # Unlikely to equal a width by chance, which would make torch take the size for a constant.
@@ -50,7 +50,7 @@ class SymbolicSizes:
         self.hints = dict(hints)
         self.actual = dict(actual or hints)
         self.environment = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self.fake_mode = FakeTensorMode(shape_env=self.environment, allow_non_fake_inputs=True)
+        self.fake_mode = fake_mode(self.environment)
         self.fixed_at: dict[str, str] = {}
         self._symints: dict[str, Any] = {}
         self._names: dict[sympy.Expr, str] = {}
