@@ -48,7 +48,7 @@ def differentiate(step: Step) -> None:
         )
         for node, feed in zip(function.inputs, feeds, strict=True)
     )
-    results = len(function.outputs) - len(step.updated_buffers)
+    results = len(step.terms) or len(function.outputs) - len(step.updated_buffers)
     try:
         step.prepare = step.prepare and autodiff.lowered(step.prepare)
         if any(needs):

@@ -7,11 +7,19 @@ import torch
 from torch import fx
 
 from ruda_compile import ops
-from ruda_compile.errors import UnsupportedError
-from ruda_compile.ir.graph import TensorSpec, add_node, arguments, remove_dead_nodes, spec_of, where
+from ruda_compile.ir.graph import (
+    TensorSpec,
+    add_node,
+    ancestors,
+    arguments,
+    is_tensor,
+    remove_dead_nodes,
+    spec_of,
+)
 from ruda_compile.ir.host import compute_on_host, known_on_host
 from ruda_compile.ir.rows import Scope, counts_rows, refusal, row_scopes
 from ruda_compile.ir.sizes import Expr, Size, product, symbols_in
+from ruda_compile.ir.statistics import Statistics
 from ruda_compile.ir.step import Step, Term
 
 aten = torch.ops.aten
@@ -33,12 +41,17 @@ _LINEAR = {
 
 @dataclass(frozen=True)
 class _Divisor:
-    """`max(total + offset, floor)`. The total is of `amount`: a size, or a tensor to be summed."""
+    """`max(total + offset, floor)`. The total is of `amount`: a size, or a tensor to be summed.
+
+    `counted` is what the count is taken of, where that is not `amount`'s nonzero entries.
+    """
 
     kind: Literal["rows", "none", "shared"]
     amount: Any = None
     offset: float = 0.0
     floor: float = 0.0
+    counted: Any = None
+    name: str = ""
 
 
 _PLAIN_SUM = _Divisor("none")
@@ -50,22 +63,36 @@ _Sums = dict[_Divisor, fx.Node]
 def complete_loss(step: Step) -> None:
     """Afterwards the forward returns one undivided sum for each of `step.terms`, in work precision.
 
-    `step.prepare` gives each term's exact count and its weight, so the divisors are known before the forward.
+    `step.prepare` gives each term's exact count and its weight, unless only the forward can. What is not
+    linear in sums over rows reads them from one `window_total`.
     """
+    if step.results is not None:
+        return
     loss, *updates = step.forward.outputs
     graph = step.forward.graph
     splitter = _Splitter(step, loss)
+    late_totals = []
     with graph.inserting_before(graph.output_node()):
-        sums = dict(sorted(splitter.split(loss).items(), key=lambda item: item[0] is _SHARED))
-        for index, divisor in enumerate(sums):
+        sums = dict(sorted(splitter.split(loss).items(), key=lambda item: item[0] == _SHARED))
+        statistics = splitter.statistics.finish()
+        for divisor in sums:
             count, weight = splitter.totals(divisor)
-            kind: Any = "none" if divisor is _PLAIN_SUM else "count" if weight is None else "weight"
-            step.terms.append(
-                Term(f"loss_{index + 1}" if index else "loss", kind, divisor.offset, divisor.floor)
-            )
-            compute_on_host(step, [count, weight])
-    step.forward.outputs = (*sums.values(), *updates)
+            late = not known_on_host(step, [count, weight])
+            kind: Any = "none" if divisor.kind == "none" else "count" if weight is None else "weight"
+            digest = statistics if divisor.kind == "shared" else ""
+            name = _free_name(divisor.name or "loss", step.terms)
+            step.terms.append(Term(name, kind, divisor.offset, divisor.floor, late, digest))
+            compute_on_host(step, [0, None] if late else [count, weight])
+            if late:
+                late_totals += [splitter.as_tensor(count, loss), splitter.as_tensor(weight or count, loss)]
+    step.forward.outputs = (*sums.values(), *late_totals, *updates)
     remove_dead_nodes(graph)
+
+
+def _free_name(wanted: str, terms: list[Term]) -> str:
+    taken = {term.name for term in terms}
+    names = (wanted, *(f"{wanted}_{number}" for number in range(2, len(taken) + 2)))
+    return next(name for name in names if name not in taken)
 
 
 class _Splitter:
@@ -77,6 +104,7 @@ class _Splitter:
         self.scopes = row_scopes(step.forward.graph, loss, self.rows)
         self.dtype = ops.work_dtype(spec_of(loss).dtype)
         self.summed_entries: Size = 1
+        self.statistics = Statistics(step.forward.graph, self.scopes, self.rows)
         self._done: dict[fx.Node, _Sums] = {}
 
     def split(self, node: fx.Node) -> _Sums:
@@ -86,23 +114,35 @@ class _Splitter:
 
     def totals(self, divisor: _Divisor) -> tuple[Any, fx.Node | None]:
         """This micro-batch's count, and its weight if that is what divides."""
-        amount = self.summed_entries if divisor is _PLAIN_SUM else divisor.amount
-        if not isinstance(amount, fx.Node):
-            return amount, None
-        if not spec_of(amount).dtype.is_floating_point:
+        amount = self.summed_entries if divisor.kind == "none" else divisor.amount
+        if not isinstance(amount, fx.Node) or not spec_of(amount).dtype.is_floating_point:
             return self._total(amount, torch.int64), None
-        spec = TensorSpec(spec_of(amount).shape, torch.bool)
-        valid = add_node(amount.graph, aten.ne.Scalar, (amount, 0), spec, amount)
-        return self._total(valid, torch.int64), self._total(amount, torch.float64)
+        counted, spec = divisor.counted, spec_of(amount)
+        if counted is None:
+            counted = add_node(
+                amount.graph, aten.ne.Scalar, (amount, 0), TensorSpec(spec.shape, torch.bool), amount
+            )
+        detached = add_node(amount.graph, aten.detach.default, (amount,), spec, amount)
+        return self._total(counted, torch.int64), self._total(detached, torch.float64)
+
+    def as_tensor(self, value: Any, like: fx.Node) -> fx.Node:
+        if isinstance(value, fx.Node):
+            return value
+        spec = TensorSpec((), torch.int64)
+        return add_node(like.graph, aten.full.default, ([], value), spec, like, {"dtype": spec.dtype})
 
     def _split(self, node: fx.Node) -> _Sums:
         kind, args = getattr(node.target, "overloadpacket", None), arguments(node)
+        if node.target is ops.named_loss:
+            return {replace(key, name=args[1]): part for key, part in self.split(args[0]).items()}
         if self.scopes[node] is Scope.SHARED:
-            return {_SHARED: self._like(node, aten._to_copy.default, node, dtype=self.dtype)}
+            return self._shared(node)
+        if node.target is ops.loss_term:
+            return self._loss_term(node)
         if kind in (aten.sum, aten.mean) and self.scopes[args[0]] is Scope.ROW:
             return self._reduce_rows(node)
         if any(self.scopes[source] is Scope.ROW for source in node.all_input_nodes):
-            raise refusal(node, "reduces over rows in a way that is not a sum")
+            return self._shared(node)
         if kind is aten._to_copy and spec_of(node).dtype.is_floating_point:
             return self.split(args[0])
         if kind in _LINEAR and node.all_input_nodes:
@@ -116,9 +156,25 @@ class _Splitter:
         if kind in (aten.cat, aten.stack):
             return self._combine(node, args[0], lambda parts: (parts, *args[1:]))
         if kind is aten.div and not node.kwargs and list(self.split(args[0])) == [_PLAIN_SUM]:
-            divisor, factor = self._divisor(node, args[1])
-            return {divisor: self._like(node, aten.div.Tensor, self.split(args[0])[_PLAIN_SUM], factor)}
-        raise refusal(node, "is not linear in a sum over rows")
+            found = self._divisor(args[1])
+            if found is not None:
+                return {
+                    found[0]: self._like(node, aten.div.Tensor, self.split(args[0])[_PLAIN_SUM], found[1])
+                }
+        return self._shared(node)
+
+    def _shared(self, node: fx.Node) -> _Sums:
+        value = self.statistics.of_window(node)
+        return {_SHARED: self._like(node, aten._to_copy.default, value, dtype=self.dtype)}
+
+    def _loss_term(self, node: fx.Node) -> _Sums:
+        values, normalizers, valid = arguments(node)
+        if self.scopes[values] is not Scope.ROW:
+            raise refusal(node, "is given values that are already reduced over the rows")
+        dims = list(range(len(spec_of(values).shape)))
+        total = self._like(node, aten.sum.dim_IntList, values, dims, False, dtype=self.dtype)
+        counted = valid or spec_of(values).numel
+        return {_Divisor("rows", normalizers or counted, counted=normalizers and counted): total}
 
     def _reduce_rows(self, node: fx.Node) -> _Sums:
         source, dims, keep = (*arguments(node), None, None)[:3]
@@ -138,7 +194,7 @@ class _Splitter:
 
     def _combine(self, node: fx.Node, operands: Any, with_parts: Any) -> _Sums:
         if any(isinstance(operand, Expr) and not self._is_shared(operand) for operand in operands):
-            raise refusal(node, "uses the number of rows on this rank")
+            return self._shared(node)
         splits = [
             self.split(operand)
             if isinstance(operand, fx.Node)
@@ -168,24 +224,23 @@ class _Splitter:
             for key in dict.fromkeys(key for sums in splits for key in sums)
         }
 
-    def _divisor(self, division: fx.Node, value: Any) -> tuple[_Divisor, float]:
-        """`value` as a constant factor times a divisor."""
+    def _divisor(self, value: Any, detached: bool = False) -> tuple[_Divisor, float] | None:
+        """`value` as a divisor and a constant factor, if it is one sum over rows that needs no gradient."""
         if isinstance(value, Expr) and counts_rows(value, self.rows):
             return _Divisor("rows", value), 1
         kind = getattr(getattr(value, "target", None), "overloadpacket", None)
         args = arguments(value) if kind else ()
         if kind is aten.sum and self.scopes[args[0]] is Scope.ROW and spec_of(value).numel == 1:
-            if not known_on_host(self.step, args[0]):
-                raise UnsupportedError(
-                    f"The loss's denominator {where(value)} depends on parameters or random draws, which "
-                    "is not supported yet. Divide by a count or weight that follows from the batch alone."
-                )
-            return _Divisor("rows", _before_casts(args[0])), 1
+            amount = _before_casts(args[0])
+            return None if not detached and _may_need_gradient(amount) else (_Divisor("rows", amount), 1)
+        detached = detached or kind is aten.detach
         if kind in _SAME_VALUES:
-            return self._divisor(division, args[0])
+            return self._divisor(args[0], detached)
         by_constant = len(args) > 1 and isinstance(args[1], int | float) and not value.kwargs
         if kind in _DIVISOR_STEPS and by_constant and args[1] > 0 and args[2:] in ((), (None,)):
-            inner, factor = self._divisor(division, args[0])
+            if (found := self._divisor(args[0], detached)) is None:
+                return None
+            inner, factor = found
             constant = args[1] / factor
             if kind is aten.mul:
                 return inner, factor * args[1]
@@ -193,7 +248,7 @@ class _Splitter:
                 floor = inner.floor and inner.floor + constant
                 return replace(inner, offset=inner.offset + constant, floor=floor), factor
             return replace(inner, floor=max(inner.floor, constant)), factor
-        raise refusal(division, "divides by something that is not one sum over rows")
+        return None
 
     def _is_shared(self, value: Any) -> bool:
         if isinstance(value, fx.Node):
@@ -203,8 +258,19 @@ class _Splitter:
     def _like(self, node: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return add_node(node.graph, target, args, TensorSpec(spec_of(node).shape, self.dtype), node, kwargs)
 
-    def _total(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+    def _total(self, node: Any, dtype: torch.dtype) -> Any:
+        if not isinstance(node, fx.Node):
+            return node
         return add_node(node.graph, aten.sum.default, (node,), TensorSpec((), dtype), node, {"dtype": dtype})
+
+
+def _may_need_gradient(node: fx.Node) -> bool:
+    def is_cut(source: fx.Node) -> bool:
+        return source.target is aten.detach.default or (
+            is_tensor(source) and not spec_of(source).dtype.is_floating_point
+        )
+
+    return any(source.meta.get("trainable") for source in ancestors(node, stop=is_cut))
 
 
 def _before_casts(node: fx.Node) -> fx.Node:

@@ -8,14 +8,35 @@ from ruda_compile.mesh import Mesh
 
 if TYPE_CHECKING:
     from ruda_compile.api import compile
+    from ruda_compile.objectives import CausalLM, LossTerms, Seq2SeqLM, SequenceClassification
+    from ruda_compile.pooling import pool
     from ruda_compile.runtime.loss import Loss
     from ruda_compile.runtime.optimizer import AdamW
     from ruda_compile.runtime.program import Program
 
-__all__ = ["AdamW", "Loss", "Mesh", "Program", "RudaError", "compile"]
+__all__ = [
+    "AdamW",
+    "CausalLM",
+    "Loss",
+    "LossTerms",
+    "Mesh",
+    "Program",
+    "RudaError",
+    "Seq2SeqLM",
+    "SequenceClassification",
+    "compile",
+    "pool",
+]
 
 # These need torch, which takes seconds to import; the command line's help and errors should not wait for it.
-_LAZY = {"compile": "api", "Loss": "runtime.loss", "AdamW": "runtime.optimizer", "Program": "runtime.program"}
+_LAZY = {
+    "compile": "api",
+    "Loss": "runtime.loss",
+    "AdamW": "runtime.optimizer",
+    "Program": "runtime.program",
+    "pool": "pooling",
+    **dict.fromkeys(("CausalLM", "LossTerms", "Seq2SeqLM", "SequenceClassification"), "objectives"),
+}
 
 
 def __getattr__(name: str) -> Any:

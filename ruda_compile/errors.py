@@ -17,6 +17,10 @@ class UnsupportedError(RudaError):
     """The request is understood, but cannot be computed exactly."""
 
 
+class DocumentsMixError(UnsupportedError):
+    """A model might let the documents of a packed row affect each other."""
+
+
 class BatchError(RudaError):
     """A batch does not fit the model."""
 

@@ -75,6 +75,16 @@ def _parts(value: Any) -> list[Any] | None:
         return list(value.items())
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
+    if isinstance(value, types.FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [
+            value.__code__,
+            id(value.__globals__),
+            cells,
+            value.__defaults__,
+            value.__kwdefaults__,
+            vars(value),
+        ]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     return list(vars(value).items()) if hasattr(value, "__dict__") and not callable(value) else None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ruda_compile.capture import huggingface
 from ruda_compile.capture.attributes import behaves_alike, recording_reads
 from ruda_compile.capture.session import Session
 from ruda_compile.ir.graph import Function, identifier
@@ -30,11 +31,15 @@ class NotABlockError(BaseException):
 
 @dataclass
 class _Trace:
+    """The function returns the tensors among: the block's result, what transformers' hooks recorded inside
+    it, and the new values of the buffers at the positions `updated` of its inputs."""
+
     block: nn.Module
     reads: dict[int, set[str]]
     function: Function
     result_structure: Any
     result_leaves: list[Any]
+    updated: list[int]
 
 
 class Blocks:
@@ -80,6 +85,7 @@ class Blocks:
             tuple((name, list(inputs).index(id(value))) for name, value, _ in named),
             tuple((recorder.sizes.spec(value), value.requires_grad) for _, value, _ in inputs.values()),
             torch.is_grad_enabled(),
+            tuple(huggingface.recorded_outputs()),
         )
         traces = self._traces.setdefault(key, [])
         trace = next(
@@ -94,27 +100,33 @@ class Blocks:
         return self._record_call(block, trace, [value for _, value, _ in inputs.values()])
 
     def _trace(self, block: nn.Module, run: Callable[[], Any], inputs: list[tuple[str, Any, Any]]) -> _Trace:
-        buffers = list(map(id, block.buffers()))
+        buffers, recorded = list(map(id, block.buffers())), huggingface.recorded_outputs()
+        earlier = {name: len(found) for name, found in recorded.items()}
         try:
             with self.session.recording(identifier(type(block).__name__), block) as recorder:
                 nodes = [recorder.add_input(*entry) for entry in inputs]
-                for node, (_, value, _) in zip(nodes, inputs, strict=True):
+                values = [value for _, value, _ in inputs]
+                for node, value in zip(nodes, values, strict=True):
                     node.meta["trainable"] = value.requires_grad
                 with recording_reads() as reads:
-                    leaves, structure = pytree.tree_flatten(run())
-                tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-                changed = any(
-                    recorder.node_of(entry[1]) is not node for entry, node in zip(inputs, nodes, strict=True)
+                    result = run()
+                added = {name: found[earlier[name] :] for name, found in recorded.items()}
+                # A scalar may be part of the loss, which the loss pass must see whole.
+                scalar = any(
+                    isinstance(leaf, Tensor) and not leaf.dim() for leaf in pytree.tree_leaves(result)
                 )
-                function = recorder.finish(tensors)
+                updated = [at for at, value in enumerate(values) if recorder.node_of(value) is not nodes[at]]
+                leaves, structure = pytree.tree_flatten((result, added, [values[at] for at in updated]))
+                function = recorder.finish([leaf for leaf in leaves if isinstance(leaf, Tensor)])
         except ForeignTensorError:
             raise NotABlockError(block) from None
+        for name, found in recorded.items():
+            del found[earlier[name] :]
         opaque = not all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in leaves)
-        # A scalar may be part of the loss, which the loss pass must see whole.
-        scalar = any(tensor.dim() == 0 for tensor in tensors)
+        changed = any(id(values[at]) not in buffers for at in updated) or added.get("hidden_states")
         if changed or opaque or scalar or buffers != list(map(id, block.buffers())):
             raise NotABlockError(block)
-        return _Trace(block, reads, function, structure, leaves)
+        return _Trace(block, reads, function, structure, leaves, updated)
 
     def _record_call(self, block: nn.Module, trace: _Trace, inputs: list[Tensor]) -> Any:
         recorder = self.session.recorder
@@ -132,7 +144,14 @@ class Blocks:
                 return leaf
             return next(results) if leaf.requires_grad else next(results).detach()
 
-        return pytree.tree_unflatten(map(result_like, trace.result_leaves), trace.result_structure)
+        result, added, updates = pytree.tree_unflatten(
+            map(result_like, trace.result_leaves), trace.result_structure
+        )
+        for name, found in huggingface.recorded_outputs().items():
+            found += added[name]
+        for position, value in zip(trace.updated, updates, strict=True):
+            inputs[position].copy_(value)
+        return result
 
 
 def _argument_name(forward: Callable[..., Any], path: tuple[Any, ...]) -> str:

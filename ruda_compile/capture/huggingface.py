@@ -1,4 +1,4 @@
-"""What is particular to transformers: its masks, its switches and its folders."""
+"""What is particular to transformers: its switches, its recorded outputs, its generation and its folders."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -8,19 +8,19 @@ from types import CodeType
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor, nn
 
-from ruda_compile import ops
-from ruda_compile.errors import UnsupportedError
+# Attributes of a key-value cache that grow with each token.
+CACHE_COUNTERS = frozenset({"cumulative_length"})
 
 
 @contextmanager
-def traceable(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[None]:
-    """Turn off what only costs time in a compiled step, and keep causal masks recognisable."""
+def traceable(model: nn.Module) -> Iterator[None]:
+    """Turn off what only costs time in a compiled step."""
     with ExitStack() as stack:
         parts = _pretrained_models(model)
         for config in {id(part.config): part.config for part in parts}.values():
-            _refuse_balancing_loss(config, batch)
             if getattr(config, "use_cache", False):
                 stack.enter_context(mock.patch.object(config, "use_cache", False))
             if config._attn_implementation not in ("eager", "sdpa", None):
@@ -28,16 +28,59 @@ def traceable(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[None]:
         for module in model.modules() if parts else ():
             if getattr(module, "gradient_checkpointing", False):
                 stack.enter_context(mock.patch.object(module, "gradient_checkpointing", False))
-        if parts:
-            from transformers import masking_utils
-
-            stack.enter_context(_whole_causal_masks(masking_utils))
-            if "position_ids" not in batch:
-                # The model's own positions never restart; it cannot see that while it is traced.
-                stack.enter_context(
-                    mock.patch.object(masking_utils, "find_packed_sequence_indices", _nothing)
-                )
+        for part in parts:
+            # Without one, transformers warns and takes this.
+            if getattr(part, "loss_type", "") is None:
+                stack.enter_context(mock.patch.object(part, "loss_type", "ForCausalLM"))
         yield
+
+
+def implied_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """The balancing loss counts tokens in Python unless it has a mask, which would fix the batch's size."""
+    asked, tokens = batch.get("output_router_logits"), batch.get("input_ids")
+    if asked is None:
+        asked = any(getattr(part.config, "output_router_logits", False) for part in _pretrained_models(model))
+    if asked and tokens is not None and batch.get("attention_mask") is None:
+        return {"attention_mask": torch.ones_like(tokens)}
+    return {}
+
+
+def recorded_outputs() -> dict[str, list[Any]]:
+    """The lists to which transformers' hooks are adding hidden states, router logits and the like."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    collected = capturing and capturing._active_collector.get()
+    return {key: found for key, found in (collected or {}).items() if isinstance(found, list)}
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """The model inside a peft wrapper."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def is_pretrained(model: nn.Module) -> bool:
+    return unwrapped(model) in _pretrained_models(model)
+
+
+def counts_positions_from_zero(model: nn.Module) -> bool:
+    """RoBERTa and its kin start theirs after the padding token's id."""
+    own_rule = any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules())
+    return is_pretrained(model) and not own_rule
+
+
+def padding_token(model: nn.Module) -> int:
+    token = getattr(getattr(unwrapped(model), "config", None), "pad_token_id", None)
+    return token if isinstance(token, int) and token >= 0 else 0
+
+
+def encoder_of(model: nn.Module) -> Any:
+    inner: Any = unwrapped(model)
+    return inner.get_encoder() if is_pretrained(model) and inner.config.is_encoder_decoder else None
+
+
+def as_encoder_output(value: Any) -> Any:
+    from transformers.modeling_outputs import BaseModelOutput
+
+    return BaseModelOutput(last_hidden_state=value) if isinstance(value, Tensor) else value
 
 
 def shortcuts() -> list[CodeType]:
@@ -54,47 +97,6 @@ def can_save_pretrained(model: nn.Module) -> bool:
     return model in _pretrained_models(model)
 
 
-def _nothing(*_: object) -> None:
-    return None
-
-
 def _pretrained_models(model: nn.Module) -> list[Any]:
     modeling = sys.modules.get("transformers.modeling_utils")
     return [part for part in model.modules() if modeling and isinstance(part, modeling.PreTrainedModel)]
-
-
-def _refuse_balancing_loss(config: Any, batch: Mapping[str, Any]) -> None:
-    asked = batch.get("output_router_logits")
-    if getattr(config, "output_router_logits", False) if asked is None else asked:
-        raise UnsupportedError(
-            "The load-balancing loss (output_router_logits=True) is not supported yet: taken rank by "
-            "rank, it would change with the mesh. Set output_router_logits=False."
-        )
-
-
-@contextmanager
-def _whole_causal_masks(masking_utils: Any) -> Iterator[None]:
-    registry = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
-    dense_mask = registry["sdpa"]
-
-    def mask(*args: Any, **options: Any) -> Any:
-        key_mask, length = options.get("attention_mask"), options.get("q_length")
-        plain = (
-            options.get("mask_function") is masking_utils.causal_mask_function
-            and all(isinstance(options.get(key, 0), int) and not options.get(key) for key in _OFFSETS)
-            and options["kv_length"] == length
-            and (key_mask is None or key_mask.shape[1] == length)
-        )
-        if not plain:
-            return dense_mask(*args, **options)
-        padding = None if key_mask is None else ops.padding_mask(key_mask)
-        return ops.causal_mask(options["batch_size"], length, key_mask, padding)
-
-    registry["sdpa"] = mask
-    try:
-        yield
-    finally:
-        del registry["sdpa"]
-
-
-_OFFSETS = ("q_offset", "kv_offset")

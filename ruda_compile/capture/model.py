@@ -1,5 +1,6 @@
-"""Traces a model's loss on one kind of batch."""
+"""Traces a model on one kind of batch."""
 
+import copy
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 
 from ruda_compile.capture import experts, huggingface
 from ruda_compile.capture.blocks import Blocks, NotABlockError
+from ruda_compile.capture.masks import whole_causal_masks
 from ruda_compile.capture.session import Session
 from ruda_compile.capture.skeleton import repeated_blocks
+from ruda_compile.capture.tasks import LossTask, Task
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.ir.batch import BatchForm
 from ruda_compile.ir.graph import TensorSpec, map_sizes
@@ -34,9 +37,13 @@ from ruda_compile.tracing.source import last_model_line
 
 
 def capture(
-    model: nn.Module, layout: Layout, batch: Mapping[str, Any], trainable: frozenset[str]
+    model: nn.Module,
+    layout: Layout,
+    batch: Mapping[str, Any],
+    trainable: frozenset[str],
+    task: Task | None = None,
 ) -> tuple[Step, BatchForm]:
-    """The graph of `model(**batch)`'s loss, and the form of the batches that it holds for, given its guards.
+    """The graph of `task`, by default the model's loss, and the form of the batches that it holds for.
 
     `model` is a weightless copy, and is left as it was. With nothing `trainable`, it runs under `no_grad`.
     """
@@ -47,7 +54,9 @@ def capture(
     # The true number of rows might equal a width by chance, so a generic one is tried first.
     for attempt in ({**hints, "batch": GENERIC_SIZE}, hints):
         try:
-            step, settled = _Capture(model, layout, form, trainable, attempt, actual).run()
+            step, settled = _Capture(
+                model, layout, form, trainable, task or LossTask(), attempt, actual
+            ).run()
         except (CaptureError, UnsupportedError) as error:
             failure = error
             continue
@@ -63,11 +72,12 @@ class _Capture:
         layout: Layout,
         form: BatchForm,
         trainable: frozenset[str],
+        task: Task,
         hints: dict[str, int],
         actual: dict[str, int],
     ) -> None:
         self.model, self.layout, self.form, self.trainable = model, layout, form, trainable
-        self.hints, self.actual = hints, actual
+        self.task, self.hints, self.actual = task, hints, actual
         self.blocks = repeated_blocks(model)
 
     def run(self) -> tuple[Step, BatchForm]:
@@ -106,7 +116,7 @@ class _Capture:
         sizes = SymbolicSizes(self.hints, self.actual)
         session = Session(self.model, sizes)
         with ExitStack() as stack:
-            stack.enter_context(huggingface.traceable(self.model, self.form.entries))
+            stack.enter_context(huggingface.traceable(self.model))
             stack.enter_context(self._standing_in(session))
             stack.enter_context(torch.set_grad_enabled(bool(self.trainable)))
             recorder = stack.enter_context(session.recording("forward", self.model))
@@ -117,17 +127,18 @@ class _Capture:
                 sizes.watching_branches(huggingface.shortcuts()),
                 intercepted_autograd_functions(session.apply_autograd_function),
                 self._mixed_precision(),
+                whole_causal_masks(batch),
                 Intercepts(),
             ):
-                loss = _loss_of(self.model(**batch))
+                outputs, outline = self.task.run(self.model, batch)
             for name, value in parameters.items():
                 if recorder.node_of(value) is not nodes[name]:
                     raise UnsupportedError(
                         f"The forward changes parameter {name}. Use a buffer for such state."
                     )
             updates = self._buffer_updates(recorder, buffers, nodes)
-            forward = recorder.finish([loss.view(()), *updates.values()])
-        step = Step(forward, self.layout, self.trainable, updated_buffers=list(updates))
+            forward = recorder.finish([*outputs, *updates.values()])
+        step = Step(forward, self.layout, self.trainable, updated_buffers=list(updates), results=outline)
         return step, self._settle_sizes(step, sizes)
 
     def _batch_entry(self, recorder: Recorder, key: str) -> Any:
@@ -190,7 +201,7 @@ class _Capture:
     def _settle_sizes(self, step: Step, sizes: SymbolicSizes) -> BatchForm:
         """Apply what the trace learnt about the symbols, such as that a width is fixed by a weight."""
         replacements = sizes.replacements()
-        if isinstance(replacements.get("batch"), int):
+        if isinstance(replacements.get("batch"), int) and step.results is None:
             sizes.note_fixed_symbols()
             raise UnsupportedError(
                 f"The model fixes the number of rows (near {sizes.fixed_at.get('batch') or 'its end'}), "
@@ -213,26 +224,6 @@ class _Capture:
         return form
 
 
-def _loss_of(output: Any) -> Tensor:
-    loss: Any = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    if isinstance(loss, tuple | list):
-        loss = loss[0] if loss else None
-    if loss is None:
-        raise CaptureError("The model returned no loss. Add `labels` to the batch.")
-    is_scalar = isinstance(loss, Tensor) and all(isinstance(size, int) and size == 1 for size in loss.shape)
-    if not is_scalar or not loss.is_floating_point():
-        found = (
-            f"a {loss.dtype} tensor of {loss.dim()} dimensions"
-            if isinstance(loss, Tensor)
-            else type(loss).__name__
-        )
-        raise CaptureError(
-            f"The model must return a scalar loss, or something with `.loss`, but it returned {found}. "
-            "Reduce the loss with .mean() in the model's forward."
-        )
-    return loss
-
-
 def _explained(error: Exception) -> CaptureError:
     line = last_model_line(traceback.walk_tb(error.__traceback__))
     place = f" at {line}" if line else ""
@@ -250,14 +241,16 @@ def _explained(error: Exception) -> CaptureError:
 
 @contextmanager
 def _restored(model: nn.Module) -> Iterator[None]:
-    """Undo the attributes that the forward sets, which would hold tensors of this trace."""
-    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    """Undo the attributes and hooks that the forward sets, which would hold tensors of this trace."""
+    tables: list[Any] = [vars(module) for module in model.modules()]
+    tables += [value for table in tables for value in table.values() if isinstance(value, dict | list)]
+    saved = [(table, copy.copy(table)) for table in tables]
     try:
         yield
     finally:
-        for attributes, before in saved:
-            attributes.clear()
-            attributes.update(before)
+        for table, before in saved:
+            table.clear()
+            table.update(before) if isinstance(table, dict) else table.extend(before)
 
 
 def _numbers(model: nn.Module) -> dict[str, Any]:

@@ -11,6 +11,11 @@ from torch import Tensor
 from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.sizes import Size, evaluate, symbol, symbol_name
 
+IGNORED_LABEL = -100
+LOSS_WEIGHTS = "loss_weights"
+# int32, for each token of a packed row: where its document starts. The model never sees this entry.
+DOCUMENT_STARTS = "document starts"
+
 
 def row_count(batch: Mapping[str, Any]) -> int:
     """The first dimension of the main tensor: `input_ids`, or else the first tensor that has one."""

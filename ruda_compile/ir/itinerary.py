@@ -25,10 +25,10 @@ class Event(NamedTuple):
     """One gather, one reduction, or all the exchanges of one call of an expert layer.
 
     For an expert layer, `inputs` holds the width and dtype of its tokens, ids and weights. For rows of an
-    embedding, `parameter` names the table.
+    embedding, `parameter` names the table. For a total over the window, `inputs` holds its size and dtype.
     """
 
-    kind: Literal["gather", "reduce", "reduce rows", "experts", "experts backward"]
+    kind: Literal["gather", "reduce", "reduce rows", "experts", "experts backward", "total"]
     bucket: str
     repeat: int = 0
     inputs: tuple[tuple[int, str], ...] = ()
@@ -137,6 +137,8 @@ def _events(function: Function, buckets: dict[fx.Node, str]) -> Iterator[Event]:
             yield Event("reduce", args[0])
         elif node.target is ops.reduce_rows:
             yield Event("reduce rows", args[0], parameter=args[1][0])
+        elif node.target is ops.window_total:
+            yield Event("total", "", inputs=((int(str(spec_of(node).numel)), "float64"),))
         elif isinstance(node.target, Function):
             pairs = zip(node.target.inputs, args, strict=True)
             yield from _events(node.target, {own: buckets[arg] for own, arg in pairs if arg in buckets})

@@ -52,13 +52,16 @@ class Term(NamedTuple):
     """One sum in the loss, and what divides it once all ranks and micro-batches are added up.
 
     The divisor is `max(total + offset, floor)`, where the total is of counts or of weights; with "none" the
-    sum stands as it is. A divisor of 0 makes the term 0.
+    sum stands as it is. A divisor of 0 makes the term 0. A `late` term's count and weight come from the
+    forward. `statistics` is a digest of the sums over the whole window that the term is a function of.
     """
 
     name: str
     divided_by: Literal["count", "weight", "none"] = "count"
     offset: float = 0.0
     floor: float = 0.0
+    late: bool = False
+    statistics: str = ""
 
 
 class IndexCheck(NamedTuple):
@@ -75,9 +78,13 @@ class IndexCheck(NamedTuple):
 class Step:
     """`forward` returns the loss, then the new values of `updated_buffers`.
 
-    After the loss pass the loss is one sum per term, and `prepare`, which runs on the host before any rank
-    communicates, returns each term's count and weight, each check's indices, then the
-    `prepared` inputs. After autodiff `forward` also returns its saved state, and `backward` takes that state
+    An inference step returns the tensors that `results` arranges, in place of a loss.
+
+    After the loss pass the loss is one sum per term, followed by each late term's count and weight.
+    `prepare`, which runs on the host before any rank communicates, returns each term's count and weight, each
+    check's indices, then the `prepared` inputs.
+
+    After autodiff `forward` also returns its saved state, and `backward` takes that state
     and one gradient per term, and returns the gradients of `differentiated`. After sharding neither function
     takes parameters, and `backward` returns nothing.
     """
@@ -94,6 +101,7 @@ class Step:
     differentiated: list[str] = field(default_factory=list)
     prepare: Function | None = None
     backward: Function | None = None
+    results: Any = None
 
     @property
     def entries(self) -> list[Function]:
@@ -126,6 +134,10 @@ class Step:
                 for name, value in vars(self).items()
             }
         )
+
+
+def batch_input(step: Step, key: str) -> fx.Node | None:
+    return next((node for node in step.forward.inputs if input_of(node) == Input("batch", key)), None)
 
 
 def _reachable(function: Function) -> Iterator[Function]:

@@ -13,6 +13,7 @@ from ruda_compile.ops.collectives import (
     wait,
 )
 from ruda_compile.ops.dense import embedding_gradient, matmul, stack_rows
+from ruda_compile.ops.documents import window_starts
 from ruda_compile.ops.loss import cross_entropy, linear_cross_entropy, rescale
 from ruda_compile.ops.random import draw_seed, uniform
 from ruda_compile.ops.routing import (
@@ -25,6 +26,7 @@ from ruda_compile.ops.routing import (
     topk,
 )
 from ruda_compile.ops.state import Constant, constant, restore, save
+from ruda_compile.ops.terms import loss_term, named_loss, window_total
 
 __all__ = [
     "STARTS",
@@ -44,7 +46,9 @@ __all__ = [
     "grouped_matmul",
     "grouped_outer",
     "linear_cross_entropy",
+    "loss_term",
     "matmul",
+    "named_loss",
     "padding_mask",
     "permute_rows",
     "reduce_rows",
@@ -59,5 +63,7 @@ __all__ = [
     "topk",
     "uniform",
     "wait",
+    "window_starts",
+    "window_total",
     "work_dtype",
 ]

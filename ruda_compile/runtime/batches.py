@@ -3,14 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ruda_compile.errors import BatchError, UnsupportedError
-from ruda_compile.ir.batch import row_count
-
-_PACKING_KEYS = ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k")
-_PACKED = "Packed documents ({}) are not supported yet. Give each document its own padded row."
+from ruda_compile.errors import BatchError
+from ruda_compile.ir.batch import DOCUMENT_STARTS, LOSS_WEIGHTS, row_count
 
 
 def micro_batches(window: Any) -> list[dict[str, Any]]:
@@ -18,46 +14,53 @@ def micro_batches(window: Any) -> list[dict[str, Any]]:
     return [checked_batch(batch) for batch in ([window] if single else window)]
 
 
-def checked_batch(batch: Any) -> dict[str, Any]:
+def as_mapping(batch: Any) -> dict[str, Any]:
     if not isinstance(batch, Mapping):
         raise BatchError(
             f"A batch is a dict of tensors, as model(**batch) takes, not a {type(batch).__name__}."
         )
-    for key, value in batch.items():
+    if DOCUMENT_STARTS in batch:
+        raise BatchError(f"The batch key {DOCUMENT_STARTS!r} is reserved. Mark documents with cu_seqlens.")
+    return dict(batch)
+
+
+def checked_batch(batch: Any) -> dict[str, Any]:
+    checked = as_mapping(batch)
+    for key, value in checked.items():
         if not isinstance(key, str) or not (
             value is None or isinstance(value, Tensor | bool | int | float | str)
         ):
             raise BatchError(
                 f"Batch entry {key!r} is a {type(value).__name__}. Make it a tensor, or leave it out."
             )
-        if key in _PACKING_KEYS and value is not None:
-            raise UnsupportedError(_PACKED.format(key))
-    if batch.get("loss_weights") is not None:
-        raise UnsupportedError(
-            "Per-token loss_weights are not supported yet. Set labels to -100 to drop tokens."
-        )
-    if batch and not any(isinstance(value, Tensor) and value.dim() for value in batch.values()):
+    if checked and not any(isinstance(value, Tensor) and value.dim() for value in checked.values()):
         raise BatchError(
             "The batch has no tensor with rows. Give its tensors a first dimension that counts them."
         )
-    if _positions_restart(batch):
-        raise UnsupportedError(_PACKED.format("position_ids that restart"))
-    return dict(batch)
+    if checked.get(LOSS_WEIGHTS) is not None:
+        _check_weights(checked[LOSS_WEIGHTS], checked.get("labels"))
+    return checked
 
 
 def is_empty(batch: Mapping[str, Any]) -> bool:
-    tokens = batch.get("input_ids")
-    return row_count(batch) == 0 or (isinstance(tokens, Tensor) and tokens.numel() == 0)
+    """A pair's source may be empty while its target is not."""
+    keys = ("labels", "decoder_input_ids") if "decoder_cu_seqlens" in batch else ("input_ids",)
+    tokens = [batch[key] for key in keys if isinstance(batch.get(key), Tensor)]
+    return any(not part.numel() for part in tokens) or (row_count(batch) == 0 and len(keys) == 1)
 
 
-def _positions_restart(batch: Mapping[str, Any]) -> bool:
-    positions, mask = batch.get("position_ids"), batch.get("attention_mask")
-    if not isinstance(positions, Tensor) or positions.dim() != 2 or not positions.numel():
-        return False
-    positions = positions.cpu()
-    fits = isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape[1] == positions.shape[1]
-    fits = fits and len(positions) in (1, len(mask))  # type: ignore[arg-type]
-    # Collators fill the positions of padding with anything.
-    visible = mask.cpu() != 0 if fits else torch.ones_like(positions, dtype=torch.bool)  # type: ignore[union-attr]
-    highest = torch.where(visible, positions, -1).cummax(1).values
-    return bool((visible[:, 1:] & (positions[:, 1:] <= highest[:, :-1])).any())
+def _check_weights(weights: Any, labels: Any) -> None:
+    if not isinstance(weights, Tensor) or weights.is_complex():
+        raise BatchError(f"{LOSS_WEIGHTS} must be a tensor of real numbers with the labels' shape.")
+    if isinstance(labels, Tensor):
+        soft = labels.is_floating_point() and weights.shape == labels.shape[:-1]
+        if weights.shape != labels.shape and not soft:
+            raise BatchError(
+                f"{LOSS_WEIGHTS} has shape {list(weights.shape)}, but labels has {list(labels.shape)}. "
+                "Give one weight for each label."
+            )
+    values = weights.detach().cpu()
+    if len(bad := values[~values.isfinite() | (values < 0)]):
+        raise BatchError(
+            f"{LOSS_WEIGHTS} holds {bad[0].item()}, but weights must be finite and not negative."
+        )

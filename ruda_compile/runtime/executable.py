@@ -34,14 +34,7 @@ class Executable:
         feeds = filter(None, self.inputs["prepare"])
         values = [sources[feed.kind][feed.key].cpu().contiguous() for feed in feeds]
         results = iter(self.module.prepare(Context(sizes, HOST), *values))
-        totals = []
-        for _ in self.itinerary.terms:
-            count, weight = int(next(results)), next(results)
-            totals.append((count, count if weight is None else float(weight)))
-            if count < 0 or not 0 <= totals[-1][1] < float("inf"):
-                raise BatchError(
-                    f"The loss's denominator is {totals[-1][1]} here. It must be finite and not negative."
-                )
+        totals = [checked_total(next(results), next(results)) for _ in self.itinerary.terms]
         for check in self.checks:
             _check_indices(check, next(results), sizes)
         return Prepared(self, batch, sizes, totals, list(results))
@@ -55,6 +48,14 @@ class Prepared(NamedTuple):
     sizes: dict[str, int]
     totals: list[tuple[int, float]]
     values: list[Tensor | None]
+
+
+def checked_total(count: Any, weight: Any) -> tuple[int, float]:
+    count = int(count)
+    weight = count if weight is None else float(weight)
+    if count < 0 or not 0 <= weight < float("inf"):
+        raise BatchError(f"The loss's denominator is {weight} here. It must be finite and not negative.")
+    return count, weight
 
 
 def _check_indices(check: IndexCheck, indices: Tensor, sizes: Mapping[str, int]) -> None:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
 
 from ruda_compile.errors import RudaError
+from ruda_compile.runtime.batches import micro_batches
+from ruda_compile.runtime.inference import Inference
 from ruda_compile.runtime.loss import Loss
 from ruda_compile.runtime.round import Round
 from ruda_compile.runtime.shards import Shards
-from ruda_compile.runtime.state import ShardedState, _not_yet
-from ruda_compile.runtime.window import Coordinator, Window
+from ruda_compile.runtime.state import ShardedState
+from ruda_compile.runtime.window import Coordinator, Planned, Window
 
 if TYPE_CHECKING:
     from ruda_compile.driver import Compiler
@@ -31,6 +33,7 @@ class Program(ShardedState):
     def __init__(self, compiler: Compiler, shards: Shards, memory_budget: int | None) -> None:
         super().__init__(compiler, shards)
         self._coordinator = Coordinator(shards, compiler, memory_budget)
+        self._inference = Inference(self._coordinator, self._buffer_table)
 
     def train(self, mode: bool = True) -> Program:
         self._compiler.set_training(mode)
@@ -41,32 +44,60 @@ class Program(ShardedState):
 
         Adds to each shard's `.grad` the gradient of the mean over all ranks and all micro-batches.
         """
-        opened = self._coordinator.open("step", window, True, self._buffer_table)
-        scales = [self._scalar(totals.scale()) for totals in opened.totals]
-        sums = torch.zeros(len(scales), dtype=torch.float64, device=self._shards.ranks.device)
+        opened = self._open("step", window, True)
+        sums = self._no_sums(opened)
         with torch.no_grad(), self._running():
-            while opened.rounds:
-                current = opened.rounds.pop(0)
-                if parts := current.forward(self._buffer_table, self._expected_gradient(opened)):
+            for current, parts in opened.forwards(self._buffer_table, self._scalar):
+                if parts:
                     sums += torch.stack(parts)
-                current.backward(scales)
+                current.backward([self._scalar(totals.scale()) for totals in opened.totals])
             opened.traffic.finish()
             return self._loss(opened, sums.to(self._compiler.loss_dtype).unbind(), sums)
 
     def forward(self, batch: Batch) -> Loss:
         """The forward alone. `loss.mean().backward()` then adds to `.grad`; under `no_grad` it evaluates."""
         training = torch.is_grad_enabled()
-        action = "forward" if training else "forward under no_grad"
-        opened = self._coordinator.open(action, [batch], training, self._buffer_table)
-        current = opened.rounds[0] if opened.rounds else None
+        opened = self._open("forward" if training else "forward under no_grad", batch, training)
+        sums, rounds = self._no_sums(opened), []
         with torch.no_grad(), self._running():
-            parts = current.forward(self._buffer_table, self._expected_gradient(opened)) if current else []
-            parts = parts or [self._scalar(0) for _ in opened.totals]
-            sums = torch.stack(parts).double()
+            for current, parts in opened.forwards(self._buffer_table, self._scalar):
+                rounds.append(current)
+                if parts:
+                    sums += torch.stack(parts)
+        own = sums.to(self._compiler.loss_dtype).unbind()
         if training:
-            parts = _Backward.apply(torch.empty(0, requires_grad=True), self, current, parts)
+            own = _Backward.apply(torch.empty(0, requires_grad=True), self, rounds, own)
         with self._running():
-            return self._loss(opened, parts, sums)
+            return self._loss(opened, own, sums)
+
+    def infer(self, batch: Batch | None, **options: Any) -> Any:
+        """What `model(**batch, **options)` returns for this rank's rows, with nothing kept for a backward.
+
+        A batch with no rows gives tensors with no rows, and no batch gives None.
+        """
+        return self._infer("infer", batch, options)
+
+    def encode(self, batch: Batch | None, **options: Any) -> Any:
+        """As `infer`, for the encoder of an encoder-decoder model."""
+        return self._infer("encode", batch, options)
+
+    def decode(self, batch: Batch | None, **options: Any) -> Any:
+        """As `infer`, for the decoder. A transformers model takes `encode`'s result as `encoder_outputs`."""
+        return self._infer("decode", batch, options)
+
+    def generate(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None = None,
+        max_new_tokens: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """The model's own `generate`, greedy by default, with each of its calls of the model compiled.
+
+        Every argument may differ by rank. A rank with no prompts passes None or a tensor with no rows.
+        """
+        options |= {"attention_mask": attention_mask, "max_new_tokens": max_new_tokens}
+        return self._inference.generate(input_ids, options)
 
     def graph(self, after: str | None = None) -> fx.Graph:
         """The example's whole step as one FX graph, after the named pass or after all of them."""
@@ -84,14 +115,19 @@ class Program(ShardedState):
         chosen = self._coordinator
         return self._compiler.first_plan.at_level(chosen.level).report(chosen.residency.gathered_once)
 
-    def infer(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _not_yet("infer", "Call program(batch) under torch.no_grad() for the loss.")
+    def _open(self, action: str, window: Any, gradients: bool) -> Window:
+        def plan(trainable: frozenset[str]) -> list[Planned]:
+            return [
+                own for batch in micro_batches(window) for own in self._compiler.plan_loss(batch, trainable)
+            ]
 
-    def generate(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _not_yet("generate", "Write the model with save_pretrained, and generate with transformers.")
+        return self._coordinator.open(action, plan, gradients, self._buffer_table)
 
-    def _expected_gradient(self, opened: Window) -> Tensor:
-        return self._scalar(opened.totals[0].scale() or 1.0)
+    def _infer(self, role: str, batch: Batch | None, options: Mapping[str, Any]) -> Any:
+        return self._inference.call(role, lambda: self._compiler.calls.plan_batch(role, batch, options))
+
+    def _no_sums(self, opened: Window) -> Tensor:
+        return torch.zeros(len(opened.totals), dtype=torch.float64, device=self._shards.ranks.device)
 
     def _loss(self, opened: Window, parts: Iterable[Tensor], sums: Tensor) -> Loss:
         global_sums = self._shards.ranks.groups["all"].all_reduce(sums.clone()).to(self._compiler.loss_dtype)
@@ -100,11 +136,13 @@ class Program(ShardedState):
 
 
 class _Backward(torch.autograd.Function):
-    """Ties a round's generated backward to its loss sums. The gradients go straight to the shards."""
+    """Ties the rounds' generated backward to their sums. The gradients go straight to the shards."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, program: Program, current: Round | None, sums: list[Tensor]) -> Any:
-        ctx.program, ctx.pending = program, [current]
+    def forward(
+        ctx: Any, anchor: Tensor, program: Program, rounds: list[Round], sums: Iterable[Tensor]
+    ) -> Any:
+        ctx.program, ctx.pending = program, [rounds]
         return tuple(part.clone() for part in sums)
 
     @staticmethod
@@ -112,8 +150,9 @@ class _Backward(torch.autograd.Function):
         if not ctx.pending:
             raise RudaError("This loss has been differentiated already. Run the forward again first.")
         ctx.program._meet("backward")
-        if current := ctx.pending.pop():
+        if rounds := ctx.pending.pop():
             with torch.no_grad(), ctx.program._running():
-                current.backward([gradient.contiguous() for gradient in gradients])
-                current.traffic.finish()
+                for current in rounds:
+                    current.backward([gradient.contiguous() for gradient in gradients])
+                rounds[0].traffic.finish()
         return None, None, None, None

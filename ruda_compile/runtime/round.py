@@ -5,6 +5,7 @@ before each, the rank stands in at those that only others have: it sends its sha
 adds zeros. A rank with no rows has no program, and stands in at all of them.
 """
 
+import random
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -15,8 +16,9 @@ from torch import Tensor
 from ruda_compile.ir.itinerary import Event, Itinerary
 from ruda_compile.runtime.context import to_device
 from ruda_compile.runtime.exchange import ExchangeContext, ExchangePlan
-from ruda_compile.runtime.executable import Executable, Prepared
+from ruda_compile.runtime.executable import Executable, Prepared, checked_total
 from ruda_compile.runtime.traffic import Traffic
+from ruda_compile.runtime.window_sums import WindowSums
 
 
 class Round(ExchangeContext):
@@ -25,16 +27,19 @@ class Round(ExchangeContext):
     def __init__(
         self,
         traffic: Traffic,
+        sums: WindowSums,
         agreed: Itinerary,
         servers: Mapping[str, Executable],
         prepared: Prepared | None,
-        seeds: Callable[[], int],
+        seed: str,
     ) -> None:
         self._layout, ranks = traffic.shards.layout, traffic.shards.ranks
         self._layout_sizes = self._layout.sizes(ranks.expert_position)
         super().__init__(prepared.sizes if prepared else self._layout_sizes, ranks)
         self.traffic, self.agreed, self.servers = traffic, agreed, servers
-        self.prepared, self.seeds = prepared, seeds
+        self.prepared, self._sums, self._seed = prepared, sums, seed
+        self._seeds = random.Random()
+        self._late: list[Tensor] = []
         self._own = prepared.executable.itinerary if prepared else Itinerary()
         self._own_events: deque[Event] = deque()
         self._agreed_events: deque[Event] = deque()
@@ -43,22 +48,34 @@ class Round(ExchangeContext):
         self._served_state: dict[str, list[Any]] = {}
         self._served_gradients: dict[str, Tensor] = {}
 
-    def forward(self, buffers: MutableMapping[str, Tensor], scale: Tensor) -> list[Tensor]:
-        """This rank's sum for each loss term, or nothing if it has no rows. Updates `buffers`."""
+    def forward(self, buffers: MutableMapping[str, Tensor], scale: Tensor | None) -> list[Tensor]:
+        """This rank's loss sums or inference results; nothing if it has no rows. Updates `buffers`."""
         self._own_events, self._agreed_events = deque(self._own.forward), deque(self.agreed.forward)
-        sums = []
+        self._seeds.seed(self._seed)
+        results = []
         if self.prepared:
             executable, batch = self.prepared.executable, self.prepared.batch
             sources: dict[str, Any] = {"batch": batch, "buffer": buffers, "prepared": self.prepared.values}
             feeds = filter(None, executable.inputs["forward"])
             values = [scale if feed.kind == "scale" else sources[feed.kind][feed.key] for feed in feeds]
             inputs = [None if value is None else to_device(value, self.device) for value in values]
-            results = iter(executable.module.forward(self, *inputs))
-            sums = [next(results) for _ in self._own.terms]
-            buffers.update({name: next(results).clone() for name in executable.updated_buffers})
-            self._saved = next(results, None)
+            results = list(executable.module.forward(self, *inputs))
+            self._saved = results.pop() if "backward" in executable.inputs else None
+            buffers.update({name: results.pop().clone() for name in reversed(executable.updated_buffers)})
+            if terms := len(self._own.terms):
+                results, self._late = results[:terms], results[terms:]
         self._catch_up(None)
-        return sums
+        return results
+
+    def forget(self) -> None:
+        """Drop what the forward kept, since it will run again."""
+        self._saved = None
+        self._served_state.clear()
+        self._served_parameters.clear()
+
+    def late_totals(self) -> list[tuple[int, float]]:
+        """The count and weight of each term that only the forward could give. Waits for the device."""
+        return [checked_total(*pair) for pair in zip(self._late[::2], self._late[1::2], strict=True)]
 
     def backward(self, term_gradients: Sequence[Tensor]) -> None:
         self._own_events, self._agreed_events = deque(self._own.backward), deque(self.agreed.backward)
@@ -69,7 +86,7 @@ class Round(ExchangeContext):
     # What the generated program calls.
 
     def draw_seed(self) -> Tensor:
-        return torch.full((), self.seeds(), dtype=torch.int64, device=self.device)
+        return torch.full((), self._seeds.getrandbits(62), dtype=torch.int64, device=self.device)
 
     def gather(self, bucket: str) -> Callable[[], tuple[Tensor, ...]]:
         self._arrive()
@@ -84,6 +101,10 @@ class Round(ExchangeContext):
     ) -> Callable[[], None]:
         self._arrive()
         return self.traffic.reduce_rows(names[0], rows, ids, skipped_id)
+
+    def window_total(self, sums: Tensor) -> Tensor:
+        self._arrive()
+        return self._sums.add(sums)
 
     def exchange_counts(self, counts: Tensor) -> tuple[ExchangePlan, int, int, int]:
         self._arrive()
@@ -102,6 +123,9 @@ class Round(ExchangeContext):
             self._stand_in(event)
 
     def _stand_in(self, event: Event) -> None:
+        if event.kind == "total":
+            self._sums.add(self.empty((event.inputs[0][0],), torch.float64).zero_())
+            return
         bucket = self._layout.bucket_named[event.bucket]
         if event.kind == "gather":
             wholes = self.traffic.gather(bucket)()

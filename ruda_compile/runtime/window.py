@@ -1,12 +1,11 @@
 """Agrees on a window of micro-batches with the other ranks, before any state changes."""
 
 import math
-import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,17 +13,24 @@ from torch import Tensor
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.ir.itinerary import Itinerary, merge
 from ruda_compile.ir.step import Term
-from ruda_compile.runtime.batches import is_empty, micro_batches
 from ruda_compile.runtime.budget import Needs, fit_budget, spend
+from ruda_compile.runtime.control import Control
 from ruda_compile.runtime.executable import Executable, Prepared
 from ruda_compile.runtime.loss import Totals
 from ruda_compile.runtime.round import Round
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.runtime.traffic import Residency, Traffic
+from ruda_compile.runtime.window_sums import WindowSums
 
 if TYPE_CHECKING:
     from ruda_compile.driver import Compiler
     from ruda_compile.plan import Plan
+
+
+class Planned(NamedTuple):
+    batch: Mapping[str, Any]
+    plan: "Plan"
+    sizes: dict[str, int]
 
 
 @dataclass
@@ -32,6 +38,41 @@ class Window:
     rounds: list[Round]
     totals: list[Totals]
     traffic: Traffic
+    sums: WindowSums
+    control: Control
+    # Whether a round's loss depends on the forward of the other rounds.
+    interdependent: bool
+
+    def forwards(
+        self, buffers: MutableMapping[str, Tensor], scalar: Callable[[float], Tensor]
+    ) -> Iterator[tuple[Round, list[Tensor]]]:
+        """Runs each round's forward, and gives its loss sums. `totals` is final from the first one on.
+
+        Interdependent rounds but the last run twice: first for their counts and statistics, and then, with
+        the same buffers and random draws, for good.
+        """
+        surveyed = self.rounds[:-1] if self.interdependent else []
+        again: list[tuple[Round, MutableMapping[str, Tensor]]] = []
+        for current in surveyed:
+            again.append((current, dict(buffers)))
+            current.forward(buffers, scalar(1.0))
+            current.forget()
+        self.sums.closing = True
+        once = [(current, buffers) for current in self.rounds[len(surveyed) :]]
+        for index, (current, seen) in enumerate([*once, *again]):
+            parts = current.forward(seen, scalar(self.totals[0].scale() or 1.0))
+            if index == 0:
+                self._complete_late_totals()
+            yield current, parts
+
+    def _complete_late_totals(self) -> None:
+        def own_totals() -> tuple[None, Any]:
+            return None, _sum_totals([current.late_totals() for current in self.rounds if current.prepared])
+
+        late = [index for index, own in enumerate(self.totals) if own.term.late]
+        by_rank = self.control.agree("count", own_totals)[1] if late else []
+        for position, index in enumerate(late):
+            self.totals[index] = _totals(self.totals[index].term, by_rank, position, self.control.rank)
 
 
 class Coordinator:
@@ -42,21 +83,27 @@ class Coordinator:
         self.control = shards.ranks.control
         # What the budget chose for the latest window.
         self.level, self.residency = 0, Residency()
+        self._terms: tuple[Term, ...] = (Term("loss"),)
         self._itineraries: dict[str, Itinerary] = {}
         self._agreed: dict[frozenset[str | None], tuple[Itinerary, dict[str, Executable]]] = {}
 
-    def open(self, action: str, window: Any, gradients: bool, buffers: Mapping[str, Tensor]) -> Window:
+    def open(
+        self,
+        action: str,
+        plan: Callable[[frozenset[str]], list[Planned]],
+        gradients: bool,
+        buffers: Mapping[str, Tensor],
+    ) -> Window:
         """One message a rank carries its faults, the itinerary of each micro-batch, and its counts."""
         shards = self.shards.parameters
         trainable = frozenset(name for name, shard in shards.items() if gradients and shard.requires_grad)
 
         @cache
-        def planned() -> list[tuple[dict[str, Any], "Plan", dict[str, int]]]:
-            filled = (batch for batch in micro_batches(window) if not is_empty(batch))
-            return [(batch, *self.compiler.plan_for(batch, trainable)) for batch in filled]
+        def planned() -> list[Planned]:
+            return plan(trainable)
 
         def needs_at(level: int) -> Needs:
-            models = [(plan.at_level(level).memory, sizes) for _, plan, sizes in planned()]
+            models = [(own.plan.at_level(level).memory, own.sizes) for own in planned()]
             peaks = (
                 max((model.peak(sizes, kind) for model, sizes in models), default=0) for kind in (False, True)
             )
@@ -69,10 +116,13 @@ class Coordinator:
 
         def announce() -> tuple[list[Prepared], Any]:
             batches = [
-                plan.at_level(self.level).executable.prepare(batch, sizes, buffers)
-                for batch, plan, sizes in planned()
+                own.plan.at_level(self.level).executable.prepare(own.batch, own.sizes, buffers)
+                for own in planned()
             ]
-            return batches, [[batch.executable.itinerary.digest for batch in batches], _sum_totals(batches)]
+            return batches, [
+                [batch.executable.itinerary.digest for batch in batches],
+                _sum_totals([batch.totals for batch in batches]),
+            ]
 
         if self.budget is not None:
             levels = self.compiler.levels if trainable else 1
@@ -83,29 +133,27 @@ class Coordinator:
         if any(mix not in self._agreed for mix in mixes):
             self._agree_on(mixes, batches)
         itineraries = [self._itineraries[digest] for mix in mixes for digest in mix if digest]
-        terms = {itinerary.terms for itinerary in itineraries} or {(Term("loss"),)}
+        terms = {itinerary.terms for itinerary in itineraries} or {self._terms}
         if len(terms) > 1:
             raise UnsupportedError(
                 "The micro-batches of this step have losses with different reductions, so their counts "
                 "cannot be matched up. Make the model add the same terms for every batch."
             )
-        totals = [
-            _totals(term, [sums[index] if sums else (0, 0) for _, sums in messages], self.control.rank)
-            for index, term in enumerate(terms.pop())
-        ]
-        seeds = self._seeds(any(itinerary.draws_random for itinerary in itineraries))
-        traffic = Traffic(self.shards, self.residency)
+        agreed_terms = terms.pop()
+        self._terms = agreed_terms or self._terms
+        by_rank = [sums for _, sums in messages]
+        totals = [_totals(term, by_rank, index, self.control.rank) for index, term in enumerate(agreed_terms)]
+        # One draw a step from torch's generator, so ranks that share a seed stay in step with each other.
+        draws = any(itinerary.draws_random for itinerary in itineraries)
+        seed = int(torch.randint(2**62, (), device="cpu")) if draws else 0
+        traffic, per_round = Traffic(self.shards, self.residency), self.compiler.statistics == "round"
+        sums = WindowSums(self.shards.ranks.groups["all"], per_round)
         rounds = [
-            Round(traffic, *self._agreed[mix], batch, seeds) for mix, batch in zip_longest(mixes, batches)
+            Round(traffic, sums, *self._agreed[mix], batch, f"{seed} {self.control.rank} {index}")
+            for index, (mix, batch) in enumerate(zip_longest(mixes, batches))
         ]
-        return Window(rounds, totals, traffic)
-
-    def _seeds(self, needed: bool) -> Callable[[], int]:
-        """One draw a step from torch's generator, so ranks that share a seed stay in step with each other."""
-        stream = random.Random(
-            f"{int(torch.randint(2**62, (), device='cpu')) if needed else 0} {self.control.rank}"
-        )
-        return lambda: stream.getrandbits(62)
+        interdependent = any(term.late or (term.statistics and not per_round) for term in agreed_terms)
+        return Window(rounds, totals, traffic, sums, self.control, interdependent)
 
     def _agree_on(self, mixes: list[frozenset[str | None]], batches: list[Prepared]) -> None:
         own = {batch.executable.itinerary.text for batch in batches}
@@ -133,12 +181,12 @@ class Coordinator:
         return agreed, servers
 
 
-def _sum_totals(batches: list[Prepared]) -> list[tuple[int, float]]:
-    by_term = zip(*(batch.totals for batch in batches), strict=False)
+def _sum_totals(batches: list[list[tuple[int, float]]]) -> list[tuple[int, float]]:
+    by_term = zip(*batches, strict=False)
     return [(sum(count for count, _ in pairs), sum(weight for _, weight in pairs)) for pairs in by_term]
 
 
-def _totals(term: Term, by_rank: list[Any], rank: int) -> Totals:
-    counts, weights = zip(*by_rank, strict=True)
+def _totals(term: Term, by_rank: list[Any], index: int, rank: int) -> Totals:
+    counts, weights = zip(*(own[index] if own else (0, 0) for own in by_rank), strict=True)
     total_weight = math.fsum(weights) if term.divided_by == "weight" else sum(counts)
     return Totals(term, counts[rank], sum(counts), weights[rank], total_weight)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ruda_compile import ops
 from ruda_compile.errors import UnsupportedError
+from ruda_compile.objectives import cross_entropy_terms
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -67,19 +68,17 @@ def _cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Any:
-    unusual = weight is not None or size_average is not None or reduce is not None
+    unusual = size_average is not None or reduce is not None
     if unusual or target.dtype != torch.int64 or input.dim() < 2 or input.dim() != target.dim() + 1:
         return NotImplemented
     logits = input.movedim(1, -1)
     if logits.shape[:-1] != target.shape:
         return NotImplemented
-    labels = target.reshape(-1)
-    losses = ops.cross_entropy(
-        logits.reshape(-1, logits.shape[-1]), labels, ignore_index, label_smoothing, None
-    )
+    rows = logits.reshape(-1, logits.shape[-1])
+    terms = cross_entropy_terms(rows, target.reshape(-1), ignore_index, label_smoothing, weight)
     if reduction == "none":
-        return losses.view(target.shape)
-    return losses.sum() / (labels != ignore_index).sum() if reduction == "mean" else losses.sum()
+        return terms.values.view(target.shape)
+    return terms.mean() if reduction == "mean" else terms.values.sum()
 
 
 def _refuse_hook(*_: Any) -> Any:

@@ -1,0 +1,56 @@
+"""Decides how a model runs a packed batch: in its rows as they are, or one document to a row."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ruda_compile.capture import huggingface
+from ruda_compile.capture.tasks import Objective, takes
+from ruda_compile.errors import CaptureError, DocumentsMixError
+from ruda_compile.ir.batch import IGNORED_LABEL
+from ruda_compile.objectives import CausalLM, CrossEntropyObjective
+from ruda_compile.runtime.documents import Packed
+
+Made = TypeVar("Made")
+_OPTIONAL = ("position_ids", "decoder_position_ids", "decoder_attention_mask")
+
+
+class Packing:
+    """Rows stay packed only where `passes.documents` proves that to be the same."""
+
+    def __init__(self, model: nn.Module, objective: Objective | None) -> None:
+        self._model = model
+        self._mixing: set[Any] = set()
+        self._ignored = getattr(objective, "ignore_index", IGNORED_LABEL)
+        self._masked = takes(model, "attention_mask")
+        self._unread = {key for key in _OPTIONAL if not takes(model, key)}
+        self._joinable = (
+            huggingface.counts_positions_from_zero(model)
+            and takes(model, "position_ids")
+            and (objective is None or isinstance(objective, CausalLM))
+        )
+        # Only a loss that is known to leave padding out may be given any.
+        known_model = huggingface.is_pretrained(model) or type(model).__module__.startswith("ruda_compile.nn")
+        built_in = isinstance(objective, CrossEntropyObjective)
+        self._paddable = self._masked and (built_in or (objective is None and known_model))
+
+    def together(self, packed: Packed, role: str, make: Callable[[dict[str, Any]], Made]) -> Made | None:
+        """What `make` gives for the rows as they are, or None. A kind of batch that fails is tried once."""
+        kind = role, self._model.training, tuple(packed.entries)
+        joined = packed.joined(self._ignored) if self._joinable and kind not in self._mixing else None
+        try:
+            return None if joined is None else make(joined)
+        except (DocumentsMixError, CaptureError):
+            self._mixing.add(kind)
+            return None
+
+    def apart(self, packed: Packed, inference: bool = False) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        """Groups of documents, and each as a batch. A batch with no documents is one group of none."""
+        padded = self._paddable or (inference and self._masked)
+        fills = dict.fromkeys(("labels", "shift_labels"), self._ignored)
+        fills |= dict.fromkeys(("input_ids", "decoder_input_ids"), huggingface.padding_token(self._model))
+        for group in packed.groups(padded, inference and padded) or [torch.zeros(0, dtype=torch.int64)]:
+            batch = packed.as_rows(group, fills, self._masked)
+            yield group, {key: value for key, value in batch.items() if key not in self._unread}

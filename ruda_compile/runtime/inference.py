@@ -1,0 +1,66 @@
+"""Calls of the model that keep nothing for a backward: its outputs, and generation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ruda_compile.runtime.window import Coordinator, Planned
+
+if TYPE_CHECKING:
+    from ruda_compile.calls import PlannedCall
+
+
+class Inference:
+    def __init__(self, coordinator: Coordinator, buffers: MutableMapping[str, Tensor]) -> None:
+        self._coordinator, self._buffers = coordinator, buffers
+        self._device = coordinator.shards.ranks.device
+
+    def call(self, action: str, plan: Callable[[], PlannedCall | None]) -> Any:
+        """Collective. A rank whose `plan` gives None only serves the others."""
+        return self._call(action, plan)[0]
+
+    def generate(self, input_ids: Any, options: Mapping[str, Any]) -> Any:
+        """Collective. Each rank runs the model's own loop, then serves the others until all have finished."""
+        calls, shared_errors = self._coordinator.compiler.calls, []
+
+        def compiled(module: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            try:
+                return self.call("generate", lambda: calls.plan(module, method, args, kwargs))
+            except Exception as error:
+                shared_errors.append(error)
+                raise
+
+        result = failure = None
+        try:
+            with torch.no_grad():
+                result = calls.generate(compiled, self._device, input_ids, options)
+        except Exception as error:
+            if shared_errors:
+                raise
+            failure = error
+
+        def nothing() -> None:
+            if failure is not None:
+                raise failure
+
+        while self._call("generate", nothing)[1]:
+            pass
+        return result
+
+    def _call(self, action: str, plan: Callable[[], PlannedCall | None]) -> tuple[Any, bool]:
+        """The result, and whether any rank had something to run."""
+        made: list[PlannedCall] = []
+
+        def planned(trainable: frozenset[str]) -> list[Planned]:
+            made.extend(filter(None, [plan()]))
+            return made[0].pieces if made else []
+
+        opened = self._coordinator.open(action, planned, False, self._buffers)
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            results = [current.forward(self._buffers, None) for current in opened.rounds]
+            opened.traffic.finish()
+            return (made[0].result(results, self._device) if made else None), bool(opened.rounds)
