@@ -7,12 +7,14 @@ from ruda_compile.ir.step import Step
 from ruda_compile.passes.autodiff import differentiate
 from ruda_compile.passes.batch_checks import check_batch_on_host
 from ruda_compile.passes.causal_masks import fold_causal_masks
+from ruda_compile.passes.documents import keep_documents_apart
 from ruda_compile.passes.embedding_rows import reduce_embedding_rows
 from ruda_compile.passes.experts import distribute_experts
 from ruda_compile.passes.fuse import fuse_function
 from ruda_compile.passes.gradient_sums import fold_gradient_sums
 from ruda_compile.passes.linear_cross_entropy import fuse_linear_cross_entropy
 from ruda_compile.passes.loss import complete_loss
+from ruda_compile.passes.loss_weights import apply_loss_weights
 from ruda_compile.passes.projections import merge_projections
 from ruda_compile.passes.recompute import LEVELS, recompute
 from ruda_compile.passes.schedule import overlap_communication
@@ -32,10 +34,12 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
                 fuse_function(function)
 
     return {
+        "loss_weights": apply_loss_weights,
         "loss": complete_loss,
         "batch_checks": check_batch_on_host,
         "causal_masks": fold_causal_masks,
         "sinkhorn": fold_sinkhorn,
+        "documents": keep_documents_apart,
         "experts": distribute_experts,
         "linear_cross_entropy": fuse_linear_cross_entropy,
         "projections": merge_projections,

@@ -41,7 +41,7 @@ def compile(
     control = connect()
 
     def compile_locally() -> tuple[tuple[Compiler, torch.device], dict[str, str]]:
-        _refuse_unbuilt(objective=objective, weights=weights)
+        _refuse_unbuilt(weights=weights)
         if memory_budget is not None and not (
             isinstance(memory_budget, int | float) and 0 < memory_budget < math.inf
         ):
@@ -52,7 +52,9 @@ def compile(
             raise MeshError(f"mesh must be a ruda_compile.Mesh, such as Mesh(data=2), not {mesh!r}.")
         fitted, chosen = (mesh or Mesh()).fitted(control.world), target_named(target)
         device = own_device(chosen.device_type, control)
-        compiler = Compiler(model, fitted, chosen, precision, control.rank, passes=passes)
+        compiler = Compiler(
+            model, fitted, chosen, precision, control.rank, passes=passes, objective=objective
+        )
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if tensor.is_meta:
                 raise UnsupportedError(
