@@ -31,12 +31,17 @@ def compile(
     weights: Any = None,
     memory_budget: int | None = None,
     passes: Any = None,
+    statistics: str = "window",
 ) -> Program:
     """Compile `model`'s training step, and keep this rank's shards of its parameters. Collective.
 
     `model(**example)` must return a loss, or something with `.loss`. The example's sizes do not bind later
     batches, and `model` is not changed. `memory_budget` is in bytes per rank: each step recomputes as little,
     and keeps as many parameters gathered, as fits into it.
+
+    A loss that is not linear in sums over rows, such as a balancing loss, takes them over the whole window,
+    which costs an extra forward of each micro-batch but the last. `statistics="round"` saves that, and takes
+    them over the micro-batches that the ranks run at the same time.
     """
     control = connect()
 
@@ -53,7 +58,14 @@ def compile(
         fitted, chosen = (mesh or Mesh()).fitted(control.world), target_named(target)
         device = own_device(chosen.device_type, control)
         compiler = Compiler(
-            model, fitted, chosen, precision, control.rank, passes=passes, objective=objective
+            model,
+            fitted,
+            chosen,
+            precision,
+            control.rank,
+            objective=objective,
+            statistics=statistics,
+            passes=passes,
         )
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if tensor.is_meta:
@@ -67,6 +79,8 @@ def compile(
         settings = {
             "mesh": f"data={fitted.data}, expert={fitted.expert}",
             "precision": precision,
+            "objective": compiler.objective_name,
+            "statistics": statistics,
             "memory budget": str(memory_budget),
             "device": device.type,
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -34,8 +35,20 @@ _FIRST_LEVELLED_PASS = "recompute"
 def default_modes() -> Iterator[None]:
     """Tracing needs autograd and the host, whatever modes the caller is in."""
     host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), host:
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), host, _no_collections():
         yield
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Graphs are many small objects that stay alive, so collecting among them takes time and frees little."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -33,6 +33,19 @@ def symbolic_kernels() -> Iterator[None]:
     """Prefer torch's Python shape rules, which keep sizes symbolic where the C++ ones would fix them."""
     with enable_python_dispatcher():
         yield
+
+
+@contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Run operators on real tensors with nothing in between, in the middle of a trace."""
+    with real_tensors(), no_python_dispatcher(), torch._C.DisableTorchFunction():
+        yield
+
+
+def fake_like(mode: FakeTensorMode, layout: torch.Tensor) -> torch.Tensor:
+    """A new fake CPU tensor laid out as the meta tensor `layout`, with a version counter of its own."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return FakeTensor(mode, layout, torch.device("cpu"))
 
 
 def schema_of(op: OpOverload) -> Any:

@@ -46,7 +46,7 @@ class Scope(Enum):
 def refusal(node: fx.Node, fault: str) -> UnsupportedError:
     return UnsupportedError(
         f"{target_name(node.target)} {where(node)} {fault}, so the loss would depend on how the batch is "
-        "split over ranks. The loss must be a linear combination of sums or means over rows."
+        "split over ranks. Make the loss from sums or means over rows, each row computed alone."
     )
 
 
@@ -66,12 +66,14 @@ def counts_rows(size: Size, rows: frozenset[str]) -> bool:
 def row_scopes(graph: fx.Graph, results: Any, rows: frozenset[str]) -> dict[fx.Node, Scope]:
     """The scope of each node that `results` depend on. Only reduced values may be made from several rows."""
     scopes: dict[fx.Node, Scope] = {}
-    checked: set[Function] = set()
+    checked: set[tuple[Function, int]] = set()
     for node in in_order(graph, ancestors(results)):
         sources = {scopes[source] for source in node.all_input_nodes}
-        if isinstance(node.target, Function) and node.target not in checked:
-            checked.add(node.target)
-            _check_callee(node.target, rows)
+        if node.target is operator.getitem and isinstance(arguments(node)[0].target, Function):
+            result = (arguments(node)[0].target, arguments(node)[1])
+            if result not in checked:
+                checked.add(result)
+                _check_result(*result, rows)
         if rows & symbols_of(node.meta["spec"]):
             if Scope.REDUCED in sources:
                 raise refusal(node, "feeds a statistic of the whole batch back into its rows")
@@ -85,8 +87,8 @@ def row_scopes(graph: fx.Graph, results: Any, rows: frozenset[str]) -> dict[fx.N
     return scopes
 
 
-def _check_callee(function: Function, rows: frozenset[str]) -> None:
-    for node, scope in row_scopes(function.graph, function.outputs, rows).items():
+def _check_result(function: Function, position: int, rows: frozenset[str]) -> None:
+    for node, scope in row_scopes(function.graph, function.outputs[position], rows).items():
         if scope is Scope.REDUCED:
             raise refusal(node, "takes a statistic over rows")
 

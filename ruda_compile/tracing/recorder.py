@@ -153,7 +153,7 @@ class Recorder(TorchDispatchMode):
             raise UnsupportedError(
                 f"The random operator {op} has no form that repeats under a seed on ranks."
             )
-        result = op(*args, **kwargs)
+        result = self.sizes.call(op, args, kwargs)
         if is_view_op(op):
             self._record_views(op, args, result)
         elif any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(result)):
@@ -189,7 +189,7 @@ class Recorder(TorchDispatchMode):
     def _constant(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, FakeTensor):
             return tensor
-        if tensor.requires_grad:
+        if tensor.requires_grad and torch.is_grad_enabled():
             raise CaptureError("A tensor needs a gradient but is no parameter of the model. Register it.")
         with real_tensors():
             result = self.sizes.tensor(TensorSpec(tuple(tensor.shape), tensor.dtype))

@@ -3,8 +3,8 @@
 import functools
 import operator
 import sys
-from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any
 from unittest import mock
@@ -17,7 +17,14 @@ from ruda_compile.ir import sizes
 from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.sizes import Size
 from ruda_compile.ir.step import Guard
-from ruda_compile.torch_private import fake_mode, symbolic_int, unreplaced_expression
+from ruda_compile.torch_private import (
+    fake_like,
+    fake_mode,
+    plain_kernels,
+    symbolic_int,
+    unreplaced_expression,
+)
+from ruda_compile.tracing import layouts
 from ruda_compile.tracing.source import is_model_code, model_line
 
 # Unlikely to equal a width by chance, which would make torch take the size for a constant.
@@ -51,6 +58,7 @@ class SymbolicSizes:
         self.actual = dict(actual or hints)
         self.environment = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.fake_mode = fake_mode(self.environment)
+        self._templates: dict[layouts.Strided, torch.Tensor] = {}
         self.fixed_at: dict[str, str] = {}
         self._symints: dict[str, Any] = {}
         self._names: dict[sympy.Expr, str] = {}
@@ -75,8 +83,16 @@ class SymbolicSizes:
         return TensorSpec(tuple(self.size(size) for size in tensor.shape), tensor.dtype)
 
     def tensor(self, spec: TensorSpec) -> torch.Tensor:
-        with self.fake_mode:
-            return torch.empty([self.symint(size) for size in spec.shape], dtype=spec.dtype, device="cpu")
+        return self._fake(layouts.dense(spec.shape, spec.dtype))
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """`op` on fake tensors."""
+        found = None
+        if layouts.has_rule(op):
+            with suppress(_NotPolynomialError):
+                options = {key: self._plain(value) for key, value in kwargs.items()}
+                found = layouts.result_of(op, self._plain(args), options)
+        return self._fake(found) if found else op(*args, **kwargs)
 
     def require_non_negative(self, size: Size) -> None:
         if not isinstance(size, int):
@@ -122,6 +138,24 @@ class SymbolicSizes:
 
         with mock.patch.object(torch.SymBool, "__bool__", watched):
             yield
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(self._plain, value))
+        if isinstance(value, torch.Tensor):
+            return layouts.Strided(self._plain(value.shape), self._plain(value.stride()), value.dtype)
+        if isinstance(value, torch.SymFloat | torch.SymBool):
+            raise _NotPolynomialError
+        return self._convert(value.node.expr) if isinstance(value, torch.SymInt) else value
+
+    def _fake(self, layout: layouts.Strided) -> torch.Tensor:
+        if layout not in self._templates:
+            shape, strides = ([self.symint(size) for size in sizes] for sizes in layout[:2])
+            with plain_kernels():
+                self._templates[layout] = torch.empty_strided(
+                    shape, strides, dtype=layout.dtype, device="meta"
+                )
+        return fake_like(self.fake_mode, self._templates[layout])
 
     def _symbol(self, name: str) -> Any:
         if name not in self._symints:

@@ -17,12 +17,12 @@ def test_attention_takes_the_causal_flag_the_padding_and_unrepeated_heads():
     assert_same_meaning(step, model, token_batch(3, 6, padding="left"))
 
 
-def test_a_sliding_window_keeps_its_mask_while_the_full_layer_beside_it_is_folded():
+def test_a_sliding_window_becomes_the_first_key_of_each_query():
     model = causal_model("qwen3", use_sliding_window=True, sliding_window=3, max_window_layers=1)
     step = step_after("causal_masks", model, token_batch(2, 8))
-    assert [(node.args[3] is None, node.args[5]) for node in calls(step, ops.attention)] == [
-        (True, True),
-        (False, False),
+    assert [(node.args[3], node.args[5], len(node.args[7:])) for node in calls(step, ops.attention)] == [
+        (None, True, 0),
+        (None, True, 1),
     ]
     assert_same_meaning(step, model, token_batch(3, 6, padding="left"))
 

@@ -51,10 +51,11 @@ EXACT = {
     "stacked": lambda m, out, y, labels, mask: torch.stack([F.cross_entropy(out, labels), out.mean()]).mean(),
     "penalty": lambda m, out, y, labels, mask: 1 + F.mse_loss(out, y) + 0.1 * m.body[0].weight.square().sum(),
     "learnt scale": lambda m, out, y, labels, mask: m.gain.exp() * F.mse_loss(out, y) - m.gain,
+    "root": lambda m, out, y, labels, mask: F.mse_loss(out, y).sqrt(),
+    "count from the forward": lambda m, out, y, labels, mask: out.sum() / (out > 0).sum(),
 }
 
 REFUSED = {
-    "is not linear": lambda m, out, y, labels, mask: F.mse_loss(out, y).sqrt(),
     "not a sum": lambda m, out, y, labels, mask: errors(out, y).max(),
     "back into its rows": lambda m, out, y, labels, mask: (out - out.mean(0)).square().mean(),
     "works across rows": lambda m, out, y, labels, mask: (out.softmax(0) * y).sum(),
@@ -62,7 +63,6 @@ REFUSED = {
     "leaves some out": lambda m, out, y, labels, mask: (out[1:] - y[:-1]).mean(),
     "uses the number of rows": lambda m, out, y, labels, mask: (out / out.shape[0]).sum(),
     "fixes the number of rows": lambda m, out, y, labels, mask: out.sum() / len(out),
-    "depends on parameters": lambda m, out, y, labels, mask: out.sum() / (out > 0).sum(),
 }
 
 

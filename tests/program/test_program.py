@@ -89,7 +89,7 @@ def test_no_pointwise_norm_or_loss_operator_runs_in_aten(kind):
     assert set(program.report().aten_operators) == {"aten.bmm.default"}
     with profile(record_shapes=True) as recorded:
         program.step(token_batch(3, 9, padding="right"))
-    arithmetic = re.compile(r"add|mul|div|pow|exp$|tanh|silu|gelu|mean|softmax|norm|loss|where|sqrt")
+    arithmetic = re.compile(r"add(?!mm)|mul|div|pow|exp$|tanh|silu|gelu|mean|softmax|norm|loss|where|sqrt")
     large = [
         event
         for event in recorded.events()
@@ -147,17 +147,18 @@ def test_dropout_keeps_the_mean_and_the_backward_sees_the_same_mask():
     class Dropping(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.weight = torch.nn.Parameter(torch.ones(4000))
+            self.weight = torch.nn.Parameter(torch.ones(12000))
 
         def forward(self, x):
-            return torch.nn.functional.dropout(x * self.weight, 0.25, self.training).sum()
+            return torch.nn.functional.dropout(x * self.weight, 0.75, self.training).sum()
 
-    program = rc.compile(Dropping(), {"x": torch.ones(1, 4000)})
-    total = program.step({"x": torch.ones(1, 4000)}).global_mean()
+    program = rc.compile(Dropping(), {"x": torch.ones(1, 12000)})
+    torch.manual_seed(0)
+    total = program.step({"x": torch.ones(1, 12000)}).global_mean()
     gradient = program.full_gradients()["weight"]
-    assert gradient.unique().tolist() == pytest.approx([0, 4 / 3])
-    torch.testing.assert_close(gradient.sum(), total)
-    assert total == pytest.approx(4000, rel=0.05)
+    assert gradient.unique().tolist() == [0, 4]
+    assert gradient.sum() == total
+    assert total == pytest.approx(12000, rel=0.05)
 
 
 def test_parameters_with_one_gradient_do_not_share_its_memory():
@@ -210,20 +211,16 @@ def test_adamw_follows_a_schedule_and_restores_its_state():
 
 
 @pytest.mark.parametrize(
-    ("extra", "options", "message"),
+    ("options", "message"),
     [
-        ({"output_router_logits": True}, {}, "load-balancing loss"),
-        ({"cu_seqlens": torch.tensor([0, 3, 8])}, {}, r"Packed documents \(cu_seqlens\)"),
-        ({"position_ids": torch.arange(8)[None] % 3}, {}, r"Packed documents \(position_ids"),
-        ({"loss_weights": torch.ones(1, 8)}, {}, "loss_weights"),
-        ({}, {"objective": print}, "objective="),
-        ({}, {"target": "tpu"}, "no target 'tpu'"),
-        ({}, {"precision": "fp8"}, "no precision 'fp8'"),
+        ({"statistics": "step"}, "no statistics='step'"),
+        ({"target": "tpu"}, "no target 'tpu'"),
+        ({"precision": "fp8"}, "no precision 'fp8'"),
     ],
 )
-def test_what_is_not_supported_is_refused_by_name(extra, options, message):
+def test_what_is_not_supported_is_refused_by_name(options, message):
     with pytest.raises(UnsupportedError, match=message):
-        rc.compile(causal_model("mixtral"), {**token_batch(1, 8), **extra}, **options)
+        rc.compile(causal_model("mixtral"), token_batch(1, 8), **options)
 
 
 def test_a_mesh_must_match_the_ranks():

@@ -1,0 +1,214 @@
+"""Shapes and strides of the commonest operators' results, in the graph's own sizes.
+
+torch's rules take milliseconds a call on symbolic sizes. These answer only where sizes agree as written, so
+they rely on no guard; every other case, each error included, is left to torch.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from ruda_compile.ir.sizes import Expr, Size, evaluate, product, terms_of
+from ruda_compile.torch_private import plain_kernels
+
+aten = torch.ops.aten
+
+Sizes = tuple[Size, ...]
+
+
+class Strided(NamedTuple):
+    shape: Sizes
+    strides: Sizes
+    dtype: torch.dtype
+
+
+def dense(shape: Sequence[Size], dtype: torch.dtype, order: Sequence[int] | None = None) -> Strided:
+    """`order` lists the dimensions from the outermost in memory."""
+    strides: list[Size] = [1] * len(shape)
+    step: Size = 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim], step = step, step * (shape[dim] or 1)
+    return Strided(tuple(shape), tuple(strides), dtype)
+
+
+def has_rule(op: Any) -> bool:
+    return op in _RULES or op in _COPIES or torch.Tag.pointwise in op.tags
+
+
+def result_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Strided | None:
+    """Tensors are given as `Strided`, and symbolic numbers as sizes."""
+    if any(isinstance(arg, Strided) and 0 in arg.shape for arg in args):
+        return None
+    try:
+        return _RULES[op](*args, **kwargs) if op in _RULES else _pointwise(op, args, kwargs)
+    except (IndexError, RuntimeError, TypeError):
+        return None
+
+
+def _view(source: Strided, wanted: Sequence[Size]) -> Strided | None:
+    total, known = product(source.shape), product(size for size in wanted if size != -1)
+    if known == 0 or list(wanted).count(-1) > 1:
+        return None
+    shape = tuple(total // known if size == -1 else size for size in wanted)
+    if product(shape) != total or any(isinstance(size, int) and size < 0 for size in shape):
+        return None
+    # Each run of dimensions that is dense in itself must hold whole dimensions of the new shape.
+    runs: list[tuple[Size, Size]] = []
+    for size, stride in zip(reversed(source.shape), reversed(source.strides), strict=True):
+        if runs and stride == runs[-1][0] * runs[-1][1]:
+            runs[-1] = (runs[-1][0] * size, runs[-1][1])
+        elif size != 1:
+            runs.append((size, stride))
+    strides: list[Size] = []
+    filled: Size = 1
+    length, unit = runs.pop(0) if runs else (1, 1)
+    for size in reversed(shape):
+        if filled == length and size != 1 and runs:
+            filled, (length, unit) = 1, runs.pop(0)
+        strides.insert(0, filled * unit)
+        filled = filled * size
+    return None if runs or filled != length else Strided(shape, tuple(strides), source.dtype)
+
+
+def _permute(source: Strided, order: Sequence[int]) -> Strided | None:
+    dims = range(len(source.shape))
+    if sorted(dims[dim] for dim in order) != list(dims):
+        return None
+    shape, strides = (tuple(sizes[dim] for dim in order) for sizes in source[:2])
+    return Strided(shape, strides, source.dtype)
+
+
+def _transpose(source: Strided, first: int, second: int) -> Strided | None:
+    order = list(range(len(source.shape)))
+    order[first], order[second] = order[second], order[first]
+    return _permute(source, order)
+
+
+def _unsqueeze(source: Strided, dim: int) -> Strided:
+    shape, strides, dtype = source
+    at = range(len(shape) + 1)[dim]
+    stride = shape[at] * strides[at] if at < len(shape) else 1
+    return Strided((*shape[:at], 1, *shape[at:]), (*strides[:at], stride, *strides[at:]), dtype)
+
+
+def _expand(source: Strided, wanted: Sequence[Size], implicit: bool = False) -> Strided | None:
+    added = len(wanted) - len(source.shape)
+    if added < 0 or -1 in wanted[:added]:
+        return None
+    shape, strides = [1] * added + list(source.shape), [0] * added + list(source.strides)
+    for dim, size in enumerate(wanted):
+        if size not in (-1, shape[dim]):
+            if shape[dim] != 1 or not _is_length(size):
+                return None
+            shape[dim], strides[dim] = size, 0
+    return Strided(tuple(shape), tuple(strides), source.dtype)
+
+
+def _slice(
+    source: Strided, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Strided | None:
+    shape, strides = list(source.shape), list(source.strides)
+    size = shape[dim]
+    if not start and step == 1 and (end in (None, size) or (isinstance(end, int) and end >= 2**63 - 1)):
+        return source
+    if not isinstance(size, int) or not isinstance(step, int) or step < 1:
+        return None
+    shape[dim], strides[dim] = len(range(size)[start:end:step]), strides[dim] * step
+    return Strided(tuple(shape), tuple(strides), source.dtype)
+
+
+def _reduce(source: Strided, dims: Any, keepdim: bool = False, dtype: Any = None) -> Strided | None:
+    reduced = {range(len(source.shape))[dim] for dim in dims}
+    if not reduced or len(reduced) != len(dims) or not (dtype or source.dtype).is_floating_point:
+        return None
+    kept = [
+        1 if dim in reduced else size
+        for dim, size in enumerate(source.shape)
+        if keepdim or dim not in reduced
+    ]
+    return dense(kept, dtype or source.dtype)
+
+
+def _product(left: Strided, right: Strided) -> Strided | None:
+    fits = len(left.shape) == len(right.shape) == 2 and left.shape[1] == right.shape[0]
+    return dense((left.shape[0], right.shape[1]), left.dtype) if fits and left.dtype == right.dtype else None
+
+
+def _new(like: Strided, shape: Sequence[Size], dtype: Any = None, **placement: Any) -> Strided | None:
+    return dense(shape, dtype or like.dtype) if all(map(_is_length, shape)) and _on_host(placement) else None
+
+
+def _pointwise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Strided | None:
+    tensors = [arg for arg in args if isinstance(arg, Strided)]
+    if not tensors or not _on_host(kwargs) or any(isinstance(own, Strided | Expr) for own in kwargs.values()):
+        return None
+    shape: list[Size] = [1] * max(len(tensor.shape) for tensor in tensors)
+    for tensor in tensors:
+        for dim, size in enumerate(tensor.shape, len(shape) - len(tensor.shape)):
+            if shape[dim] == 1:
+                shape[dim] = size
+            elif size not in (1, shape[dim]):
+                return None
+    small = tuple(
+        _small(arg) if isinstance(arg, Strided) else 2 if isinstance(arg, Expr) else arg for arg in args
+    )
+    found = _tried_small(op, small, tuple(map(type, small)), tuple(kwargs.items()))
+    return found and dense(shape, *found)
+
+
+def _small(tensor: Strided) -> Strided:
+    """At most two entries a dimension, in the same order in memory."""
+    typical = [evaluate(stride, lambda _: 1009) for stride in tensor.strides]
+    levels = sorted({0, *typical})
+    strides = tuple(2 ** levels.index(stride) // 2 for stride in typical)
+    return Strided(tuple(1 if size == 1 else 2 for size in tensor.shape), strides, tensor.dtype)
+
+
+@lru_cache(maxsize=4096)
+def _tried_small(op: Any, args: Any, types: Any, kwargs: Any) -> tuple[torch.dtype, list[int]] | None:
+    """The dtype and memory order that eager gives. `types` keeps 1, 1.0 and True apart in the cache."""
+
+    def ones(arg: Strided) -> torch.Tensor:
+        entries = torch.ones(2 * sum(arg.strides) + 1, dtype=arg.dtype, device="cpu")  # type: ignore[arg-type]
+        return entries.as_strided(arg.shape, arg.strides)  # type: ignore[arg-type]
+
+    with plain_kernels():
+        result = op(*(ones(arg) if isinstance(arg, Strided) else arg for arg in args), **dict(kwargs))
+        if not isinstance(result, torch.Tensor):
+            return None
+        return result.dtype, sorted(
+            range(result.dim()), key=lambda dim: (-result.stride(dim), -result.size(dim))
+        )
+
+
+def _is_length(size: Size) -> bool:
+    """Whether `size` cannot be negative."""
+    return all(
+        coefficient > 0 and all(isinstance(atom, str) for atom in factors)
+        for factors, coefficient in terms_of(size)
+    )
+
+
+def _on_host(options: Mapping[str, Any]) -> bool:
+    return options.get("device") in (None, torch.device("cpu")) and not options.get("pin_memory")
+
+
+_COPIES = {aten.clone.default, aten._to_copy.default}
+_RULES: dict[Any, Callable[..., Strided | None]] = {
+    aten.view.default: _view,
+    aten._unsafe_view.default: _view,
+    aten.permute.default: _permute,
+    aten.transpose.int: _transpose,
+    aten.t.default: lambda source: _permute(source, (1, 0)),
+    aten.unsqueeze.default: _unsqueeze,
+    aten.expand.default: _expand,
+    aten.slice.Tensor: _slice,
+    aten.detach.default: lambda source: source,
+    aten.alias.default: lambda source: source,
+    aten.sum.dim_IntList: _reduce,
+    aten.mean.dim: _reduce,
+    aten.mm.default: _product,
+    aten.new_empty.default: _new,
+}
