@@ -16,10 +16,11 @@ from ruda_compile.codegen.host import HostProgram, generate_program
 from ruda_compile.codegen.targets import Target
 from ruda_compile.errors import RudaError
 from ruda_compile.ir.batch import BatchForm
-from ruda_compile.ir.costs import ROUTING_IMBALANCE, MemoryModel
 from ruda_compile.ir.flatten import flat_graph
+from ruda_compile.ir.footprint import MemoryModel
 from ruda_compile.ir.itinerary import Itinerary
-from ruda_compile.ir.listing import list_step
+from ruda_compile.ir.listing import list_step, operator_names
+from ruda_compile.ir.scenario import Routed, Scenario
 from ruda_compile.ir.step import Step, input_of
 from ruda_compile.passes.pipeline import Pass, pipeline
 from ruda_compile.passes.user import with_user_passes
@@ -68,7 +69,7 @@ class Plan:
     user_passes: Any = None
     _levels: dict[int, Plan] = field(default_factory=dict)
     _common: list[Step] = field(default_factory=list)
-    _node_counts: dict[str, int] = field(default_factory=dict)
+    _operators: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def pass_names(self) -> list[str]:
@@ -100,15 +101,15 @@ class Plan:
 
     @cached_property
     def memory(self) -> MemoryModel:
-        return MemoryModel(self.step, ROUTING_IMBALANCE, self.target.library.logit_chunk_bytes)
+        return MemoryModel(self.step, self.target.library.logit_chunk_bytes, self.target.name == "cpu")
 
     def recaptured(self, step: Step) -> Plan:
-        return replace(self, captured=step, _levels={}, _common=[], _node_counts={})
+        return replace(self, captured=step, _levels={}, _common=[], _operators={})
 
     def at_level(self, level: int) -> Plan:
         self._levels.setdefault(self.level, self)
         if level not in self._levels:
-            self._levels[level] = replace(self, level=level, _node_counts=dict(self._node_counts))
+            self._levels[level] = replace(self, level=level, _operators=dict(self._operators))
         return self._levels[level]
 
     def loaded_levels(self) -> list[Plan]:
@@ -147,9 +148,14 @@ class Plan:
     def source(self) -> dict[str, str]:
         return self.target.sources(self._program, self.dtype)
 
-    def report(self, gathered_once: frozenset[str] = frozenset()) -> Report:
-        chunk = self.target.library.logit_chunk_bytes
-        return make_report(self.step, self.sizes, dict(self._node_counts), chunk, gathered_once)
+    def report(
+        self, gathered_once: frozenset[str] = frozenset(), routing: Sequence[Routed] | None = None
+    ) -> Report:
+        """`routing` has an entry for each call of an expert layer; without it, pairs spread evenly."""
+        scenario = Scenario.of(
+            self.memory.graph, self.step.layout, self.sizes, routing=routing, gathered_once=gathered_once
+        )
+        return make_report(self.step, self.memory, scenario, self.sizes, self._operators)
 
     @cached_property
     def _passes(self) -> dict[str, Pass]:
@@ -168,5 +174,5 @@ class Plan:
             if name in self._passes:
                 with default_modes():
                     self._passes[name](step)
-            self._node_counts[name] = sum(len(function.graph.nodes) for function in step.functions())
+            self._operators[name] = operator_names(step)
         return step

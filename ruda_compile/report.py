@@ -2,34 +2,30 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from typing import Any
 
-from torch import fx
+import torch
 
-from ruda_compile import ops
 from ruda_compile.fusion import is_view
-from ruda_compile.ir.costs import (
-    MemoryModel,
-    flops,
-    gathered_bytes,
-    result_bytes,
-    routed_graph,
-    rows_move_less,
-    shard_bytes,
-)
-from ruda_compile.ir.graph import arguments, spec_of
-from ruda_compile.ir.layout import Layout
+from ruda_compile.ir.costs import flops
+from ruda_compile.ir.footprint import KINDS, MemoryModel
 from ruda_compile.ir.loops import Kernel
-from ruda_compile.ir.sizes import Size, evaluate
+from ruda_compile.ir.scenario import Scenario, Transfer
 from ruda_compile.ir.step import Step
 from ruda_compile.torch_private import OpOverload
+
+_CHANGE_WIDTH = 64
 
 
 @dataclass(frozen=True)
 class Collective:
-    """`bytes` is the size of the whole tensors, added over the `count` calls of one step on one rank."""
+    """`bytes` is the size of the whole tensors, added over the `count` calls of one step on one rank.
+
+    For an all-to-all it is what the rank sends, to itself as well.
+    """
 
     kind: str
     group: str
@@ -39,20 +35,25 @@ class Collective:
 
 @dataclass(frozen=True)
 class Report:
-    """One step on rank 0, at the example's sizes, with evenly spread routing.
+    """One step on rank 0, at the example's sizes.
 
-    `passes` gives the number of nodes after each. The peak counts shards, gradients, AdamW's state and the
-    step's buffers, but not the kernels' own scratch space.
+    `passes` gives the number of operators after each, and `changes` how many of each kind a pass added or
+    removed; a pass that left them as they were has no entry there. A repeated block counts once. The peak
+    counts shards, gradients, AdamW's state and the step's buffers, but not the kernels' own scratch space.
     """
 
     mesh: dict[str, int]
     sizes: dict[str, int]
     passes: dict[str, int]
+    changes: dict[str, dict[str, int]]
     parameter_bytes_per_rank: int
     peak_bytes_per_rank: int
+    bytes_at_peak: dict[str, int]
+    peak_at: str
     flops: int
     collectives: list[Collective]
     kernels: list[str]
+    kernel_launches: int
     aten_operators: dict[str, int]
 
     def as_dict(self) -> dict[str, Any]:
@@ -62,88 +63,94 @@ class Report:
         def listed(entries: Mapping[str, Any], form: str) -> str:
             return ", ".join(form.format(*entry) for entry in entries.items()) or "none"
 
-        traffic = [f"{c.count} x {c.kind} over {c.group}, {_amount(c.bytes, 'B')}" for c in self.collectives]
+        idle = [name for name in self.passes if name not in self.changes]
         rows = {
-            "mesh": [listed(self.mesh, "{} {}")],
-            "sizes": [listed(self.sizes, "{} {}")],
-            "nodes after": [f"{name:<22}{nodes}" for name, nodes in self.passes.items()],
-            "parameters": [f"{_amount(self.parameter_bytes_per_rank, 'B')} per rank"],
-            "peak memory": [f"{_amount(self.peak_bytes_per_rank, 'B')} per rank"],
-            "products": [f"{_amount(self.flops, 'FLOP')} per rank"],
-            "collectives": traffic or ["none"],
-            "fused kernels": [str(len(self.kernels))],
+            "step": [f"{listed(self.mesh, '{} {}')} ranks; on each, {listed(self.sizes, '{} {}')}"],
+            "passes": [
+                *(f"{name:<21}{self.passes[name]:>6}  {self.changed(name)}" for name in self.changes),
+                *([f"no change: {', '.join(idle)}"] if idle else []),
+            ],
+            "memory": [
+                *(f"{kind:<21}{amount(size, 'B'):>9}" for kind, size in self.bytes_at_peak.items()),
+                f"{'peak per rank':<21}{amount(self.peak_bytes_per_rank, 'B'):>9}  {self.peak_at}",
+            ],
+            "collectives": [
+                f"{entry.group:<7}{entry.kind:<14}{amount(entry.bytes, 'B'):>9}  in {entry.count}"
+                for entry in self.collectives
+            ],
+            "products": [f"{amount(self.flops, 'FLOP')} per rank"],
+            "kernels": [f"{len(self.kernels)} fused, launched {self.kernel_launches} times"],
             "left to ATen": [listed(self.aten_operators, "{} x {}")],
         }
         return "\n".join(
-            f"{'' if at else key:<15}{line}" for key, lines in rows.items() for at, line in enumerate(lines)
+            f"{'' if at else key:<14}{line}"
+            for key, lines in rows.items()
+            for at, line in enumerate(lines or ["none"])
         )
 
+    def changed(self, name: str) -> str:
+        """The pass's largest changes in a few words, those to ATen's operators last."""
+        if name == next(iter(self.passes)):
+            return "operators traced"
+        changes = sorted(self.changes[name].items(), key=lambda item: (item[0][:5] == "aten.", -abs(item[1])))
+        words = [f"{count:+} {key.split('.')[1] if '.' in key else key}" for key, count in changes]
+        shown = max(n for n in range(len(words) + 1) if len(", ".join(words[:n])) <= _CHANGE_WIDTH)
+        return ", ".join([*words[:shown], *["..."][: len(words) - shown]]) or "reordered"
 
-def _amount(value: float, unit: str) -> str:
-    power = min(int(math.log(max(value, 1), 1000)), 5)
-    return f"{value / 1000**power:.3g} {['', 'k', 'M', 'G', 'T', 'P'][power]}{unit}"
+
+def amount(value: float, unit: str) -> str:
+    rounded = float(f"{value:.3g}")
+    power = min(int(math.log10(max(rounded, 1))) // 3, 6)
+    return f"{rounded / 1000**power:.3g} {['', 'k', 'M', 'G', 'T', 'P', 'E'][power]}{unit}"
+
+
+def tally(transfers: Iterable[Transfer]) -> list[Collective]:
+    calls: dict[tuple[str, str], list[int]] = {}
+    for kind, group, size in transfers:
+        calls.setdefault((group, kind), []).append(size)
+    return [Collective(kind, group, len(sizes), sum(sizes)) for (group, kind), sizes in sorted(calls.items())]
 
 
 def make_report(
     step: Step,
+    memory: MemoryModel,
+    scenario: Scenario,
     batch_sizes: dict[str, int],
-    passes: dict[str, int],
-    logit_chunk_bytes: int,
-    gathered_once: frozenset[str],
+    operators: Mapping[str, list[str]],
 ) -> Report:
-    layout, graph = step.layout, routed_graph(step, imbalance=1)
-    sizes = {**batch_sizes, **layout.sizes(0)}
-
-    def value(size: Size) -> int:
-        return int(evaluate(size, sizes.__getitem__))
-
-    kept = sum(gathered_bytes(layout, layout.bucket_named[name]) for name in gathered_once)
+    """`operators` lists what the step calls after each pass."""
+    layout, graph = step.layout, memory.graph
+    held, fullest = max(zip(memory.usage(scenario), graph.nodes, strict=True), key=lambda pair: sum(pair[0]))
+    transfers = list(scenario.transfers(graph).values())
+    if layout.mesh.ranks > 1 and step.terms:
+        transfers.append(Transfer("all_reduce", "all", len(step.terms) * torch.float64.itemsize))
     own_nodes = (
         node for entry in step.functions() if entry is not step.prepare for node in entry.graph.nodes
     )
     aten_calls = [node for node in own_nodes if isinstance(node.target, OpOverload) and not is_view(node)]
+    launches = [node.target.name for node in graph.nodes if isinstance(node.target, Kernel)]
     return Report(
         mesh={"data": layout.group_size("data"), "expert": layout.mesh.expert},
         sizes=batch_sizes,
-        passes=passes,
-        parameter_bytes_per_rank=sum(shard_bytes(layout).values()),
-        peak_bytes_per_rank=MemoryModel(step, 1, logit_chunk_bytes).peak(batch_sizes) + kept,
-        flops=sum(value(flops(node)) for node in graph.nodes),
-        collectives=_collectives(graph, value, layout, gathered_once),
-        kernels=sorted({node.target.name for node in graph.nodes if isinstance(node.target, Kernel)}),
+        passes={name: len(names) for name, names in operators.items()},
+        changes={
+            name: _difference(before, after)
+            for (_, before), (name, after) in pairwise([("", list[str]()), *operators.items()])
+            if before != after
+        },
+        parameter_bytes_per_rank=held[0],
+        peak_bytes_per_rank=sum(held),
+        bytes_at_peak=dict(zip(KINDS, held, strict=True)),
+        peak_at=f"in the {fullest.meta.get('phase', 'step')} of {fullest.meta.get('module') or 'the model'}",
+        flops=sum(scenario.value(flops(node)) for node in graph.nodes),
+        collectives=tally(transfers),
+        kernels=sorted(set(launches)),
+        kernel_launches=len(launches),
         aten_operators=dict(Counter(str(node.target) for node in aten_calls)),
     )
 
 
-def _collectives(
-    graph: fx.Graph, value: Any, layout: Layout, gathered_once: frozenset[str]
-) -> list[Collective]:
-    calls: dict[tuple[str, str], list[int]] = {}
-    resident: set[str] = set()
-    for node in graph.nodes:
-        args = arguments(node)
-        if node.target is ops.gather and args[0] not in resident:
-            resident |= gathered_once & {args[0]}
-            kind, group, moved = "all_gather", layout.bucket_named[args[0]].group, result_bytes(*node.users)
-        elif node.target is ops.reduce_scatter:
-            kind, group, moved = (
-                "reduce_scatter",
-                layout.bucket_named[args[0]].group,
-                sum(map(result_bytes, args[2])),
-            )
-        elif node.target is ops.reduce_rows:
-            group, (height, width), ranks = "all", layout.parameters[args[1][0]].shape, layout.mesh.ranks
-            if rows_move_less(height, value(spec_of(args[3]).numel), ranks):
-                kind, moved = "all_gather", ranks * sum(map(result_bytes, args[2:4]))
-            else:
-                kind, moved = (
-                    "reduce_scatter",
-                    height * width * ops.work_dtype(spec_of(args[2]).dtype).itemsize,
-                )
-        elif node.target in (ops.exchange_counts, ops.start_all_to_all):
-            kind, group, moved = "all_to_all", "expert", result_bytes(args[0])
-        else:
-            continue
-        if layout.group_size(group) > 1:
-            calls.setdefault((kind, group), []).append(value(moved))
-    return [Collective(*key, len(amounts), sum(amounts)) for key, amounts in sorted(calls.items())]
+def _difference(before: list[str], after: list[str]) -> dict[str, int]:
+    counts = Counter(after)
+    counts.subtract(before)
+    return {name: count for name, count in sorted(counts.items()) if count}

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 from ruda_compile.ir.graph import Function
+from ruda_compile.ir.loops import Kernel
 from ruda_compile.ir.step import Step
 
 
@@ -29,6 +30,20 @@ def list_function(function: Function) -> str:
             f"    {node.name}{'' if spec is None or isinstance(spec, tuple) else f': {spec}'} = {call}"
         )
     return "\n".join([*lines, f"    return {', '.join(map(repr, function.outputs))}", ""])
+
+
+def operator_names(step: Step) -> list[str]:
+    """What the step calls, in order. A repeated block counts once, and all fused kernels have one name."""
+    targets = (node.target for function in step.functions() for node in function.graph.nodes)
+    return [
+        "kernel"
+        if isinstance(target, Kernel)
+        else "call"
+        if isinstance(target, Function)
+        else target_name(target)
+        for target in targets
+        if callable(target) and target is not operator.getitem
+    ]
 
 
 def target_name(target: Any) -> str:

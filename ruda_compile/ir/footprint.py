@@ -1,0 +1,132 @@
+"""The memory that a rank's tensors take at each point of a step."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+
+import torch
+from torch import fx
+
+from ruda_compile import ops
+from ruda_compile.ir.costs import ROUTING_IMBALANCE, gathered_bytes, result_bytes, shard_bytes
+from ruda_compile.ir.flatten import flat_graph
+from ruda_compile.ir.graph import arguments, spec_of
+from ruda_compile.ir.scenario import Scenario
+from ruda_compile.ir.sizes import Size
+from ruda_compile.ir.step import Step
+
+aten = torch.ops.aten
+
+KINDS = ("parameters", "optimizer", "gradients", "gathered parameters", "unreduced gradients", "activations")
+_GRADIENTS, _GATHERED, _UNREDUCED, _ACTIVATIONS = range(2, 6)
+_ALIASES = (
+    aten.view.default,
+    aten.permute.default,
+    aten.expand.default,
+    aten.slice.Tensor,
+    ops.rescale,
+    ops.stack_rows,
+)
+# What these allocate depends on the mesh, or is not their result.
+_SPECIAL = (ops.gather, ops.reduce_scatter, ops.reduce_rows, ops.linear_cross_entropy)
+
+
+class MemoryModel:
+    """Counts shards, gradients, AdamW's state, and the step's buffers, but no kernel's own scratch space.
+
+    A buffer is held from the node that makes it to the last that reads a view of it. A `point_to_point`
+    reduction, as on gloo, holds every peer's part until it adds them up.
+    """
+
+    def __init__(self, step: Step, logit_chunk_bytes: int, point_to_point: bool) -> None:
+        self.graph = flat_graph(step)
+        self._layout, self._differentiated = step.layout, step.differentiated
+        self._logit_chunk_bytes, self._point_to_point = logit_chunk_bytes, point_to_point
+        # For each node that allocates: its bytes and their kind. For each node: the buffers that die with it.
+        self._sizes: dict[fx.Node, Size] = {}
+        self._kinds: dict[fx.Node, int] = {}
+        self._freed: dict[fx.Node, list[fx.Node]] = {}
+        self._find_lifetimes()
+        self._peak = lru_cache(maxsize=256)(self._peak_at)
+
+    def peak(self, sizes: Mapping[str, int], accumulating: bool = False) -> int:
+        """What a memory budget must allow for. While `accumulating`, the gradients already exist."""
+        return self._peak(frozenset({**sizes, **self._layout.sizes(0)}.items()), accumulating)
+
+    def usage(self, scenario: Scenario, accumulating: bool = False) -> Iterator[tuple[int, ...]]:
+        """While each node of `graph` runs, the bytes of each of `KINDS`."""
+        shards = shard_bytes(scenario.layout)
+        gradients = sum(shards[name] for name in self._differentiated)
+        held = [sum(shards.values()), 2 * gradients, accumulating * gradients, 0, 0, 0]
+        live: dict[fx.Node, int] = {}
+        repeated = scenario.repeated_gathers(self.graph)
+        for node in self.graph.nodes:
+            scratch = 0
+            if node.target in _SPECIAL and node not in repeated:
+                live[node], scratch = self._special_bytes(node, scenario, shards)
+                if node.target in (ops.reduce_scatter, ops.reduce_rows) and not accumulating:
+                    # What the reduction gives becomes `.grad`.
+                    fresh = sum(shards[name] for name in arguments(node)[1])
+                    held[_GRADIENTS] += fresh
+                    live[node] -= fresh
+                held[self._kinds[node]] += live[node]
+                if node.target is ops.gather and node.args[0] in scenario.gathered_once:
+                    del live[node]
+            elif node in self._sizes:
+                live[node] = scenario.value(self._sizes[node])
+                held[self._kinds[node]] += live[node]
+            yield (*held[:_ACTIVATIONS], held[_ACTIVATIONS] + scratch)
+            for owner in self._freed.get(node, ()):
+                held[self._kinds[owner]] -= live.pop(owner, 0)
+
+    def _peak_at(self, sizes: frozenset[tuple[str, int]], accumulating: bool) -> int:
+        scenario = Scenario.of(self.graph, self._layout, dict(sizes), imbalance=ROUTING_IMBALANCE)
+        return max(map(sum, self.usage(scenario, accumulating)))
+
+    def _find_lifetimes(self) -> None:
+        owners: dict[fx.Node, list[fx.Node]] = {}
+        last_reader: dict[fx.Node, fx.Node] = {}
+        for node in self.graph.nodes:
+            read = [owner for source in node.all_input_nodes for owner in owners[source]]
+            if base := _base_of(node):
+                owners[node] = owners[base]
+            else:
+                owners[node] = [node, *(read if node.target in ops.STARTS else ())]
+                self._kinds[node] = _GATHERED if node.target is ops.gather else _ACTIVATIONS
+                last_reader[node] = node
+                if not isinstance(node.meta.get("spec"), tuple) and (size := result_bytes(node)) != 0:
+                    self._sizes[node] = size
+            if node.target in (ops.reduce_scatter, ops.reduce_rows):
+                self._kinds.update(dict.fromkeys(owners[node], _UNREDUCED))
+            held = [owner for value in node.meta.get("held", ()) for owner in owners[value]]
+            last_reader.update(dict.fromkeys([*read, *held], node))
+        for owner, reader in last_reader.items():
+            self._freed.setdefault(reader, []).append(owner)
+
+    def _special_bytes(self, node: fx.Node, scenario: Scenario, shards: Mapping[str, int]) -> tuple[int, int]:
+        """The bytes that last until the node's result is done with, and those that go at once."""
+        args, layout = arguments(node), scenario.layout
+        if node.target is ops.linear_cross_entropy:
+            hidden, weight = map(spec_of, args[:2])
+            logits = scenario.value(hidden.shape[0] * weight.shape[0] * hidden.dtype.itemsize)
+            return 0, min(logits, self._logit_chunk_bytes)
+        bucket = layout.bucket_named[args[0]]
+        if node.target is ops.gather:
+            return gathered_bytes(layout, bucket), 0
+        pieces, peers = sum(shards[name] for name in args[1]), layout.group_size(bucket.group) - 1
+        arriving = pieces * (peers if self._point_to_point else min(peers, 1))
+        if node.target is ops.reduce_scatter:
+            return arriving, 0
+        transfer = scenario.transfer(node)
+        assert transfer is not None
+        return transfer.bytes + (pieces if transfer.kind == "all_gather" else arriving), 0
+
+
+def _base_of(node: fx.Node) -> fx.Node | None:
+    """The node whose memory this one's result lies in."""
+    args = arguments(node)
+    if "overwrites" in node.meta:
+        return args[node.meta["overwrites"]]
+    source = args[0] if node.target is operator.getitem else node
+    is_gathered = source.target is ops.wait and source.args[0].target is ops.gather
+    return args[0] if is_gathered or node.target in _ALIASES else None
