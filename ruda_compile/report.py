@@ -39,7 +39,7 @@ class Report:
 
     `passes` gives the number of operators after each, and `changes` how many of each kind a pass added or
     removed; a pass that left them as they were has no entry there. A repeated block counts once. The peak
-    counts shards, gradients, AdamW's state and the step's buffers, but not the kernels' own scratch space.
+    counts shards, gradients, AdamW's state and the step's buffers, but not a kernel's small workspace.
     """
 
     mesh: dict[str, int]

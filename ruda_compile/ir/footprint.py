@@ -10,9 +10,9 @@ from torch import fx
 from ruda_compile import ops
 from ruda_compile.ir.costs import ROUTING_IMBALANCE, gathered_bytes, result_bytes, shard_bytes
 from ruda_compile.ir.flatten import flat_graph
-from ruda_compile.ir.graph import arguments, spec_of
+from ruda_compile.ir.graph import arguments, spec_of, tensor_specs
 from ruda_compile.ir.scenario import Scenario
-from ruda_compile.ir.sizes import Size
+from ruda_compile.ir.sizes import Size, minimum
 from ruda_compile.ir.step import Step
 
 aten = torch.ops.aten
@@ -27,23 +27,25 @@ _ALIASES = (
     ops.rescale,
     ops.stack_rows,
 )
-# What these allocate depends on the mesh, or is not their result.
-_SPECIAL = (ops.gather, ops.reduce_scatter, ops.reduce_rows, ops.linear_cross_entropy)
+# What these allocate depends on the mesh.
+_SPECIAL = (ops.gather, ops.reduce_scatter, ops.reduce_rows)
+_PRODUCTS = (ops.matmul, ops.grouped_matmul, ops.grouped_outer, ops.attention, ops.attention_backward)
 
 
 class MemoryModel:
-    """Counts shards, gradients, AdamW's state, and the step's buffers, but no kernel's own scratch space.
+    """Counts shards, gradients, AdamW's state, and the step's buffers, but not a kernel's small workspace.
 
-    A buffer is held from the node that makes it to the last that reads a view of it. A `point_to_point`
-    reduction, as on gloo, holds every peer's part until it adds them up.
+    A buffer is held from the node that makes it to the last that reads a view of it. `on_cpu`, products
+    widen 16-bit operands, and a reduction holds every peer's part until it adds them up.
     """
 
-    def __init__(self, step: Step, logit_chunk_bytes: int, point_to_point: bool) -> None:
+    def __init__(self, step: Step, logit_chunk_bytes: int, on_cpu: bool) -> None:
         self.graph = flat_graph(step)
         self._layout, self._differentiated = step.layout, step.differentiated
-        self._logit_chunk_bytes, self._point_to_point = logit_chunk_bytes, point_to_point
+        self._logit_chunk_bytes, self._on_cpu = logit_chunk_bytes, on_cpu
         # For each node that allocates: its bytes and their kind. For each node: the buffers that die with it.
         self._sizes: dict[fx.Node, Size] = {}
+        self._scratch: dict[fx.Node, Size] = {}
         self._kinds: dict[fx.Node, int] = {}
         self._freed: dict[fx.Node, list[fx.Node]] = {}
         self._find_lifetimes()
@@ -61,9 +63,9 @@ class MemoryModel:
         live: dict[fx.Node, int] = {}
         repeated = scenario.repeated_gathers(self.graph)
         for node in self.graph.nodes:
-            scratch = 0
+            scratch = scenario.value(self._scratch[node]) if node in self._scratch else 0
             if node.target in _SPECIAL and node not in repeated:
-                live[node], scratch = self._special_bytes(node, scenario, shards)
+                live[node] = self._special_bytes(node, scenario, shards)
                 if node.target in (ops.reduce_scatter, ops.reduce_rows) and not accumulating:
                     # What the reduction gives becomes `.grad`.
                     fresh = sum(shards[name] for name in arguments(node)[1])
@@ -96,6 +98,8 @@ class MemoryModel:
                 last_reader[node] = node
                 if not isinstance(node.meta.get("spec"), tuple) and (size := result_bytes(node)) != 0:
                     self._sizes[node] = size
+            if (scratch := self._scratch_bytes(node)) != 0:
+                self._scratch[node] = scratch
             if node.target in (ops.reduce_scatter, ops.reduce_rows):
                 self._kinds.update(dict.fromkeys(owners[node], _UNREDUCED))
             held = [owner for value in node.meta.get("held", ()) for owner in owners[value]]
@@ -103,23 +107,31 @@ class MemoryModel:
         for owner, reader in last_reader.items():
             self._freed.setdefault(reader, []).append(owner)
 
-    def _special_bytes(self, node: fx.Node, scenario: Scenario, shards: Mapping[str, int]) -> tuple[int, int]:
-        """The bytes that last until the node's result is done with, and those that go at once."""
-        args, layout = arguments(node), scenario.layout
+    def _scratch_bytes(self, node: fx.Node) -> Size:
         if node.target is ops.linear_cross_entropy:
-            hidden, weight = map(spec_of, args[:2])
-            logits = scenario.value(hidden.shape[0] * weight.shape[0] * hidden.dtype.itemsize)
-            return 0, min(logits, self._logit_chunk_bytes)
+            hidden, weight = map(spec_of, arguments(node)[:2])
+            logits = minimum(
+                hidden.shape[0] * weight.shape[0] * hidden.dtype.itemsize, self._logit_chunk_bytes
+            )
+            widens = self._on_cpu and hidden.dtype.itemsize == 2
+            return 3 * logits + 2 * weight.nbytes if widens else logits
+        if not self._on_cpu or node.target not in _PRODUCTS:
+            return 0
+        specs = (spec for part in (node, *node.all_input_nodes) for spec in tensor_specs(part.meta["spec"]))
+        return sum(2 * spec.nbytes for spec in specs if spec.dtype.itemsize == 2)
+
+    def _special_bytes(self, node: fx.Node, scenario: Scenario, shards: Mapping[str, int]) -> int:
+        args, layout = arguments(node), scenario.layout
         bucket = layout.bucket_named[args[0]]
         if node.target is ops.gather:
-            return gathered_bytes(layout, bucket), 0
+            return gathered_bytes(layout, bucket)
         pieces, peers = sum(shards[name] for name in args[1]), layout.group_size(bucket.group) - 1
-        arriving = pieces * (peers if self._point_to_point else min(peers, 1))
+        arriving = pieces * (peers if self._on_cpu else min(peers, 1))
         if node.target is ops.reduce_scatter:
-            return arriving, 0
+            return arriving
         transfer = scenario.transfer(node)
         assert transfer is not None
-        return transfer.bytes + (pieces if transfer.kind == "all_gather" else arriving), 0
+        return transfer.bytes + (pieces if transfer.kind == "all_gather" else arriving)
 
 
 def _base_of(node: fx.Node) -> fx.Node | None:

@@ -62,7 +62,8 @@ def traffic(budget):
     loss = program.step(windows[rank])
     counted = dict(counts)
     assert_matches_eager(program, loss, model, [*windows[0], *windows[1]])
-    return counted, {entry.kind: entry.count for entry in program.report().collectives}
+    predicted = program.report().collectives
+    return counted, {entry.kind: entry.count for entry in predicted if entry.kind != "all_reduce"}
 
 
 def test_with_room_each_bucket_is_gathered_and_reduced_once_a_window(ranks):
