@@ -1,5 +1,6 @@
 """Turns `--model` into a configuration, a tokenizer and a model."""
 
+import inspect
 import os
 import pkgutil
 import re
@@ -11,17 +12,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoConfig, AutoTokenizer
+from transformers.models.auto import modeling_auto as auto
 
 from ruda_compile.cli.built_in import BYTE_VOCABULARY, byte_tokenizer, small_moe_config
 from ruda_compile.cli.options import DEFAULT_SEQ_LEN, UsageError
+from ruda_compile.cli.progress import say
+from ruda_compile.cli.tasks import CAUSAL, CLASSIFICATION, SEQ2SEQ
 from ruda_compile.errors import RudaError
 
 _FUNCTION_NAME = re.compile(r"[\w.]+:[\w.]+")
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx"}
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 _MODEL_FORMS = "--model takes a hub name, a folder with a config.json, or package.module:function."
+_LOADERS = {
+    CAUSAL: (auto.AutoModelForCausalLM, auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    SEQ2SEQ: (auto.AutoModelForSeq2SeqLM, auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+    CLASSIFICATION: (
+        auto.AutoModelForSequenceClassification,
+        auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,7 @@ class ModelSource:
     name: str | None  # None: the built-in model
     config: Any  # None: `name` is a function, which has to be called to learn more
     pretrained: bool
+    task: str = CAUSAL
 
     def build(self, *, weights: bool = True) -> tuple[torch.nn.Module, Any]:
         """The model, on the meta device if not `weights`, and the tokenizer if a function gave one."""
@@ -40,13 +52,15 @@ class ModelSource:
         if not self.pretrained:
             return self._construct()
         with _explained(f"Cannot load the weights of {self.name}", "Check that they are whole."):
-            return AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32), None
+            # A classifier whose classes have changed gets a new head.
+            options = {"dtype": torch.float32, "ignore_mismatched_sizes": self.task == CLASSIFICATION}
+            return _LOADERS[self.task][0].from_pretrained(self.name, config=self.config, **options), None
 
     def _construct(self) -> tuple[torch.nn.Module, Any]:
         if self.config is None:
             return _call(str(self.name))
         with _explained(f"Cannot build {self.name}", "Check its config.json."):
-            return AutoModelForCausalLM.from_config(self.config, dtype=torch.float32), None
+            return _LOADERS[self.task][0].from_config(self.config, dtype=torch.float32), None
 
     def tokenizer(self, config: Any) -> Any:
         """The model's own tokenizer, else the byte tokenizer."""
@@ -63,27 +77,50 @@ class ModelSource:
                 f"tokenizer. Give it a tokenizer, or a vocab_size of at least {BYTE_VOCABULARY}."
             )
         if self.pretrained:
-            print(f"{self.name} has weights but no tokenizer, so it gets bytes as tokens.", file=sys.stderr)
+            say(f"{self.name} has weights but no tokenizer, so it gets bytes as tokens.")
         return byte_tokenizer()
 
 
-def find_model(name: str | None) -> ModelSource:
-    """Check that `name` is a causal language model, without touching its weights."""
+def find_model(name: str | None, task: str | None = None, labelled: bool = False) -> ModelSource:
+    """Check that `name` is a model for `task`, without touching its weights.
+
+    Without a task, the configuration decides. An encoder is taken as a classifier if the data is `labelled`.
+    """
     if name is None:
-        return ModelSource(None, small_moe_config(), pretrained=False)
+        config = small_moe_config()
+        return ModelSource(None, config, False, _checked_task("The built-in model", config, task or CAUSAL))
     path = Path(name)
     if not path.exists() and _FUNCTION_NAME.fullmatch(name):
         _import_function(name)
-        return ModelSource(name, None, pretrained=False)
+        return ModelSource(name, None, False, task or CAUSAL)
     if path.exists() and not (path / "config.json").is_file():
         raise UsageError(f"{name} is not a folder with a config.json. {_MODEL_FORMS}")
     if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise UsageError(f"There is no folder {name}. {_MODEL_FORMS}")
     with _explained(f"Cannot load the model {name}", _MODEL_FORMS):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    _require_causal(name, config)
+    task = _checked_task(name, config, task or _usual_task(config, labelled))
     has_weights = not path.exists() or any(_WEIGHT_SUFFIXES & {*file.suffixes} for file in path.iterdir())
-    return ModelSource(name, config, pretrained=has_weights)
+    if task == CAUSAL and getattr(config, "is_decoder", None) is False and _is_encoder(config):
+        config.is_decoder = True  # or else it would see the tokens that it predicts
+    if task == SEQ2SEQ and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = getattr(config, "pad_token_id", None) or 0
+    return ModelSource(name, config, has_weights, task)
+
+
+def task_of(model: torch.nn.Module) -> str:
+    """For a model that a function has built."""
+    inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    if "Classifi" in type(inner).__name__:
+        return CLASSIFICATION
+    return SEQ2SEQ if "decoder_input_ids" in inspect.signature(inner.forward).parameters else CAUSAL
+
+
+def own_classes(config: Any) -> list[str]:
+    """Those of a model that is a classifier already."""
+    if not _declares(config, "ForSequenceClassification"):
+        return []
+    return [str(name) for _, name in sorted(config.id2label.items())]
 
 
 def text_setting(config: Any, name: str) -> int | None:
@@ -105,19 +142,45 @@ def checked_seq_len(requested: int | None, config: Any) -> int:
     return requested
 
 
-def _require_causal(name: str, config: Any) -> None:
-    causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+def _declares(config: Any, *endings: str) -> bool:
+    return any(name.endswith(endings) for name in getattr(config, "architectures", None) or [])
+
+
+def _is_encoder(config: Any) -> bool:
+    return config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+
+def _usual_task(config: Any, labelled: bool) -> str:
+    if _declares(config, "ForSequenceClassification"):
+        return CLASSIFICATION
+    if config.is_encoder_decoder:
+        return CLASSIFICATION if labelled else SEQ2SEQ
+    generates = _is_causal(config) and (config.architectures or not _is_encoder(config))
+    return CLASSIFICATION if labelled and not generates else CAUSAL
+
+
+def _is_causal(config: Any) -> bool:
+    causal_class = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    if causal_class is None or config.is_encoder_decoder:
+        return False
     # BERT has a causal class too, but a checkpoint of another class would see the tokens it predicts.
-    declared = config.architectures or []
-    says_otherwise = declared and not any(
-        architecture == causal_class or architecture.endswith("ForCausalLM") for architecture in declared
-    )
-    if causal_class is None or says_otherwise or config.is_encoder_decoder:
-        kind = declared[0] if declared else config.model_type
+    return not config.architectures or _declares(config, causal_class, "ForCausalLM")
+
+
+def _checked_task(name: str, config: Any, task: str) -> str:
+    possible = [
+        each
+        for each, (_, classes) in _LOADERS.items()
+        if (_is_causal(config) if each == CAUSAL else config.model_type in classes)
+    ]
+    if task not in possible:
+        kind = (config.architectures or [config.model_type])[0]
+        way_out = f"It suits --task {' or '.join(possible)}, with data for that" if possible else None
         raise UsageError(
-            f"{name} is a {kind} model, and this command takes causal language models. "
-            "Choose one, such as distilbert/distilgpt2."
+            f"{name} is a {kind} model, which is no {task} model. "
+            f"{way_out or 'Choose another, such as distilbert/distilgpt2'}."
         )
+    return task
 
 
 def _may_have_tokenizer(path: Path) -> bool:

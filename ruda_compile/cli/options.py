@@ -34,7 +34,7 @@ def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     return parse
 
 
-def learning_rate(text: str) -> float:
+def not_negative(text: str) -> float:
     try:
         value = float(text)
     except ValueError:
@@ -76,13 +76,13 @@ def add_step_options(parser: argparse.ArgumentParser, *, default_target: str) ->
         "--target",
         choices=("auto", "cpu", "triton", "cuda"),
         default=default_target,
-        help="which kernels to generate (default: %(default)s)",
+        help=f"which kernels to generate (default: {default_target})",
     )
     parser.add_argument(
         "--precision",
         choices=("fp32", "bf16"),
         default="fp32",
-        help="dtype of gathers and compute (default: %(default)s)",
+        help="dtype of gathers and compute (default: fp32)",
     )
 
 

@@ -44,6 +44,9 @@ def refusal(capsys, monkeypatch, tmp_path):
         ("train --ranks 3 --expert-parallel 2", "2 does not divide the number of ranks, 3"),
         ("inspect --ranks 3 --expert-parallel 2", "2 does not divide the number of ranks, 3"),
         ("train --data absent.txt", "Cannot read absent.txt: No such file"),
+        ("train --eval-every 5", "Give --eval-data too"),
+        ("train --field answer=a", "needs ROLE=NAME"),
+        ("train --task seq2seq", "no seq2seq model. It suits --task causal or classification"),
         ("train --data .", "Is a directory"),
         ("train --model ./absent", "There is no folder ./absent"),
         ("train --model .", "not a folder with a config.json"),
@@ -62,7 +65,7 @@ def test_bad_options(refusal, arguments, message):
     [
         ({"vocab_size": 100}, "too few for the byte tokenizer"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "is a BertForMaskedLM model"),
-        ({"model_type": "t5"}, "takes causal language models"),
+        ({"model_type": "t5"}, "a seq2seq model learns from records with `source` and `target`"),
     ],
 )
 def test_unsuitable_models(refusal, config_folder, changes, message):

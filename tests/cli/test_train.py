@@ -1,16 +1,16 @@
 """`ruda-compile train`, run as a user runs it."""
 
-import json
-
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ruda_compile.cli.batches import cut_into_rows
 from ruda_compile.cli.built_in import byte_tokenizer
+from ruda_compile.cli.data.loading import Loader
 from ruda_compile.cli.models import find_model
 from ruda_compile.cli.train import BUILT_IN_TEXT
+from tests.cli.forked import Training, train
+from tests.cli.reading import data_file, write_records
 from tests.cli.running import json_lines, python, ruda_compile
 
 STORY = BUILT_IN_TEXT.read_text(encoding="utf-8")
@@ -36,14 +36,14 @@ def test_the_demo_learns_and_transformers_loads_the_result(tmp_path):
     assert loss_on_story(tmp_path / "out" / "small-moe") < 3
 
 
-def eager_losses(model_name, documents, *, steps, batch_size, lr):
+def eager_losses(model_name, data, *, steps, batch_size, lr):
     torch.manual_seed(0)
     model, _ = find_model(model_name).build()
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
-    rows = cut_into_rows(documents, byte_tokenizer(), 32)
+    rows = Loader("causal", byte_tokenizer(), 32).load([data_file(data)], training=True)
     losses = []
     for step in range(steps):
-        loss = model(**rows.batch(0, step, batch_size)).loss
+        loss = model(**rows.batch(rows.drawn(0, step, batch_size))).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -67,25 +67,15 @@ def eager_losses(model_name, documents, *, steps, batch_size, lr):
 )
 def test_losses_are_those_of_eager_on_any_mesh(tmp_path, launcher, mesh, batch_size):
     documents = [STORY[start : start + 10 + start // 10] for start in range(0, 400, 40)]
-    data = tmp_path / "data.jsonl"
-    data.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
-    options = [
-        "--data",
-        data,
-        "--steps",
-        4,
-        "--batch-size",
-        batch_size,
-        "--seq-len",
-        32,
-        "--lr",
-        1e-3,
-        "--json",
-    ]
+    data = write_records(tmp_path / "data.jsonl", [{"text": text} for text in documents])
+    options = ["--data", data, "--steps", 4, "--batch-size", batch_size, "--seq-len", 32, "--lr", 1e-3, *mesh]
 
-    steps = json_lines(python(*launcher, "-m", "ruda_compile", "train", *mesh, *options, cwd=tmp_path))
+    if launcher:
+        steps = json_lines(python(*launcher, "-m", "ruda_compile", "train", "--json", *options, cwd=tmp_path))
+    else:
+        steps = train(tmp_path, *options)
 
-    expected = eager_losses(None, documents, steps=4, batch_size=batch_size, lr=1e-3)
+    expected = eager_losses(None, data, steps=4, batch_size=batch_size, lr=1e-3)
     assert [step["loss"] for step in steps] == pytest.approx(expected, rel=1e-4)
 
 
@@ -104,9 +94,8 @@ def build():
 def test_a_model_from_a_function(tmp_path):
     (tmp_path / "mine.py").write_text(_MODEL_FUNCTION)
 
-    result = ruda_compile("train", "--model", "mine:build", "--steps", 10, "--json", cwd=tmp_path)
+    steps = train(tmp_path, "--model", "mine:build", "--steps", 10)
 
-    steps = json_lines(result)
     assert steps[-1]["loss"] < steps[0]["loss"]
     assert loss_on_story(tmp_path / "out" / "mine-build") < steps[0]["loss"]
 
@@ -129,18 +118,16 @@ class Bigrams(torch.nn.Module):
 def test_a_plain_module_is_saved_as_its_state_dict(tmp_path):
     (tmp_path / "mine.py").write_text(_PLAIN_MODULE)
 
-    result = ruda_compile(
-        "train", "--model", "mine:Bigrams", "--ranks", 2, "--steps", 2, "--json", cwd=tmp_path
-    )
+    steps = train(tmp_path, "--model", "mine:Bigrams", "--ranks", 2, "--steps", 2)
 
-    assert len(json_lines(result)) == 2
+    assert len(steps) == 2
     state = load_file(tmp_path / "out" / "mine-Bigrams" / "model.safetensors")
     assert set(state) == {"embedding.weight", "head.weight", "head.bias"}
     assert torch.equal(state["embedding.weight"], state["head.weight"])
 
 
 def test_a_diverged_run_says_so_once_and_saves_nothing(tmp_path):
-    result = ruda_compile("train", "--lr", 1e30, "--steps", 20, cwd=tmp_path)
+    result = Training(tmp_path, "--lr", 1e30, "--steps", 20).result()
 
     assert result.returncode == 1
     assert result.stderr.count("Try a lower --lr") == 1

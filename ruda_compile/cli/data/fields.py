@@ -1,0 +1,82 @@
+"""Tells the kind of a record from the names of its fields."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ruda_compile.cli.options import UsageError
+
+Form = tuple[str, ...]
+CHAT: Form = ("messages",)
+COMPLETION: Form = ("prompt", "completion")
+PAIR: Form = ("source", "target")
+LABELLED: Form = ("text", "label")
+TEXT: Form = ("text",)
+# The first that fits counts: data sets often keep a `text` beside the fields that it was made from.
+_FORMS = (CHAT, COMPLETION, PAIR, LABELLED, TEXT)
+ROLES = (*CHAT, *COMPLETION, *PAIR, *LABELLED, "text_pair", "tools")
+_OTHER_NAMES = {"conversations": "messages", "response": "completion", "labels": "label"}
+
+
+def field_option(text: str) -> tuple[str, str]:
+    role, _, name = text.partition("=")
+    if role not in ROLES or not name.strip():
+        raise argparse.ArgumentTypeError(f"needs ROLE=NAME with a role of {', '.join(ROLES)}, not {text!r}")
+    return role, name
+
+
+def plain(name: str) -> str:
+    return "_".join(name.casefold().replace("-", " ").split())
+
+
+@dataclass(frozen=True)
+class Fields:
+    """`chosen` holds the user's pairs of a role and a field. Several fields of one role are joined."""
+
+    chosen: Sequence[Sequence[str]] = ()
+
+    def knows(self, name: str) -> bool:
+        return bool(self._usual_role(name)) or any(plain(name) == plain(own) for _, own in self.chosen)
+
+    def names_of(self, role: str, names: Iterable[str]) -> list[str]:
+        """The plain names of the fields that play `role` in a record with these names."""
+        if chosen := [plain(name) for own, name in self.chosen if own == role]:
+            return chosen
+        taken = {plain(name) for _, name in self.chosen}
+        found = {plain(name) for name in names if self._usual_role(name) == role} - taken
+        return [role] if role in found else sorted(found)
+
+    def form_of(self, names: Sequence[str]) -> Form | None:
+        present = set(map(plain, names))
+        wanted = {role for role, _ in self.chosen} - {"text_pair", "tools"}
+
+        def has(role: str) -> bool:
+            own = self.names_of(role, names)
+            return bool(own) and present.issuperset(own)
+
+        return next((form for form in _FORMS if wanted <= {*form} and all(map(has, form))), None)
+
+    def required_form(self, names: Sequence[str], place: str) -> Form:
+        if form := self.form_of(names):
+            return form
+        for _, name in self.chosen:
+            if plain(name) not in map(plain, names):
+                raise missing(name, names, place)
+        raise UsageError(
+            f"{place}: no field 'text' (its fields: {_listed(names)}). A record needs `text`, `text` and "
+            "`label`, `prompt` and `completion`, `source` and `target`, or `messages`. Name others as in "
+            "--field prompt=question --field completion=answer."
+        )
+
+    @staticmethod
+    def _usual_role(name: str) -> str | None:
+        name = plain(name)
+        return name if name in ROLES else _OTHER_NAMES.get(name)
+
+
+def missing(name: str, names: Sequence[str], place: str) -> UsageError:
+    return UsageError(f"{place}: no field {name!r} (its fields: {_listed(names)}). Every record needs it.")
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(f"{name!r:.40}" for name in names[:20]) or "none"

@@ -1,0 +1,60 @@
+"""Keeps tokens on disk, so that data may be larger than memory and all local ranks share one copy."""
+
+import hashlib
+import os
+import tempfile
+from multiprocessing import reduction
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ruda_compile.cli.options import UsageError
+
+
+class TokenStore:
+    """Each token has a mark, whose meaning the task gives. The file has no name, so no kill leaves it."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        self._hash = hashlib.sha256()
+        self._count, self.highest, self.digest = 0, 0, ""
+
+    def __len__(self) -> int:
+        return self._count
+
+    def append(self, tokens: ArrayLike, marks: ArrayLike) -> None:
+        ids = np.asarray(tokens, dtype=np.uint32)
+        content = (ids << 1 | np.asarray(marks, dtype=np.uint32)).astype("<u4").tobytes()
+        self._hash.update(content)
+        self._count, self.highest = self._count + len(ids), max(self.highest, int(ids.max(initial=0)))
+        try:
+            self._file.write(content)
+        except OSError as error:
+            raise _full(error) from error
+
+    def finish(self) -> None:
+        self.digest = self._hash.hexdigest()
+        del self._hash
+        try:
+            self._file.flush()
+        except OSError as error:
+            raise _full(error) from error
+
+    def read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens and marks."""
+        both = np.frombuffer(os.pread(self._file.fileno(), 4 * (end - start), 4 * start), "<u4")
+        return (both >> 1).astype(np.int64), (both & 1).astype(bool)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_file": reduction.DupFd(self._file.fileno())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _file=os.fdopen(state["_file"].detach(), "rb"))
+
+
+def _full(error: OSError) -> UsageError:
+    return UsageError(
+        f"Cannot keep the tokens in {tempfile.gettempdir()}: {error.strerror}. They need 4 bytes each; "
+        "set TMPDIR to a folder with room."
+    )

@@ -1,0 +1,59 @@
+"""Runs the command in a process of its own, forked from the imports that the tests' ranks share."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from ruda_compile.cli.main import main
+from tests.ranks.pool import _context
+
+_SECONDS_BEFORE_HANG = 400
+
+
+class Training:
+    """`ruda-compile train --json`, started in `folder`."""
+
+    def __init__(self, folder, *arguments):
+        self._arguments = ["train", "--json", *map(str, arguments)]
+        self._streams = Path(tempfile.mkdtemp(dir=folder))
+        for name in "12":
+            (self._streams / name).touch()
+        self.process = _context().Process(target=_run, args=(self._arguments, folder, self._streams))
+        self.process.start()
+
+    def signal_after(self, steps, number):
+        deadline = time.monotonic() + _SECONDS_BEFORE_HANG
+        while self._read(1).count("\n") < steps and self.process.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        os.kill(self.process.pid, number)
+        return self.result()
+
+    def result(self):
+        self.process.join(_SECONDS_BEFORE_HANG)
+        self.process.kill()
+        return subprocess.CompletedProcess(
+            self._arguments, self.process.exitcode, self._read(1), self._read(2)
+        )
+
+    def _read(self, stream):
+        return (self._streams / str(stream)).read_text()
+
+
+def train(folder, *arguments):
+    """The steps of a run that succeeds."""
+    result = Training(folder, *arguments).result()
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def _run(arguments, folder, streams):
+    os.chdir(folder)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (1, 2):
+        os.dup2(os.open(streams / str(number), os.O_WRONLY), number)
+    sys.exit(main(arguments))
