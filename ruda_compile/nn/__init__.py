@@ -1,6 +1,32 @@
 """Reference modules that transformers does not have. They are plain PyTorch, and also run in eager."""
 
+from ruda_compile.nn.compressed_attention import (
+    CompressedAttentionConfig,
+    CompressedSparseAttention,
+    HeavilyCompressedAttention,
+    LightningIndexer,
+)
+from ruda_compile.nn.compressed_model import CompressedLayer, CompressedLM, GatedFeedForward
+from ruda_compile.nn.compressor import Compressor, Rope
 from ruda_compile.nn.experts import RoutedExperts, RoutingDetails
+from ruda_compile.nn.hyper_connections import HyperConnection, expand_streams, merge_streams
 from ruda_compile.nn.routing import Routing, balancing_loss
 
-__all__ = ["RoutedExperts", "Routing", "RoutingDetails", "balancing_loss"]
+__all__ = [
+    "CompressedAttentionConfig",
+    "CompressedLM",
+    "CompressedLayer",
+    "CompressedSparseAttention",
+    "Compressor",
+    "GatedFeedForward",
+    "HeavilyCompressedAttention",
+    "HyperConnection",
+    "LightningIndexer",
+    "Rope",
+    "RoutedExperts",
+    "Routing",
+    "RoutingDetails",
+    "balancing_loss",
+    "expand_streams",
+    "merge_streams",
+]
