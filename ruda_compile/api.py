@@ -1,23 +1,28 @@
 """The entry point."""
 
-import hashlib
 import math
+import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from ruda_compile.capture.facts import model_facts
+from ruda_compile.capture.weights import StartingValues, needs_seed
 from ruda_compile.codegen.targets import target_named
 from ruda_compile.driver import Compiler
-from ruda_compile.errors import BudgetError, MeshError, UnsupportedError
+from ruda_compile.errors import BudgetError, MeshError, RudaError
 from ruda_compile.mesh import Mesh
+from ruda_compile.plan import default_modes
+from ruda_compile.runtime.agreement import differing, require_equal
 from ruda_compile.runtime.batches import checked_batch
 from ruda_compile.runtime.control import connect
 from ruda_compile.runtime.program import Program
 from ruda_compile.runtime.ranks import join_mesh, own_device
 from ruda_compile.runtime.shards import Shards
-from ruda_compile.storage.lazy import in_memory
+from ruda_compile.storage.lazy import forget_wholes, in_memory
 
 
 def compile(
@@ -28,10 +33,11 @@ def compile(
     objective: Any = None,
     target: str = "auto",
     precision: str = "fp32",
-    weights: Any = None,
+    weights: str | os.PathLike[str] | None = None,
     memory_budget: int | None = None,
     passes: Any = None,
     statistics: str = "window",
+    timeout: float = 1800,
 ) -> Program:
     """Compile `model`'s training step, and keep this rank's shards of its parameters. Collective.
 
@@ -42,19 +48,19 @@ def compile(
     A loss that is not linear in sums over rows, such as a balancing loss, takes them over the whole window,
     which costs an extra forward of each micro-batch but the last. `statistics="round"` saves that, and takes
     them over the micro-batches that the ranks run at the same time.
+
+    A model on the meta device is filled from `weights`, a safetensors folder or a hub name, or else
+    initialised from rank 0's torch seed. A rank that later keeps the others waiting for `timeout` seconds,
+    other than by compiling, loading or saving, makes them raise.
     """
     control = connect()
 
-    def compile_locally() -> tuple[tuple[Compiler, torch.device], dict[str, str]]:
-        _refuse_unbuilt(weights=weights)
-        if memory_budget is not None and not (
-            isinstance(memory_budget, int | float) and 0 < memory_budget < math.inf
-        ):
-            raise BudgetError(
-                f"memory_budget is {memory_budget!r}. Give a positive number of bytes per rank."
-            )
-        if not isinstance(mesh, Mesh | None):
-            raise MeshError(f"mesh must be a ruda_compile.Mesh, such as Mesh(data=2), not {mesh!r}.")
+    def draw_seed() -> tuple[None, int]:
+        needed = isinstance(model, nn.Module) and needs_seed(model, weights)
+        return None, int(torch.randint(2**62, (), device="cpu")) if needed else 0
+
+    def prepare() -> tuple[tuple[Compiler, torch.device, StartingValues, dict[str, str]], None]:
+        _check_options(mesh, memory_budget, timeout)
         fitted, chosen = (mesh or Mesh()).fitted(control.world), target_named(target)
         device = own_device(chosen.device_type, control)
         compiler = Compiler(
@@ -67,43 +73,73 @@ def compile(
             statistics=statistics,
             passes=passes,
         )
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if tensor.is_meta:
-                raise UnsupportedError(
-                    f"{name} is on the meta device and has no values. Load the model's weights."
-                )
-        _ = compiler.new_plan(checked_batch(example), compiler.trainable).executable
-        parameters = repr(
-            [(info.name, info.shape, info.stored_dtype) for info in compiler.layout.parameters.values()]
-        )
-        settings = {
-            "mesh": f"data={fitted.data}, expert={fitted.expert}",
+        with default_modes():
+            start = StartingValues(model, weights, seed)
+            start.complete(compiler.model)
+        compiler.weights_source = start.folder.name if start.folder else None
+        facts = {
+            "mesh": repr(fitted),
             "precision": precision,
             "objective": compiler.objective_name,
             "statistics": statistics,
             "memory budget": str(memory_budget),
             "device": device.type,
+            "weights": start.identity,
         }
-        digest = hashlib.sha256(f"{parameters}{sorted(compiler.trainable)}".encode()).hexdigest()[:12]
-        return (compiler, device), {**settings, "model parameters": digest}
+        return (compiler, device, start, facts | model_facts(compiler.model)), None
 
-    (compiler, device), fingerprints = control.agree("compile", compile_locally)
-    for rank, fingerprint in enumerate(fingerprints):
-        for key, value in fingerprint.items():
-            if value != fingerprints[0][key]:
-                raise MeshError(
-                    f"rank {rank} and rank 0 disagree on the {key} ({value} against {fingerprints[0][key]}). "
-                    "Compile the same model with the same options on every rank."
-                )
-    kernels = compiler.target.library
-    ranks = join_mesh(control, compiler.layout.mesh, device, kernels)
-    shards = Shards(compiler.layout, ranks, kernels, dict(compiler.model.named_parameters()))
-    for name, value in model.named_parameters():
-        shards.fill(name, shards.parameters[name], in_memory(value))
-    return Program(compiler, shards, None if memory_budget is None else int(memory_budget))
+    def trace() -> tuple[None, None]:
+        _ = compiler.new_plan(checked_batch(example), compiler.trainable).executable
+        return None, None
+
+    with control.without_timeout():
+        _, (seed, *_) = control.agree("compile", draw_seed)
+        (compiler, device, start, facts), _ = control.agree("compile", prepare)
+        require_equal(control, facts)
+        for doubt in start.doubts if control.rank == 0 else ():
+            warnings.warn(doubt, stacklevel=2)
+        control.agree("compile", trace)
+        with control.guarding():
+            ranks = join_mesh(control, compiler.layout.mesh, device, compiler.target.library)
+            parameters = dict(compiler.model.named_parameters())
+            shards = Shards(compiler.layout, ranks, compiler.target.library, parameters)
+            _fill(shards, compiler.model, start)
+            program = Program(compiler, shards, None if memory_budget is None else int(memory_budget))
+    control.set_timeout(timeout)
+    return program
 
 
-def _refuse_unbuilt(**options: Any) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise UnsupportedError(f"The option {name}= is not supported yet. Leave it out.")
+def _check_options(mesh: object, memory_budget: object, timeout: object) -> None:
+    if memory_budget is not None and not (
+        isinstance(memory_budget, int | float) and 0 < memory_budget < math.inf
+    ):
+        raise BudgetError(f"memory_budget is {memory_budget!r}. Give a positive number of bytes per rank.")
+    if not isinstance(mesh, Mesh | None):
+        raise MeshError(f"mesh must be a ruda_compile.Mesh, such as Mesh(data=2), not {mesh!r}.")
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise RudaError(f"timeout is {timeout!r}. Give a positive number of seconds, or math.inf.")
+
+
+def _fill(shards: Shards, copy: nn.Module, start: StartingValues) -> None:
+    """Collective. Each rank reads its own pieces, unless the ranks' models hold different values."""
+    control, shared = shards.ranks.control, differing(shards.ranks.control, start.local)
+
+    def read_own() -> tuple[None, None]:
+        for name, shard in shards.parameters.items():
+            if name not in shared:
+                shards.fill(name, shard, start.values[name])
+        return None, None
+
+    try:
+        with default_modes():
+            control.agree("compile", read_own)
+            for name in shared:
+                like = copy.get_parameter(name) if name in shards.parameters else copy.get_buffer(name)
+                own = torch.empty_like(like, device="cpu") if control.rank else start.values[name].whole()
+                values = control.broadcast(own.to(like.dtype))
+                if name in shards.parameters:
+                    shards.fill(name, shards.parameters[name], in_memory(values))
+                else:
+                    like.copy_(values)
+    finally:
+        forget_wholes()

@@ -3,15 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ruda_compile.calls import Calls
-from ruda_compile.capture import huggingface
 from ruda_compile.capture.experts import capture_expert_layer
+from ruda_compile.capture.exporting import Export
 from ruda_compile.capture.model import capture
 from ruda_compile.capture.skeleton import plan_layout, weightless_copy
 from ruda_compile.capture.tasks import LossTask, Task
@@ -31,6 +30,7 @@ from ruda_compile.runtime.batches import checked_batch, is_empty
 from ruda_compile.runtime.documents import Packed
 from ruda_compile.runtime.executable import Executable
 from ruda_compile.runtime.window import Planned
+from ruda_compile.storage.lazy import Lazy
 
 
 class Compiler:
@@ -72,6 +72,7 @@ class Compiler:
         self._layout_sizes = self.layout.sizes(rank % mesh.expert)
         self._modes = tuple(module.training for module in self.model.modules())
         self._plans: list[tuple[Any, Plan]] = []
+        self.weights_source: str | None = None
         self._servers: dict[Any, Executable] = {}
 
     @property
@@ -169,14 +170,8 @@ class Compiler:
             files |= {f"program_{index + 1}.py" if index else "program.py": own.pop("program.py"), **own}
         return files
 
-    def save_pretrained(self, state: dict[str, Tensor] | None, path: Path) -> None:
-        """Only a rank that is given the state writes."""
-        if not huggingface.can_save_pretrained(self.model):
-            raise UnsupportedError(
-                "save_pretrained needs a transformers model. Save full_state_dict() instead."
-            )
-        if state is not None:
-            huggingface.save_pretrained(self.model, state, path)
+    def export(self, tensors: Mapping[str, Lazy], trainable: list[str]) -> Export:
+        return Export(self.model, tensors, trainable, self.weights_source)
 
 
 def plan(

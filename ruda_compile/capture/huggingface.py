@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from types import CodeType
 from typing import Any
 from unittest import mock
@@ -87,10 +86,6 @@ def shortcuts() -> list[CodeType]:
     """transformers' attention drops the causal flag for one token, which is the same result."""
     module = sys.modules.get("transformers.integrations.sdpa_attention")
     return [module.sdpa_attention_forward.__code__] if module else []
-
-
-def save_pretrained(model: Any, state: dict[str, Tensor], path: Path) -> None:
-    model.save_pretrained(path, state_dict=state)
 
 
 def can_save_pretrained(model: nn.Module) -> bool:

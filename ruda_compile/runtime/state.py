@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from ruda_compile.errors import UnsupportedError
 from ruda_compile.runtime.shards import Shards
+from ruda_compile.storage.lazy import Lazy, in_memory
+from ruda_compile.storage.loading import load_checkpoint
+from ruda_compile.storage.saving import as_folder, save_checkpoint
+from ruda_compile.storage.streaming import on_rank_0
 from ruda_compile.torch_private import own_buffers, own_modules, own_parameters
 
 if TYPE_CHECKING:
@@ -73,21 +76,40 @@ class ShardedState(nn.Module):
             kernels.rescale(gradient, ratio)
         return norm
 
-    def save_pretrained(self, path: str | os.PathLike[str]) -> None:
-        """Rank 0 writes the weights and the configuration as a folder that transformers loads."""
-        state = self.full_state_dict()
+    def save(
+        self, path: str | os.PathLike[str], optimizer: Optimizer | None = None, extra: Any = None
+    ) -> None:
+        """Write a checkpoint that loads on any mesh. It replaces the folder's last one whole, or not at all.
 
-        def write() -> tuple[None, None]:
-            self._compiler.save_pretrained(state if self._control.rank == 0 else None, Path(path))
-            return None, None
+        `extra` is anything that JSON can hold, such as the position in the data. It may differ by rank.
+        """
+        save_checkpoint(self._shards, self._buffer_table, path, optimizer, extra)
 
-        self._control.agree("save_pretrained", write)
+    def load(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> Any:
+        """Restore what `save` wrote, and return its `extra`. A refused checkpoint changes nothing."""
+        return load_checkpoint(self._shards, self._buffer_table, path, optimizer)
 
-    def save(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _not_yet("save", "Use save_pretrained or full_state_dict.")
+    def save_pretrained(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        tokenizer: Any = None,
+        merge: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Write a folder that transformers loads, streaming the weights through rank 0.
 
-    def load(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _not_yet("load", "Load the weights into the model before compiling it.")
+        A peft model gives its adapter alone, or with `merge` a whole model. Without `tokenizer`, the one
+        beside the model's first weights is saved. `dtype` converts the parameters.
+        """
+        trainable = [name for name, shard in self._shards.parameters.items() if shard.requires_grad]
+
+        def write(parameters: dict[str, Lazy]) -> None:
+            buffers = {name: in_memory(buffer) for name, buffer in self._buffer_table.items()}
+            export = self._compiler.export(parameters | buffers, trainable)
+            export.write(as_folder(path), tokenizer, merge, dtype)
+
+        on_rank_0(self._shards, "save_pretrained", write)
 
     def _scalar(self, value: float) -> Tensor:
         return torch.full((), value, dtype=self._compiler.loss_dtype, device=self._shards.ranks.device)
@@ -131,7 +153,3 @@ def _holder(root: nn.Module, name: str) -> nn.Module:
             own_modules(root)[part] = nn.Module()
         root = own_modules(root)[part]
     return root
-
-
-def _not_yet(method: str, way_out: str) -> NoReturn:
-    raise UnsupportedError(f"Program.{method} is not supported yet. {way_out}")

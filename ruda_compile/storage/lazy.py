@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
 
 import torch
 from torch import Tensor
-
-Value = TypeVar("Value")
 
 _CHUNK_ELEMENTS = 1 << 18
 
@@ -51,29 +49,28 @@ class Lazy:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
-class Latest:
-    """Remembers one result, for tensors that can only be made whole but are read in chunks."""
+Maker = Callable[[], Mapping[str, Tensor]]
 
-    def __init__(self) -> None:
-        self._make: Callable[[], Any] | None = None
-        self._result: Any = None
+_latest: dict[Maker, Mapping[str, Tensor]] = {}
 
-    def of(self, make: Callable[[], Value]) -> Value:
-        if make is not self._make:
-            self.forget()
-            self._result, self._make = make(), make
-        result: Value = self._result
-        return result
 
-    def forget(self) -> None:
-        self._make = self._result = None
+def made_whole(shapes: Mapping[str, Tensor], make: Maker) -> dict[str, Lazy]:
+    """Tensors like `shapes` that can only be made whole. Only the latest results of all are kept."""
 
-    def lazy(self, like: Tensor, make: Callable[[], Tensor]) -> Lazy:
-        def read(start: int, stop: int) -> Tensor:
-            # A copy, since a view would keep the whole alive while the next one is made.
-            return in_memory(self.of(make)).read(start, stop).to(like.dtype, copy=True)
+    def read(name: str, start: int, stop: int) -> Tensor:
+        if make not in _latest:
+            forget_wholes()
+            made = make()
+            forget_wholes()  # what `make` itself read
+            _latest[make] = made
+        # A copy, since a view would keep the whole alive while the next one is made.
+        return in_memory(_latest[make][name]).read(start, stop).to(shapes[name].dtype, copy=True)
 
-        return Lazy(tuple(like.shape), like.dtype, read)
+    return {name: Lazy(tuple(like.shape), like.dtype, partial(read, name)) for name, like in shapes.items()}
+
+
+def forget_wholes() -> None:
+    _latest.clear()
 
 
 def in_memory(tensor: Tensor) -> Lazy:

@@ -205,18 +205,3 @@ def test_dropout_differs_between_ranks_and_steps_and_repeats_under_a_seed(ranks)
     (first, second, again), (other_rank, _, other_again) = ranks.run(2, dropout_losses)
     assert (first, other_rank) == (again, other_again)
     assert len({first, second, other_rank}) == 3
-
-
-def saved_folder(path):
-    program = rc.compile(
-        causal_model("mixtral", tie_word_embeddings=True), token_batch(2, 8), mesh=rc.Mesh(1, 2)
-    )
-    program.save_pretrained(path)
-
-
-def test_transformers_loads_what_save_pretrained_writes(ranks, tmp_path):
-    ranks.run(2, saved_folder, tmp_path)
-    model = causal_model("mixtral", tie_word_embeddings=True)
-    loaded = type(model).from_pretrained(tmp_path)
-    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert loaded.config.use_cache

@@ -1,0 +1,157 @@
+"""Weights as transformers lays them out: one safetensors file, or several and an index."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError
+
+from ruda_compile.errors import CheckpointError
+from ruda_compile.storage.lazy import Lazy
+from ruda_compile.storage.manifest import has_checkpoint
+from ruda_compile.storage.tensor_files import disk_errors, raw_bytes, read_tensors, write_tensors
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_STAGING = ".ruda-compile-partial"
+_LARGEST_FILE_BYTES = 50 * 10**9  # as in transformers
+_SAMPLED_TENSORS = 500
+
+
+def is_hub_name(source: object) -> bool:
+    return isinstance(source, str) and not Path(source).exists() and bool(_HUB_NAME.fullmatch(source))
+
+
+def is_at_hand(source: str) -> bool:
+    """Whether `source` is a folder, or a hub model that this machine has fetched before."""
+    if is_hub_name(source):
+        return isinstance(try_to_load_from_cache(source, "config.json"), str)
+    return Path(source).is_dir()
+
+
+class ModelFolder:
+    """A folder, a single safetensors file, or a model on the hub, whose files are fetched when asked for."""
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self.digest = ""
+        self.remote = is_hub_name(source)
+        self.name = str(source) if self.remote else str(Path(source).expanduser().absolute())
+        if not self.remote and not Path(self.name).exists():
+            raise CheckpointError(f"There is no folder {source}. weights= takes a folder or a hub name.")
+
+    def file(self, name: str) -> Path | None:
+        if not self.remote:
+            return path if (path := Path(self.name, name)).is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, name))
+        except EntryNotFoundError:
+            return None
+        except Exception as error:
+            raise CheckpointError(
+                f"{self.name} is not a folder, and the hub did not give its {name}: "
+                f"{str(error).strip().partition(chr(10))[0]} Check the name and the connection."
+            ) from error
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        if (file := self.file(name)) is None:
+            return {}
+        try:
+            with disk_errors("read", file):
+                return {**json.loads(file.read_bytes())}
+        except (ValueError, TypeError, RecursionError) as error:
+            raise CheckpointError(f"{file} is damaged ({error}). Copy or download it again.") from error
+
+    def tensors(self) -> dict[str, Lazy]:
+        tensors: dict[str, Lazy] = {}
+        for file in self._weight_files():
+            found = read_tensors(file)[0]
+            if twice := found.keys() & tensors.keys():
+                raise CheckpointError(f"{min(twice)} is in {file} and in another file. Remove the stale one.")
+            tensors |= found
+        self.digest = _sampled_digest(tensors)
+        return tensors
+
+    def _weight_files(self) -> list[Path]:
+        if not self.remote and Path(self.name).is_file():
+            return [Path(self.name)]
+        if single := self.file(_SINGLE):
+            return [single]
+        if index := self.json(_INDEX):
+            listed = index.get("weight_map")
+            names = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
+            if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+                raise CheckpointError(f"{self.name}/{_INDEX} is damaged: it must list files in its folder.")
+            return [self.file(name) or Path(self.name, name) for name in names]
+        if self.file("adapter_config.json"):
+            raise CheckpointError(f"{self.name} holds a peft adapter. Give weights= its base model.")
+        if has_checkpoint(self.name):
+            raise CheckpointError(
+                f"{self.name} is a checkpoint. Compile without weights=, then program.load."
+            )
+        if not self.remote and (files := sorted(Path(self.name).glob("*.safetensors"))):
+            return files
+        raise CheckpointError(
+            f"Found no safetensors weights in {self.name}. Check the name; for weights in another format, "
+            "load the model with from_pretrained and compile it without weights=."
+        )
+
+
+def _sampled_digest(tensors: Mapping[str, Lazy]) -> str:
+    """Tells two sets of weights apart, without reading much of them."""
+    digest, names = hashlib.sha256(), sorted(tensors)
+    for name in names[:: len(names) // _SAMPLED_TENSORS + 1]:
+        middle = tensors[name].numel // 2
+        sample = tensors[name].read(middle, min(middle + 64, tensors[name].numel))
+        digest.update(name.encode() + raw_bytes(sample).numpy().tobytes())
+    return digest.hexdigest()[:12]
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A place to write files, which replace their namesakes in `folder` once all are whole."""
+    staging = folder / _STAGING
+    try:
+        with disk_errors("write to", folder):
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+            yield staging
+            written = {file.relative_to(staging) for file in staging.rglob("*") if file.is_file()}
+            for name in written:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (staging / name).replace(folder / name)
+            if any(_WEIGHTS.fullmatch(str(name)) for name in written):
+                # transformers would prefer an old single file to a new index.
+                for file in list(folder.iterdir()):
+                    if _WEIGHTS.fullmatch(file.name) and Path(file.name) not in written:
+                        file.unlink()
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_weights(folder: Path, tensors: Mapping[str, Lazy]) -> None:
+    files: list[dict[str, Lazy]] = [{}]
+    filled = 0
+    for name, tensor in tensors.items():
+        if files[-1] and filled + tensor.nbytes > _LARGEST_FILE_BYTES:
+            files.append({})
+            filled = 0
+        files[-1][name] = tensor
+        filled += tensor.nbytes
+    places: dict[str, str] = {}
+    for number, contents in enumerate(files, 1):
+        name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else _SINGLE
+        write_tensors(folder / name, contents, {"format": "pt"})
+        places |= dict.fromkeys(contents, name)
+    if len(files) > 1:
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")

@@ -1,0 +1,64 @@
+"""Lets rank 0 read whole parameters a range at a time, while the other ranks send their parts on request."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ruda_compile.runtime.shards import Shards
+from ruda_compile.storage.lazy import Lazy
+
+_DONE = -1
+_OPERATION = "transfer of weights to rank 0"
+
+
+def on_rank_0(shards: Shards, action: str, work: Callable[[dict[str, Lazy]], None]) -> None:
+    """Collective. Rank 0 runs `work` on the parameters by name; if it raises, every rank does."""
+    control, pieces = shards.ranks.control, [shard.detach() for shard in shards.parameters.values()]
+    spans = [shards.span(name) for name in shards.parameters]
+    _, ranges = control.agree(action, lambda: (None, [(span.start, span.stop) for span in spans]))
+
+    def own_part(index: int, start: int, stop: int) -> Tensor:
+        return pieces[index][start - spans[index].start : stop - spans[index].start].cpu()
+
+    def request(rank: int, *numbers: int) -> tuple[int, Tensor]:
+        return rank, torch.tensor(numbers, device="cpu")
+
+    def read(index: int, start: int, stop: int) -> Tensor:
+        values = torch.empty(stop - start, dtype=pieces[index].dtype, device="cpu")
+        requests, places = [], []
+        for rank, held in enumerate(ranges):
+            low, high = max(start, held[index][0]), min(stop, held[index][1])
+            if low < high and rank == 0:
+                values[low - start : high - start] = own_part(index, low, high)
+            elif low < high:
+                requests.append(request(rank, index, low, high))
+                places.append((rank, values[low - start : high - start]))
+        control.transfer(_OPERATION, requests, places)
+        return values
+
+    def lead() -> tuple[None, None]:
+        infos = shards.layout.parameters
+        try:
+            work(
+                {
+                    name: Lazy(infos[name].shape, shard.dtype, partial(read, index))
+                    for index, (name, shard) in enumerate(shards.parameters.items())
+                }
+            )
+        finally:
+            if not control.broken:
+                control.transfer(_OPERATION, [request(rank, _DONE, 0, 0) for rank in range(1, control.world)])
+        return None, None
+
+    def serve() -> tuple[None, None]:
+        wanted = torch.zeros(3, dtype=torch.int64, device="cpu")
+        with control.guarding():
+            while True:
+                control.transfer(_OPERATION, receives=[(0, wanted)])
+                if wanted[0] == _DONE:
+                    return None, None
+                control.transfer(_OPERATION, sends=[(0, own_part(*wanted.tolist()))])
+
+    control.agree(action, serve if control.rank else lead)
