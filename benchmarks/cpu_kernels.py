@@ -142,7 +142,7 @@ def time_head(tokens: int, width: int, vocabulary: int) -> None:
             "GFLOP/s",
         ),
         lambda: library.linear_cross_entropy(
-            hidden, weight, None, labels, scale, -100, 0, (True, True, False)
+            hidden, weight, None, labels, None, (-100,), None, scale, (True, True, False)
         ),
         lambda: functional.cross_entropy(functional.linear(*leaves), labels).backward(),
     )

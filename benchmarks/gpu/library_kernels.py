@@ -21,6 +21,7 @@ from ruda_compile import ops
 from ruda_compile.codegen.cuda.library import CudaLibrary
 from ruda_compile.codegen.library import AdamWStep, KernelLibrary
 from ruda_compile.codegen.triton.library import TritonLibrary
+from ruda_compile.ops.loss import LossRule
 
 EXACT, FLOAT32, BFLOAT16 = 0.0, 1e-4, 2**-7  # of the largest expected value
 
@@ -98,9 +99,10 @@ def loss_cases(library: KernelLibrary, sizes: Sizes) -> Iterator[Case]:
     reference = logits.float().requires_grad_()
     expected = ops.cross_entropy(reference, labels, -100, 0.0)
     (gradient,) = torch.autograd.grad(expected.sum() * scale, reference)
+    seeds = scale.repeat(rows)
 
     def cross_entropy() -> tuple[Tensor, Tensor]:
-        library.cross_entropy_rows(logits, labels, scale, -100, 0.0, losses)
+        library.cross_entropy_rows(logits, labels, None, LossRule(-100), seeds, losses)
         return losses, logits
 
     yield Case(

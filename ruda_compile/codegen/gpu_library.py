@@ -18,6 +18,7 @@ from ruda_compile.codegen.triton.attention import attention_source
 from ruda_compile.codegen.triton.compression import TritonCompression, compression_sources
 from ruda_compile.codegen.tuning import Tuner
 from ruda_compile.errors import UnsupportedError
+from ruda_compile.ops.loss import LossRule
 
 Types = tuple[torch.dtype, ...]
 Launch = Callable[..., None]  # takes the grid, then the kernel's arguments
@@ -202,20 +203,29 @@ class GpuLibrary(TritonCompression, KernelLibrary):
         self,
         logits: Tensor,
         labels: Tensor,
-        scale: Tensor | None,
-        ignore_index: int,
-        smoothing: float,
+        class_weights: Tensor | None,
+        rule: LossRule,
+        seeds: Tensor | None,
         losses: Tensor,
     ) -> None:
-        rows, width = logits.shape
-        if scale is None:
-            logits, types, overwritten = logits.contiguous(), _floats(logits), []
-        else:
-            scale = scale.float()
-            types, overwritten = _floats(logits, scale), [logits]
-        written = losses.contiguous()
-        args = logits, written, _indices(labels), scale, ignore_index, float(smoothing)
-        self._run("cross_entropy_rows", types, *args, rows=rows, overwritten=overwritten, width=width)
+        (rows, width), written = logits.shape, losses.contiguous()
+        logits, overwritten = (logits.contiguous(), []) if seeds is None else (logits, [logits])
+        # `expand` refuses a vector of another size, which the kernel would read past.
+        vectors = (
+            None if part is None else part.float().expand(size).contiguous()
+            for part, size in ((class_weights, width), (seeds, rows))
+        )
+        args = (
+            logits,
+            written,
+            _indices(labels.expand(rows)),
+            *vectors,
+            rule.ignore_index,
+            *map(float, rule[1:]),
+        )
+        sizes = {"rows": rows, "width": width, "capped": int(rule.cap != 0)}
+        types = _floats(logits) if seeds is None else _floats(logits, seeds)
+        self._run("cross_entropy_rows", types, *args, overwritten=overwritten, **sizes)
         if written is not losses:
             losses.copy_(written)
 
@@ -254,14 +264,15 @@ class GpuLibrary(TritonCompression, KernelLibrary):
 def _kernels_behind(methods: Sequence[str], dtype: torch.dtype) -> Iterator[tuple[str, Types]]:
     """Shards, gradients and optimizer state are float32 whatever the compute `dtype` is."""
     work = torch.float32
-    loss = [("cross_entropy_rows", (dtype, work))]
+    loss, permute = [("cross_entropy_rows", (dtype, work))], ("permute_rows", (_WORDS[dtype.itemsize],))
     behind: dict[str, Sequence[tuple[str, Types]]] = {
         "adamw": [("adamw", (work,))],
         "combine_rows": [("combine_rows", (dtype,))],
         "cross_entropy_rows": loss,
         "embedding_gradient": [("embedding_gradient", (dtype,))],
-        "linear_cross_entropy": loss,
-        "permute_rows": [("permute_rows", (_WORDS[dtype.itemsize],))],
+        "linear_cross_entropy": [*loss, permute, ("combine_rows", (dtype,))],
+        "linear_row_losses": [("cross_entropy_rows", (dtype,)), permute],
+        "permute_rows": [permute],
         "rescale": [("rescale", (dtype,)), ("rescale", (work,))],
         "sort_pairs": [("rank_keys", ()), ("scan_counts", ()), ("place_keys", ())],
         "sum_into": [("sum_into", (dtype, work)), ("sum_into", (work, work, work))],

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ruda_compile.codegen.compression import CompressionKernels
-from ruda_compile.memory import empty
-from ruda_compile.ops import work_dtype
+from ruda_compile.codegen.head_loss import HeadLoss
+from ruda_compile.ops.loss import LossRule
 
 
 @dataclass(frozen=True)
@@ -124,12 +125,15 @@ class KernelLibrary(CompressionKernels, ABC):
         self,
         logits: Tensor,
         labels: Tensor,
-        scale: Tensor | None,
-        ignore_index: int,
-        smoothing: float,
+        class_weights: Tensor | None,
+        rule: LossRule,
+        seeds: Tensor | None,
         losses: Tensor,
     ) -> None:
-        """Write each row's loss. Given a `scale`, contiguous `logits` become scale * their gradient."""
+        """Write each row's loss. Given `seeds` [N], contiguous `logits` become those times their gradient.
+
+        `logits` are the head's outputs, before the rule's scale and cap.
+        """
 
     @abstractmethod
     def sum_into(self, out: Tensor, parts: Sequence[Tensor]) -> None:
@@ -145,40 +149,28 @@ class KernelLibrary(CompressionKernels, ABC):
     ) -> None:
         """One `torch.optim.AdamW` update of contiguous tensors of one dtype, in place and in one pass."""
 
+    def linear_row_losses(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        class_weights: Tensor | None,
+        rule: tuple[Any, ...],
+    ) -> Tensor:
+        return HeadLoss(self, hidden, weight, bias, labels, class_weights, LossRule(*rule)).row_losses()
+
     def linear_cross_entropy(
         self,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
         labels: Tensor,
-        scale: Tensor,
-        ignore_index: int,
-        smoothing: float,
+        class_weights: Tensor | None,
+        rule: tuple[Any, ...],
+        row_weights: Tensor | None,
+        scale: Tensor | None,
         wanted: tuple[bool, bool, bool],
     ) -> tuple[Tensor | None, ...]:
-        rows, vocabulary = hidden.shape[0], weight.shape[0]
-        dtype, work, device = hidden.dtype, work_dtype(hidden.dtype), hidden.device
-        chunk = self._chunk_rows(rows, vocabulary * dtype.itemsize)
-        scratch, losses = empty((chunk, vocabulary), dtype, device), empty((rows,), work, device)
-        ones = torch.ones(1, max(rows, 1), dtype=dtype, device=device)
-        d_hidden = empty(hidden.shape, dtype, device) if wanted[0] else None
-        d_weight = d_bias = None
-        for start in range(0, max(rows, 1), chunk):
-            span = slice(start, start + chunk)
-            part = hidden[span]
-            logits = self.matmul(part, weight.T, bias, dtype, out=scratch[: len(part)])
-            seed = scale if any(wanted) else None
-            self.cross_entropy_rows(logits, labels[span], seed, ignore_index, smoothing, losses[span])
-            if d_hidden is not None:
-                self.matmul(logits, weight, None, dtype, out=d_hidden[span])
-            if wanted[1]:
-                d_weight = self.matmul(logits.T, part, d_weight, work, out=d_weight)
-            if wanted[2]:
-                d_bias = self.matmul(ones[:, : len(part)], logits, d_bias, work, out=d_bias)
-        return losses.sum(), d_hidden, d_weight, None if d_bias is None else d_bias.view(-1)
-
-    def _chunk_rows(self, rows: int, row_bytes: int) -> int:
-        """Equal chunks, in whole tiles of 16 rows, of about `logit_chunk_bytes` or less."""
-        most = max(self.logit_chunk_bytes // row_bytes // 16 * 16, 16)
-        chunks = max(-(-rows // most), 1)
-        return max(-(-rows // (chunks * 16)) * 16, 16)
+        head = HeadLoss(self, hidden, weight, bias, labels, class_weights, LossRule(*rule), row_weights)
+        return head.total(scale, wanted)

@@ -14,7 +14,7 @@ from ruda_compile.ops.collectives import (
 )
 from ruda_compile.ops.dense import embedding_gradient, matmul, stack_rows
 from ruda_compile.ops.documents import window_starts
-from ruda_compile.ops.loss import cross_entropy, linear_cross_entropy, rescale
+from ruda_compile.ops.loss import cross_entropy, linear_cross_entropy, linear_row_losses, rescale
 from ruda_compile.ops.random import draw_seed, uniform
 from ruda_compile.ops.routing import (
     combine_rows,
@@ -46,6 +46,7 @@ __all__ = [
     "grouped_matmul",
     "grouped_outer",
     "linear_cross_entropy",
+    "linear_row_losses",
     "loss_term",
     "matmul",
     "named_loss",

@@ -1,6 +1,6 @@
 """Cross-entropy, alone and joined with the linear head before it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,29 +31,89 @@ def _(logits: Tensor, *_: object) -> Tensor:
     return logits.new_empty(logits.shape[0], dtype=work_dtype(logits.dtype))
 
 
+class LossRule(NamedTuple):
+    """How a head's outputs x become losses. Graphs hold it as a plain tuple.
+
+    The logits are `logit_scale * x`, or with a `cap`, `cap * tanh(logit_scale * x / cap)`.
+    The scale is positive, and a cap of 0 means none.
+    """
+
+    ignore_index: int
+    smoothing: float = 0.0
+    logit_scale: float = 1.0
+    cap: float = 0.0
+
+    def losses(self, outputs: Tensor, labels: Tensor, class_weights: Tensor | None) -> Tensor:
+        logits = outputs.to(work_dtype(outputs.dtype)) * self.logit_scale
+        logits = self.cap * torch.tanh(logits / self.cap) if self.cap else logits
+        labels = labels.to(logits.device)
+        losses: Tensor = cross_entropy.meaning(
+            logits, labels, self.ignore_index, self.smoothing, class_weights
+        )
+        return losses
+
+
+@Op
+def linear_row_losses(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    class_weights: Tensor | None,
+    rule: tuple[Any, ...],
+) -> Tensor:
+    """The loss of each row of `hidden [N, H] @ weight [V, H].T + bias`, in work precision.
+
+    The logits are not kept: the backward makes them again. `labels` may be on the host.
+    """
+    work = work_dtype(hidden.dtype)
+    outputs = torch.nn.functional.linear(
+        hidden.to(work), weight.to(work), None if bias is None else bias.to(work)
+    )
+    return LossRule(*rule).losses(outputs, labels, class_weights)
+
+
+@linear_row_losses.shape
+def _(hidden: Tensor, *_: object) -> Tensor:
+    return hidden.new_empty(hidden.shape[0], dtype=work_dtype(hidden.dtype))
+
+
+@linear_row_losses.gradient
+def _(args: tuple[Any, ...], results: object, gradient: Tensor) -> dict[int, Tensor]:
+    wanted = tuple(part is not None and part.requires_grad for part in args[:3])
+    _, *formed = linear_cross_entropy(*args, gradient, None, wanted)
+    return {
+        position: part.to(args[position].dtype) for position, part in enumerate(formed) if part is not None
+    }
+
+
 @Op
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
-    scale: Tensor,
-    ignore_index: int,
-    smoothing: float,
+    class_weights: Tensor | None,
+    rule: tuple[Any, ...],
+    row_weights: Tensor | None,
+    scale: Tensor | None,
     wanted: tuple[bool, bool, bool],
 ) -> tuple[Tensor | None, ...]:
-    """The summed loss of `hidden [N, H] @ weight [V, H].T + bias`, and `scale` times its gradients.
+    """The sum of `linear_row_losses` times `row_weights` [N], and `scale` times its gradients.
 
-    The gradients, of hidden, weight and bias, are None unless `wanted`. Forming them here lets each chunk
-    of logits be dropped at once. All results but hidden's gradient are in work precision.
+    A row of weight 0 is ignored. The gradients, of hidden, weight and bias, are None unless `wanted`. Forming
+    them here lets each chunk of logits be dropped at once. All results but hidden's gradient are in work
+    precision.
     """
     work = work_dtype(hidden.dtype)
+    if row_weights is not None:
+        labels = torch.where(row_weights != 0, labels.to(row_weights.device), LossRule(*rule).ignore_index)
     with torch.enable_grad():
         inputs = [None if part is None else part.detach().to(work) for part in (hidden, weight, bias)]
         leaves: list[Any] = [None if part is None else part.requires_grad_() for part in inputs]
-        logits = torch.nn.functional.linear(*leaves)
-        total = cross_entropy.meaning(logits, labels, ignore_index, smoothing).sum()
-        (total * scale).backward()
+        losses = linear_row_losses.meaning(*leaves, labels, class_weights, rule)
+        total = (losses if row_weights is None else losses * row_weights.detach()).sum()
+        (total if scale is None else total * scale).backward()
     gradients = [leaves[0].grad.to(hidden.dtype), leaves[1].grad, None if bias is None else leaves[2].grad]
     return total.detach(), *(part if keep else None for part, keep in zip(gradients, wanted, strict=True))
 
@@ -72,7 +132,7 @@ def _(hidden: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
 
 @linear_cross_entropy.gradient
 def _(args: tuple[Any, ...], results: tuple[Any, ...], gradient: Tensor, *_: object) -> dict[int, Tensor]:
-    ratio = gradient / args[4]
+    ratio = gradient / args[-2]
     return {
         position: rescale(formed, ratio).to(args[position].dtype)
         for position, formed in enumerate(results[1:])

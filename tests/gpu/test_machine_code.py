@@ -7,6 +7,7 @@ from ruda_compile.codegen.cuda.library import CudaLibrary
 from ruda_compile.codegen.library import AdamWStep
 from ruda_compile.codegen.triton import attention, grouped
 from ruda_compile.codegen.triton.library import TritonLibrary
+from ruda_compile.ops.loss import LossRule
 from tests.gpu.aot import compile_ahead, recorded_launches
 
 ARCHITECTURES = [90, pytest.param(80, marks=pytest.mark.slow)]
@@ -39,7 +40,10 @@ def run_streaming(library, dtype, tokens):
     library.combine_rows(hidden, indices(tokens), indices(tokens, 8))
     library.embedding_gradient(hidden, indices(tokens), tokens, 1, None)
     logits = torch.empty(tokens, 128256, dtype=dtype)
-    library.cross_entropy_rows(logits, indices(tokens), scalar, -100, 0.0, torch.empty(tokens))
+    for weights, rule in (None, LossRule(-100)), (torch.empty(128256), LossRule(-100, 0.1, 2.0, 30.0)):
+        library.cross_entropy_rows(
+            logits, indices(tokens), weights, rule, *(torch.empty(tokens) for _ in "ab")
+        )
 
 
 def run_routing(library, dtype, tokens):

@@ -7,6 +7,7 @@ import torch
 
 from ruda_compile import ops
 from ruda_compile.codegen.library import AdamWStep
+from ruda_compile.ops.loss import LossRule
 from tests.gpu.checks import assert_matches
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -41,8 +42,10 @@ def test_no_kernel_waits_for_the_device(library, device):
         gradient = library.grouped_outer(rows, rows, offsets)
         hidden, scale = library.combine_rows(rows, source, place), library.sum_squares([gradient]).float()
         library.linear_cross_entropy(
-            hidden, weights[0], None, keys[:, 0], scale, -100, 0.0, (True, True, False)
+            hidden, weights[0], None, keys[:, 0], None, (-100,), None, scale, (True, True, False)
         )
+        on_host = torch.arange(count, device="cpu") % 3
+        library.linear_cross_entropy(hidden, weights[0], None, on_host, None, (0,), None, scale, (True,) * 3)
         library.adamw(*gradient[:4], AdamWStep(1, 0.1, 0.9, 0.99, 1e-8, 0.0))
         query = tokens[None, :, None]
         for key_mask in (None, keys[None, :, 0] > 0):
@@ -70,5 +73,5 @@ def test_offsets_pass_32_bits(library, device):
     offsets, weights = torch.tensor([0, rows], device=device), row.expand(8, width).T[None] / 64
     assert_matches(library.grouped_matmul(large, weights, offsets)[-1:], row * 2 @ weights[0])
     labels, losses = last.new_zeros(rows), scale.new_empty(rows)
-    library.cross_entropy_rows(large, labels, scale, -100, 0.0, losses)
+    library.cross_entropy_rows(large, labels, None, LossRule(-100), scale.repeat(rows), losses)
     assert_matches(losses[-1:], ops.cross_entropy(row * 2, labels[:1], -100, 0.0))

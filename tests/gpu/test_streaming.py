@@ -5,6 +5,7 @@ import torch
 
 from ruda_compile import ops
 from ruda_compile.codegen.library import AdamWStep
+from ruda_compile.ops.loss import LossRule
 from tests.gpu.checks import assert_matches, random
 
 SIZES = [(0, True), (22, True), (9001, True), (9001, False)]
@@ -69,29 +70,41 @@ def test_sum_squares_does_not_overflow_float32(library, device, dtype):
 
 
 @pytest.mark.parametrize(
-    ("width", "aligned", "smoothing"), [(3, True, 0), (22, False, 0.1), (1024, True, 0), (80_003, True, 0.1)]
+    ("width", "aligned", "options", "weighted"),
+    [
+        (3, True, (), False),
+        (22, False, (0.1,), False),
+        (1024, True, (), False),
+        (80_003, True, (0.1,), False),
+        (22, False, (0.0, 0.5), True),
+        (20_003, False, (0.1, 1.5, 5.0), True),
+    ],
 )
-def test_cross_entropy_rows(library, device, dtype, width, aligned, smoothing):
-    logits = random(4, width, dtype=dtype, device=device, aligned=aligned).mul_(4)
+def test_cross_entropy_rows(library, device, dtype, width, aligned, options, weighted):
+    logits, rule = (
+        random(4, width, dtype=dtype, device=device, aligned=aligned).mul_(4),
+        LossRule(-100, *options),
+    )
     labels = torch.tensor([0, width - 1, -100, width // 2], device=device)
-    if not smoothing:
+    class_weights = torch.rand(width, device=device) + 0.5 if weighted else None
+    if not rule.smoothing:
         logits[1, : width // 2] = -torch.inf
-    reference, scale = logits.float().clone().requires_grad_(), torch.tensor(0.25, device=device)
-    expected = ops.cross_entropy(reference, labels, -100, smoothing)
-    (expected.sum() * scale).backward()
+    reference, seeds = logits.float().clone().requires_grad_(), torch.tensor([0.25, 2, 1, -1], device=device)
+    expected = rule.losses(reference, labels, class_weights)
+    expected.backward(seeds)
 
-    for seed, after in [(None, logits.clone()), (scale, reference.grad.to(dtype))]:
+    for seed, after in [(None, logits.clone()), (seeds, reference.grad.to(dtype))]:
         losses = torch.full((4,), torch.nan, device=device)
-        library.cross_entropy_rows(logits, labels, seed, -100, smoothing, losses)
+        library.cross_entropy_rows(logits, labels, class_weights, rule, seed, losses)
         assert_matches(losses, expected.detach())
         torch.testing.assert_close(logits, after, rtol=2**-7 if dtype == torch.bfloat16 else 1e-4, atol=1e-9)
 
 
 def test_a_label_outside_the_vocabulary_gives_nan_and_touches_nothing_else(library, device):
     around = torch.ones(4, 22, device=device)
-    losses, labels = torch.zeros(2, device=device), torch.tensor([-3, 25], device=device)
+    losses, labels = torch.zeros(2, device=device), torch.tensor([-3, 2**40], device=device)
 
-    library.cross_entropy_rows(around[1:3], labels, torch.ones((), device=device), -100, 0.0, losses)
+    library.cross_entropy_rows(around[1:3], labels, around[0], LossRule(-100), around[0, :2], losses)
 
     assert losses.isnan().all() and (around[[0, 3]] == 1).all()
 
@@ -102,11 +115,13 @@ def test_linear_cross_entropy_in_chunks(library, device, dtype, rows):
     hidden, weight, bias = (
         random(*shape, dtype=dtype, device=device) / 4 for shape in [(rows, 22), (22, 22), (22,)]
     )
-    labels = torch.randint(22, (rows,), device=device)
-    args = hidden, weight, bias, labels, torch.tensor(0.1, device=device), 5, 0.0, (True, True, True)
+    labels_on_host = torch.arange(rows, device="cpu") % 7
+    head = hidden, weight, bias, labels_on_host, None, (5,)
+    args = *head, torch.arange(rows, device=device) % 9 / 8, torch.tensor(0.1, device=device), (True,) * 3
 
+    found = library.linear_row_losses(*head), *library.linear_cross_entropy(*args)
     for actual, expected in zip(
-        library.linear_cross_entropy(*args), ops.linear_cross_entropy(*args), strict=True
+        found, (ops.linear_row_losses(*head), *ops.linear_cross_entropy(*args)), strict=True
     ):
         assert_matches(actual, expected, 2**-7 if dtype == torch.bfloat16 else None)
 

@@ -18,15 +18,17 @@ from ruda_compile.codegen.decoding import attend_by_group, is_decoding
 from ruda_compile.codegen.library import AdamWStep, KernelLibrary
 from ruda_compile.memory import empty
 from ruda_compile.ops import work_dtype
+from ruda_compile.ops.loss import LossRule
 
+_HEADS = {"linear_cross_entropy", "linear_row_losses"}
 # The methods that each template serves, slowest to build first.
 _METHODS = {
     "attention": {"attention", "attention_backward"},
-    "gemm": {"matmul", "grouped_matmul", "grouped_outer", "linear_cross_entropy"},
+    "gemm": {"matmul", "grouped_matmul", "grouped_outer", *_HEADS},
     **COMPRESSION_METHODS,
     "sums": {"rescale", "sum_into", "sum_squares"},
-    "loss": {"cross_entropy_rows", "linear_cross_entropy"},
-    "rows": {"sort_pairs", "permute_rows", "combine_rows", "embedding_gradient", "linear_cross_entropy"},
+    "loss": {"cross_entropy_rows", *_HEADS},
+    "rows": {"sort_pairs", "permute_rows", "combine_rows", "embedding_gradient", *_HEADS},
     "adamw": {"adamw"},
 }
 # The other templates are built for the work precision, which is also that of shards and gradients.
@@ -51,7 +53,7 @@ class CpuLibrary(CpuCompression, KernelLibrary):
         self._units.load(units)
         if Unit("rows", dtype) in units:
             self._rows_dtype = dtype
-        if "matmul" in methods or "linear_cross_entropy" in methods:
+        if {"matmul", *_HEADS}.intersection(methods):
             self._products.template_wins(work_dtype(dtype))
 
     def matmul(
@@ -169,44 +171,22 @@ class CpuLibrary(CpuCompression, KernelLibrary):
         self,
         logits: Tensor,
         labels: Tensor,
-        scale: Tensor | None,
-        ignore_index: int,
-        smoothing: float,
+        class_weights: Tensor | None,
+        rule: LossRule,
+        seeds: Tensor | None,
         losses: Tensor,
     ) -> None:
-        (rows, classes), labels = logits.shape, indices(labels)
-        if scale is None:
+        (rows, classes), labels, work = logits.shape, indices(labels), work_dtype(logits.dtype)
+        if seeds is None:
             logits = with_dense_rows(logits)
-        fits = labels.numel() == losses.numel() == rows and _is_dense(losses, work_dtype(logits.dtype))
-        if not fits or (scale is not None and not logits.is_contiguous()):
-            raise misfit("cross_entropy_rows", logits, labels, losses)
+        vectors = (losses, rows), (seeds, rows), (class_weights, classes)
+        fits = all(part is None or (part.numel() == size and _is_dense(part, work)) for part, size in vectors)
+        if not fits or labels.numel() != rows or (seeds is not None and not logits.is_contiguous()):
+            raise misfit("cross_entropy_rows", logits, labels, class_weights, seeds, losses)
         self._units.get("loss", logits.dtype).cross_entropy_rows(
-            *(logits.data_ptr(), logits.stride(0), labels.data_ptr(), rows, classes, ignore_index, smoothing),
-            *((False, 0.0) if scale is None else (True, scale.item())),
-            *(losses.data_ptr(), torch.get_num_threads()),
+            *(logits.data_ptr(), logits.stride(0), labels.data_ptr(), rows, classes, _address(class_weights)),
+            *(*rule, _address(seeds), losses.data_ptr(), torch.get_num_threads()),
         )
-
-    def linear_cross_entropy(
-        self,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        labels: Tensor,
-        scale: Tensor,
-        ignore_index: int,
-        smoothing: float,
-        wanted: tuple[bool, bool, bool],
-    ) -> tuple[Tensor | None, ...]:
-        """Rows whose label is ignored, such as padding and prompts, are left out of the products."""
-        counted = labels != ignore_index
-        source = counted.nonzero().flatten()
-        options = scale, ignore_index, smoothing, wanted
-        if len(source) == len(labels):
-            return super().linear_cross_entropy(hidden, weight, bias, labels, *options)
-        place = torch.where(counted, counted.cumsum(0) - 1, -1)[:, None]
-        kept = self.permute_rows(hidden, source, place)
-        total, d_kept, *others = super().linear_cross_entropy(kept, weight, bias, labels[source], *options)
-        return total, None if d_kept is None else self.combine_rows(d_kept, source, place), *others
 
     def rescale(self, values: Tensor, ratio: Tensor) -> Tensor:
         if (factor := ratio.item()) != 1:
@@ -265,3 +245,7 @@ def _units_behind(methods: Sequence[str], dtype: torch.dtype) -> list[Unit]:
 
 def _is_dense(tensor: Tensor, dtype: torch.dtype) -> bool:
     return tensor.dtype == dtype and tensor.is_contiguous()
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
