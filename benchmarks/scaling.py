@@ -1,7 +1,8 @@
-"""Shows how ruda-compile's costs grow with rows, depth, the size of the logits and the number of ranks."""
+"""Shows how ruda-compile's costs grow with rows, packing, depth, the size of the logits and ranks."""
 
 import argparse
 import json
+import math
 import statistics
 import sys
 import tempfile
@@ -14,20 +15,34 @@ from benchmarks.results import Row, describe_machine
 from benchmarks.workloads import WORKLOADS, Workload
 
 _TIMED_STEPS = 3
+_DOCUMENTS = 16
 _MIB = 2**20
 _FP32_BYTES = 4
 
 
 def rows_against_time(workload: Workload) -> Row:
     few, many = replace(workload, rows=1), replace(workload, rows=10)
-    with Job(RUDA, Setup(few)) as small, Job(RUDA, Setup(many)) as large:
-        turns = [[job.step().seconds for job in (small, large)] for _ in range(1 + _TIMED_STEPS)]
-    seconds = [statistics.median(column) for column in zip(*turns[1:], strict=True)]
+    seconds, _ = _take_turns(few, many)
     return {
         "tokens_per_rank": [few.tokens, many.tokens],
         "step_seconds": seconds,
         "ratio": seconds[1] / seconds[0],
         "summary": f"step time, {few.tokens:,} -> {many.tokens:,} tokens a rank: {_change(seconds, 's')}",
+    }
+
+
+def packing_against_time(workload: Workload) -> Row:
+    batch = replace(workload, rows=_DOCUMENTS)
+    seconds, losses = _take_turns(batch, replace(batch, packed=True))
+    if not math.isclose(*losses, rel_tol=1e-3):
+        raise JobError(f"the packed row reached a loss of {losses[1]}, and the batch {losses[0]}")
+    return {
+        "documents": _DOCUMENTS,
+        "document_tokens": batch.length,
+        "step_seconds": seconds,
+        "ratio": seconds[1] / seconds[0],
+        "summary": f"step time, {_DOCUMENTS} documents of {batch.length:,} tokens as a batch -> as one "
+        f"packed row: {_change(seconds, 's')}",
     }
 
 
@@ -90,6 +105,15 @@ def ranks_against_state(workload: Workload) -> Row:
     }
 
 
+def _take_turns(first: Workload, second: Workload) -> tuple[list[float], list[float]]:
+    """Each workload's median step time, and its last loss."""
+    with Job(RUDA, Setup(first)) as one, Job(RUDA, Setup(second)) as other:
+        turns = [[job.step() for job in (one, other)] for _ in range(1 + _TIMED_STEPS)]
+    columns = zip(*turns[1:], strict=True)
+    seconds = [statistics.median(step.seconds for step in column) for column in columns]
+    return seconds, [step.loss for step in turns[-1]]
+
+
 def _peak_bytes(workload: Workload) -> int:
     with Job(RUDA, Setup(workload)) as job:
         job.step()
@@ -104,6 +128,7 @@ def _change(values: Sequence[float], unit: str) -> str:
 
 MEASURES: dict[str, Callable[[Workload], Row]] = {
     "rows": rows_against_time,
+    "packing": packing_against_time,
     "depth": depth_against_compile_time,
     "logits": logits_against_memory,
     "state": ranks_against_state,

@@ -42,6 +42,9 @@ def build_batch(workload: Workload, rank: int) -> dict[str, Tensor]:
     tokens = torch.randint(
         workload.config["vocab_size"], (workload.rows, workload.length), generator=generator
     )
+    if workload.packed:
+        tokens, boundaries = tokens.view(1, -1), torch.arange(workload.rows + 1) * workload.length
+        return {"input_ids": tokens, "labels": tokens.clone(), "cu_seqlens": boundaries}
     return {"input_ids": tokens, "labels": tokens.clone()}
 
 

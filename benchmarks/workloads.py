@@ -13,6 +13,7 @@ class Workload:
     length: int
     steps: int  # timed ones
     lr: float = 1e-4
+    packed: bool = False  # the rows are the documents of one row
 
     @property
     def is_moe(self) -> bool:
