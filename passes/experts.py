@@ -26,22 +26,24 @@ def distribute_experts(step: Step) -> None:
     _check_expert_uses(step)
     for function in step.functions():
         for node in function.graph.find_nodes(op="call_function", target=ops.routed_experts):
-            body, ownership, *inputs = arguments(node)
+            body, ownership, variant, *inputs = arguments(node)
             results = 3 if any(item.args[1] for item in node.users) else 1
-            layer = _trace_layer(body, ownership, [spec_of(part) for part in inputs], results)
+            layer = _trace_layer(body, ownership, variant, [spec_of(part) for part in inputs], results)
             with function.graph.inserting_before(node):
                 call = add_node(function.graph, layer, tuple(inputs), node.meta["spec"][:results], like=node)
             node.replace_all_uses_with(call)
             function.graph.erase_node(node)
 
 
-def _trace_layer(body: Function, ownership: Ownership, specs: list[TensorSpec], results: int) -> Function:
+def _trace_layer(
+    body: Function, ownership: Ownership, variant: str, specs: list[TensorSpec], results: int
+) -> Function:
     """The counts of rows come after the first of the `results`."""
     sizes = SymbolicSizes({})
     routed = [TensorSpec((symbol("tokens"), spec.shape[1]), spec.dtype) for spec in specs[:3]]
     names = ["hidden", "ids", "weights", *(node.name for node in body.inputs[3:])]
-    local = partial(ops.routed_experts.meaning, body, ownership)
-    code = local if ownership.degree == 1 else partial(_exchanged, body, ownership, sizes)
+    local = partial(ops.routed_experts.meaning, body, ownership, variant)
+    code = local if ownership.degree == 1 else partial(_exchanged, body, ownership, variant, sizes)
     layer = trace_function(code, [*routed, *specs[3:]], "experts", names=names, sizes=sizes)
     layer.outputs = layer.outputs[:results]
     remove_dead_nodes(layer.graph)
@@ -56,6 +58,7 @@ def _trace_layer(body: Function, ownership: Ownership, specs: list[TensorSpec], 
 def _exchanged(
     body: Function,
     ownership: Ownership,
+    variant: str,
     sizes: SymbolicSizes,
     hidden: Tensor,
     ids: Tensor,
@@ -69,7 +72,7 @@ def _exchanged(
     goes = pairs_by_rank > 0
     sent_pairs = pairs_by_rank.sum(0)
     counts = torch.stack([goes.sum(0), sent_pairs], 1)
-    plan, sent, received, pairs = ops.exchange_counts(counts)
+    plan, sent, received, pairs = ops.exchange_counts(counts, variant)
     source, place, _ = ops.sort_pairs(
         torch.where(goes, torch.arange(ownership.degree), -1), ownership.degree, sent
     )
@@ -91,7 +94,7 @@ def _check_expert_uses(step: Step) -> None:
             elif user.target is not ops.routed_experts:
                 raise UnsupportedError(
                     f"{name} is read outside its expert layer ({where(user)}), but a rank holds only some of "
-                    "the experts. Use a mesh with expert=1."
+                    "the experts. Give that layer an expert degree of 1."
                 )
 
     for node in step.forward.inputs:

@@ -12,12 +12,13 @@ from ruda_compile.errors import GraphError
 from ruda_compile.ir.graph import Function, TensorSpec, arguments, spec_of, symbols_of
 from ruda_compile.ir.listing import target_name
 from ruda_compile.ir.step import Step
+from ruda_compile.passes.deadlock import verify_no_deadlock
 
 aten = torch.ops.aten
 
 
 def verify(step: Step, after: str) -> None:
-    """Raise `GraphError` unless shapes agree, each collective is awaited, and no gradient is lost."""
+    """Raise `GraphError` unless shapes agree, each collective ends, and no gradient is lost."""
     for function in step.functions():
         seen: set[fx.Node] = set()
         for node in function.graph.nodes:
@@ -25,6 +26,7 @@ def verify(step: Step, after: str) -> None:
             if fault:
                 raise GraphError(f"After pass {after}, {node.name} in {function.name} {fault}.")
             seen.add(node)
+    verify_no_deadlock(step, after)
     if step.backward is not None and not step.backward.outputs:
         reductions = (
             node for node in step.backward.graph.nodes if node.target in (ops.reduce_scatter, ops.reduce_rows)

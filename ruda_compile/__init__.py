@@ -4,10 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ruda_compile.errors import RudaError
-from ruda_compile.mesh import Mesh
+from ruda_compile.mesh import ExpertLayout, Mesh
 
 if TYPE_CHECKING:
     from ruda_compile.api import compile
+    from ruda_compile.balancing import update_correction_bias
     from ruda_compile.objectives import CausalLM, LossTerms, Seq2SeqLM, SequenceClassification
     from ruda_compile.pooling import pool
     from ruda_compile.runtime.loss import Loss
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AdamW",
     "CausalLM",
+    "ExpertLayout",
     "Loss",
     "LossTerms",
     "Mesh",
@@ -26,6 +28,7 @@ __all__ = [
     "SequenceClassification",
     "compile",
     "pool",
+    "update_correction_bias",
 ]
 
 # These need torch, which takes seconds to import; the command line's help and errors should not wait for it.
@@ -35,6 +38,7 @@ _LAZY = {
     "AdamW": "runtime.optimizer",
     "Program": "runtime.program",
     "pool": "pooling",
+    "update_correction_bias": "balancing",
     **dict.fromkeys(("CausalLM", "LossTerms", "Seq2SeqLM", "SequenceClassification"), "objectives"),
 }
 

@@ -69,7 +69,7 @@ class Compiler:
             (dtype for dtype in (torch.float64, torch.bfloat16) if dtype in dtypes), torch.float32
         )
         self.loss_dtype = torch.promote_types(self._dtype, torch.float32)
-        self._layout_sizes = self.layout.sizes(rank % mesh.expert)
+        self._layout_sizes = self.layout.sizes(rank)
         self._modes = tuple(module.training for module in self.model.modules())
         self._plans: list[tuple[Any, Plan]] = []
         self.weights_source: str | None = None
@@ -144,20 +144,21 @@ class Compiler:
         self._plans.append(((self._modes, trainable, task), made))
         return made
 
-    def expert_server(self, event: Event, trainable: frozenset[str], backward: bool) -> Executable:
+    def expert_server(self, event: Event, trainable: frozenset[str]) -> Executable:
         """A program that is one expert layer alone, for serving other ranks' tokens."""
         own = trainable & {info.name for info in self.layout.bucket_named[event.bucket].parameters}
-        key = (event.bucket, event.inputs, own, backward)
+        own = own if event.has_backward else frozenset()
+        key = (event._replace(repeat=0), own)
         if key not in self._servers:
             specs = [
                 TensorSpec((symbol("tokens"), width), getattr(torch, dtype)) for width, dtype in event.inputs
             ]
             with default_modes():
                 step = capture_expert_layer(
-                    self.model.get_submodule(event.bucket), self.layout, event.bucket, specs
+                    self.model.get_submodule(event.bucket), self.layout, event.bucket, event.variant, specs
                 )
             step.trainable = own
-            step.forward.inputs[0].meta["needs_gradient"] = backward
+            step.forward.inputs[0].meta["needs_gradient"] = event.has_backward
             self._servers[key] = Plan(
                 step, BatchForm({}), {}, self.target, self._dtype, EXPERT_LAYER_PASSES
             ).executable

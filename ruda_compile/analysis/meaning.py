@@ -30,8 +30,9 @@ class Evaluation:
         if step.layout.mesh.ranks != 1:
             raise UnsupportedError("Only a step for one rank runs in one process. Leave the mesh out.")
         self.step, self._sizes = step, BatchForm.of(batch)[1]
+        infos = step.layout.parameters
         self._parameters = {
-            name: value.detach().to(step.layout.parameters[name].compute_dtype)
+            name: infos[name].as_sharded(value.detach()).to(infos[name].compute_dtype)
             for name, value in model.named_parameters()
         }
         for name in step.trainable if step.backward is None else ():
@@ -55,6 +56,12 @@ class Evaluation:
             leaves = {name: self._parameters[name] for name in step.trainable if loss.requires_grad}
             returned = torch.autograd.grad(loss, [*leaves.values()], allow_unused=True) if leaves else ()
             found = dict(zip(leaves, returned, strict=True))
+        infos = step.layout.parameters
+        found = {
+            name: infos[name].as_in_model(own)
+            for name, own in found.items()
+            if name in infos and own is not None
+        }
         return Outcome(loss.detach(), {name: found.get(name) for name in self._parameters})
 
     def _scales(self) -> list[float]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ruda_compile.capture import huggingface
 from ruda_compile.capture.attributes import behaves_alike, recording_reads
 from ruda_compile.capture.session import Session
+from ruda_compile.capture.skeleton import place_in_bucket
 from ruda_compile.ir.graph import Function, identifier
 from ruda_compile.ir.step import Input
 from ruda_compile.torch_private import pytree
@@ -66,7 +67,7 @@ class Blocks:
         if not all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in leaves):
             raise NotABlockError(block)
         parameters = list(block.named_parameters(remove_duplicate=False))
-        parameters.sort(key=lambda pair: pair[1].dim() < 2)  # as in their bucket
+        parameters.sort(key=lambda pair: place_in_bucket(pair[0], pair[1].dim()))
         named = [
             *(
                 (_argument_name(forward, path), leaf, None)

@@ -1,19 +1,22 @@
 """A weightless copy of the model, and the layout that follows from its module tree."""
 
 import copy
+import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import nn
 
-from ruda_compile.capture.experts import expert_layers
+from ruda_compile.capture.ownership import owned_parameters
 from ruda_compile.errors import CaptureError, UnsupportedError
-from ruda_compile.ir.layout import Bucket, Layout, Ownership, ParameterInfo
+from ruda_compile.ir.layout import Bucket, Layout, ParameterInfo
 from ruda_compile.mesh import Mesh
-from ruda_compile.torch_private import has_backward_hooks
+from ruda_compile.torch_private import has_backward_hooks, own_parameters
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_ADAPTER_PATH = re.compile(r"\.(base_layer|lora_\w+)(\..*)?$")
 
 
 def weightless_copy(model: nn.Module, precision: str) -> nn.Module:
@@ -26,8 +29,9 @@ def weightless_copy(model: nn.Module, precision: str) -> nn.Module:
                 f"{name or 'The model'} has backward hooks, which would never run. Remove them."
             )
     replacements: dict[int, torch.Tensor] = {}
+    exact = _exact_parameters(model)
     for parameter in model.parameters():
-        kept = precision == "bf16" and not parameter.requires_grad
+        kept = id(parameter) in exact or (precision == "bf16" and not parameter.requires_grad)
         dtype = parameter.dtype if kept else _widened(parameter.dtype)
         weightless = torch.empty(parameter.shape, dtype=dtype, device="meta")
         replacements[id(parameter)] = nn.Parameter(weightless, parameter.requires_grad)
@@ -42,6 +46,15 @@ def weightless_copy(model: nn.Module, precision: str) -> nn.Module:
         ) from error
 
 
+def _exact_parameters(model: nn.Module) -> set[int]:
+    """The ids of those that modules want stored and gathered as they are, whatever the precision."""
+    return {
+        id(own_parameters(module).get(name))
+        for module in model.modules()
+        for name in getattr(module, "exact_parameters", ())
+    }
+
+
 def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
 
@@ -49,6 +62,8 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
 def layers_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The members of the outermost module lists."""
     for name, child in module.named_children():
+        if name.startswith("lora_") and isinstance(child, nn.ModuleDict):
+            continue
         if isinstance(module, _CONTAINERS) and not isinstance(child, _CONTAINERS):
             yield prefix + name, child
         else:
@@ -64,20 +79,28 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 def plan_layout(model: nn.Module, mesh: Mesh, precision: str) -> Layout:
     """One bucket for each layer, each expert layer, and each other module that has parameters."""
-    layers = dict(layers_of(model))
-    experts = expert_layers(model)
+    layers, exact = dict(layers_of(model)), _exact_parameters(model)
+    owned = {info.name: (layer, info) for layer, own in owned_parameters(model, mesh).items() for info in own}
     members: dict[str, list[ParameterInfo]] = {}
     for name, parameter in model.named_parameters():
-        owner = name.rpartition(".")[0]
-        ownership = Ownership.even(parameter.shape[0], mesh.expert) if owner in experts else None
-        narrow = precision == "bf16" and parameter.is_floating_point()
-        compute_dtype = torch.bfloat16 if narrow else parameter.dtype
-        info = ParameterInfo(name, tuple(parameter.shape), parameter.dtype, compute_dtype, ownership)
-        enclosing = (path for path in _prefixes(owner) if path in layers)
-        members.setdefault(owner if ownership else next(enclosing, owner), []).append(info)
-    # Matrices come first and together, so that projections of one input are neighbours in memory.
-    ordered = {name: sorted(infos, key=lambda info: len(info.shape) < 2) for name, infos in members.items()}
-    return Layout(mesh, tuple(Bucket(name, tuple(infos)) for name, infos in ordered.items()))
+        path, dtype = name.rpartition(".")[0], parameter.dtype
+        # An adapter travels with the layer that it adapts.
+        owner = next((own for own in _prefixes(path) if own in layers), _ADAPTER_PATH.sub("", path))
+        owner, info = owned.get(name) or (owner, ParameterInfo(name, tuple(parameter.shape), dtype, dtype))
+        if precision == "bf16" and parameter.is_floating_point() and id(parameter) not in exact:
+            info = replace(info, compute_dtype=torch.bfloat16)
+        members.setdefault(owner, []).append(info)
+    buckets = []
+    for name, infos in members.items():
+        infos.sort(key=lambda info: place_in_bucket(info.name, len(info.shape)))
+        ownership = infos[0].ownership
+        buckets.append(Bucket(name, tuple(infos), mesh.axes(ownership.degree).data if ownership else "all"))
+    return Layout(mesh, tuple(buckets))
+
+
+def place_in_bucket(name: str, dimensions: int) -> tuple[bool, ...]:
+    """Matrices of one role lie together, so that projections of one input are neighbours in memory."""
+    return dimensions < 2, "lora_B." in name, "lora_A." in name
 
 
 def _prefixes(path: str) -> Iterator[str]:

@@ -43,9 +43,9 @@ def _bytes(spec: TensorSpec) -> Size:
 
 
 def shard_bytes(layout: Layout) -> dict[str, int]:
-    """On rank 0, which never holds less than another rank."""
+    """Each parameter's largest piece on any rank."""
     return {
-        info.name: info.piece_size(0, layout.group_size(bucket.group)) * info.stored_dtype.itemsize
+        info.name: info.largest_piece(layout.group_size(bucket.group)) * info.stored_dtype.itemsize
         for bucket in layout.buckets
         for info in bucket.parameters
     }
@@ -57,7 +57,7 @@ def gathered_bytes(layout: Layout, bucket: Bucket) -> int:
     if pieces == 1 and all(info.stored_dtype == info.compute_dtype for info in bucket.parameters):
         return 0
     return sum(
-        info.piece_size(0, pieces) * pieces * info.compute_dtype.itemsize for info in bucket.parameters
+        info.largest_piece(pieces) * pieces * info.compute_dtype.itemsize for info in bucket.parameters
     )
 
 

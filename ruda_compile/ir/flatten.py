@@ -53,6 +53,7 @@ class _Inliner:
                 self._bind({str(size): symbol(f"{size}_{number}") for size in node.meta["spec"][1:]})
                 self._inline(node)
                 self.values[node].meta["routing"] = spec_of(inputs[1]).shape
+                self.values[node].meta["owned"] = spec_of(inputs[3]).shape[0]
             elif node.op == "call_function":
                 self._inline(node)
         return tuple(fx.map_arg(function.outputs, self.values.__getitem__))

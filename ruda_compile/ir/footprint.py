@@ -53,7 +53,7 @@ class MemoryModel:
 
     def peak(self, sizes: Mapping[str, int], accumulating: bool = False) -> int:
         """What a memory budget must allow for. While `accumulating`, the gradients already exist."""
-        return self._peak(frozenset({**sizes, **self._layout.sizes(0)}.items()), accumulating)
+        return self._peak(frozenset({**sizes, **self._layout.sizes()}.items()), accumulating)
 
     def usage(self, scenario: Scenario, accumulating: bool = False) -> Iterator[tuple[int, ...]]:
         """While each node of `graph` runs, the bytes of each of `KINDS`."""

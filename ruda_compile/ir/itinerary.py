@@ -24,8 +24,9 @@ from ruda_compile.ir.step import Step, Term, is_parameter
 class Event(NamedTuple):
     """One gather, one reduction, or all the exchanges of one call of an expert layer.
 
-    For an expert layer, `inputs` holds the width and dtype of its tokens, ids and weights. For rows of an
-    embedding, `parameter` names the table. For a total over the window, `inputs` holds its size and dtype.
+    For an expert layer, `inputs` holds the width and dtype of its tokens, ids and weights, and `variant`
+    the adapters in use. For rows of an embedding, `parameter` names the table. For a total over the window,
+    `inputs` holds its size and dtype.
     """
 
     kind: Literal["gather", "reduce", "reduce rows", "experts", "experts backward", "total"]
@@ -33,6 +34,8 @@ class Event(NamedTuple):
     repeat: int = 0
     inputs: tuple[tuple[int, str], ...] = ()
     parameter: str = ""
+    variant: str = ""
+    has_backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Itinerary:
         forward, backward, gradients, terms, draws_random = json.loads(text)
 
         def events(rows: Any) -> tuple[Event, ...]:
-            return tuple(Event(*row[:3], tuple(map(tuple, row[3])), row[4]) for row in rows)  # type: ignore[call-arg]
+            return tuple(Event(*row[:3], tuple(map(tuple, row[3])), *row[4:]) for row in rows)  # type: ignore[call-arg]
 
         terms = tuple(Term(*term) for term in terms)
         return Itinerary(events(forward), events(backward), tuple(gradients), terms, draws_random)
@@ -147,7 +150,8 @@ def _events(function: Function, buckets: dict[fx.Node, str]) -> Iterator[Event]:
             inputs = tuple(
                 (int(str(spec.shape[1])), str(spec.dtype).removeprefix("torch.")) for spec in specs
             )
-            yield Event("experts", _expert_bucket(function, buckets), inputs=inputs)
+            bucket, has_backward = _expert_bucket(function, buckets), function.outputs[-1].target is ops.save
+            yield Event("experts", bucket, inputs=inputs, variant=args[1], has_backward=has_backward)
         elif node.target in (ops.all_to_all, ops.start_all_to_all) and args[2] == "return gradient":
             yield Event("experts backward", _expert_bucket(function, buckets))
 

@@ -67,7 +67,11 @@ def row_scopes(graph: fx.Graph, results: Any, rows: frozenset[str]) -> dict[fx.N
     """The scope of each node that `results` depend on. Only reduced values may be made from several rows."""
     scopes: dict[fx.Node, Scope] = {}
     checked: set[tuple[Function, int]] = set()
+    influential = _influences(results, {})
     for node in in_order(graph, ancestors(results)):
+        if node not in influential:
+            scopes[node] = Scope.SHARED
+            continue
         sources = {scopes[source] for source in node.all_input_nodes}
         if node.target is operator.getitem and isinstance(arguments(node)[0].target, Function):
             result = (arguments(node)[0].target, arguments(node)[1])
@@ -85,6 +89,26 @@ def row_scopes(graph: fx.Graph, results: Any, rows: frozenset[str]) -> dict[fx.N
             reduced = sources - {Scope.SHARED} or rows & symbols_of(node.args)
             scopes[node] = Scope.REDUCED if reduced else Scope.SHARED
     return scopes
+
+
+def _influences(results: Any, known: dict[fx.Node, set[fx.Node]]) -> set[fx.Node]:
+    """The ancestors, less what only a call's other results read, such as the buffer that it counts in."""
+    pending, found = list(ancestors(results, stop=lambda _: True)), set()
+    while pending:
+        if (node := pending.pop()) in found:
+            continue
+        found.add(node)
+        call = arguments(node)[0] if node.target is operator.getitem else None
+        if call is None or not isinstance(call.target, Function):
+            pending += node.all_input_nodes
+            continue
+        found.add(call)
+        if (result := call.target.outputs[arguments(node)[1]]) not in known:
+            known[result] = _influences(result, known)
+        pending += [
+            arg for own, arg in zip(call.target.inputs, call.args, strict=True) if own in known[result]
+        ]
+    return found
 
 
 def _check_result(function: Function, position: int, rows: frozenset[str]) -> None:

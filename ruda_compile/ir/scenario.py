@@ -43,7 +43,10 @@ class Transfer(NamedTuple):
 
 
 class Scenario:
-    """Rank 0, with every rank's batch of the same shape. The buckets `gathered_once` stay whole."""
+    """In each layer the rank that owns the most, with every rank's batch of the same shape.
+
+    The buckets `gathered_once` stay whole.
+    """
 
     def __init__(self, layout: Layout, sizes: Mapping[str, int], gathered_once: frozenset[str]) -> None:
         self.layout, self.gathered_once = layout, gathered_once
@@ -61,17 +64,20 @@ class Scenario:
         gathered_once: frozenset[str] = frozenset(),
     ) -> Scenario:
         """`graph` is a flat graph. `degree` stands in for the expert degree that it was traced with."""
-        sizes = {**layout.sizes(0), **batch_sizes}
+        sizes = {**layout.sizes(), **batch_sizes}
         exchanges = graph.find_nodes(op="call_function", target=ops.exchange_counts)
         if routing is not None and len(routing) != len(exchanges):
             raise RudaError(
                 f"The step exchanges tokens in {len(exchanges)} expert layers, but routing has "
                 f"{len(routing)} entries. Give one (sent, received, pairs) for each."
             )
+        uneven = (own for own in layout.ownerships if not own.is_even)
+        loads = {own.owned: sizes[str(own.owned)] * own.degree / own.experts for own in uneven}
         for index, node in enumerate(exchanges):
             tokens, top_k = (evaluate(size, sizes.__getitem__) for size in node.meta["routing"])
             owners = degree or int(str(spec_of(node.args[0]).shape[0]))
-            routed = routing[index] if routing else Routed.spread(tokens, top_k, owners, imbalance)
+            load = imbalance * loads.get(node.meta["owned"], 1)
+            routed = routing[index] if routing else Routed.spread(tokens, top_k, owners, load)
             sizes.update(zip(map(str, node.meta["spec"][1:]), routed, strict=True))
         return Scenario(layout, sizes, gathered_once)
 
@@ -107,7 +113,9 @@ class Scenario:
             table = height * width * ops.work_dtype(spec_of(args[2]).dtype).itemsize
             return Transfer("reduce_scatter", "all", table)
         if node.target in (ops.exchange_counts, ops.start_all_to_all):
-            return Transfer("all_to_all", "expert", self._bytes(args[:1]))
+            counts = args[0] if node.target is ops.exchange_counts else arguments(args[1].args[0])[0]
+            group = layout.mesh.axes(int(str(spec_of(counts).shape[0]))).expert
+            return Transfer("all_to_all", group, self._bytes(args[:1]))
         if getattr(node.target, "__name__", None) == "window_total":
             return Transfer("all_reduce", "all", self._bytes(args))
         return None

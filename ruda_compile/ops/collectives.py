@@ -45,16 +45,17 @@ def wait(pending: Any) -> Any:
 
 
 @effect
-def exchange_counts(counts: Tensor) -> tuple[Any, int, int, int]:
+def exchange_counts(counts: Tensor, variant: str) -> tuple[Any, int, int, int]:
     """Tell each expert rank how many tokens and pairs it will get, from `counts` [degree, 2].
 
     Returns the plan of the layer's exchanges, and the tokens sent, tokens received and pairs received.
+    `variant` is that of `routed_experts`.
     """
     _needs_ranks()
 
 
 @exchange_counts.shape
-def _(counts: Tensor) -> tuple[Any, ...]:
+def _(counts: Tensor, variant: str) -> tuple[Any, ...]:
     return Handle(), *map(symbol, ROUTING_SYMBOLS[1:])
 
 

@@ -121,6 +121,7 @@ def run_local_experts(
 def routed_experts(
     body: Callable[..., Any],
     ownership: Any,
+    variant: str,
     tokens: Tensor,
     ids: Tensor,
     weights: Tensor,
@@ -129,6 +130,7 @@ def routed_experts(
     """A whole expert layer: `tokens` [T, H] go to experts `ids` [T, k] and are summed with `weights` [T, k].
 
     `body(rows, row_weights, offsets, *parameters)` computes the weighted experts on rows sorted by expert.
+    `variant` lists the adapters that it applies, so that a rank with no rows can apply the same.
     Also returns the (token, expert) pairs sent to, and received from, each rank that owns experts.
     """
     pairs = ids.new_full((1,), ids.numel())
@@ -136,5 +138,7 @@ def routed_experts(
 
 
 @routed_experts.shape
-def _(body: object, ownership: Any, tokens: Tensor, ids: Tensor, *_: object) -> tuple[Tensor, ...]:
+def _(
+    body: object, ownership: Any, variant: str, tokens: Tensor, ids: Tensor, *_: object
+) -> tuple[Tensor, ...]:
     return tokens.new_empty(tokens.shape), ids.new_empty(ownership.degree), ids.new_empty(ownership.degree)

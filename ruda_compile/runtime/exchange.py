@@ -28,8 +28,8 @@ class ExchangeContext(Context):
     def wait(self, pending: Callable[[], Any]) -> Any:
         return pending()
 
-    def exchange_counts(self, counts: Tensor) -> tuple[ExchangePlan, int, int, int]:
-        group = self.ranks.groups["expert"]
+    def exchange_counts(self, counts: Tensor, variant: str) -> tuple[ExchangePlan, int, int, int]:
+        group = self.ranks.expert_group(len(counts))
         counts, one_each = counts.contiguous(), [1] * group.size
         arrived = group.all_to_all(counts, one_each, one_each)()
         # The layer's one wait for the device: buffers and splits must be known on the host.

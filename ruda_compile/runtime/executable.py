@@ -30,6 +30,8 @@ class Executable:
         self, batch: Mapping[str, Any], sizes: dict[str, int], buffers: Mapping[str, Tensor]
     ) -> "Prepared":
         """Count and check a batch on the host."""
+        if "prepare" not in self.inputs:
+            return Prepared(self, batch, sizes, [], [])
         sources: dict[str, Mapping[str, Any]] = {"batch": batch, "buffer": buffers}
         feeds = filter(None, self.inputs["prepare"])
         values = [sources[feed.kind][feed.key].cpu().contiguous() for feed in feeds]

@@ -16,19 +16,19 @@ from ruda_compile.runtime.transport import Alone, Collectives, PointToPoint, Tra
 
 @dataclass(frozen=True)
 class Ranks:
-    """`groups` has a transport for "all" ranks, and for this rank's "data" and "expert" axes."""
+    """`groups` has a transport for this rank's group in each of the mesh's partitions."""
 
     control: Control
     device: torch.device
     groups: dict[str, Transport]
+    mesh: Mesh
 
     @property
     def rank(self) -> int:
         return self.control.rank
 
-    @property
-    def expert_position(self) -> int:
-        return self.groups["expert"].index
+    def expert_group(self, degree: int) -> Transport:
+        return self.groups[self.mesh.axes(degree).expert]
 
 
 def own_device(device_type: str, control: Control) -> torch.device:
@@ -46,26 +46,18 @@ def join_mesh(control: Control, mesh: Mesh, device: torch.device, kernels: Kerne
         gpus = control.exchange(f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}")
         backend = "nccl" if len(set(gpus)) == len(gpus) else "gloo"
     transport = Collectives if backend == "nccl" else PointToPoint
-    groups = _process_groups(control, mesh.expert, backend)
-    return Ranks(
-        control,
-        device,
-        {name: (transport if group else Alone)(group, kernels) for name, group in groups.items()},
-    )
+    groups: dict[str, Transport] = {}
+    for name, partition in mesh.partitions().items():
+        group = _process_group(control, backend, name, partition)
+        groups[name] = (transport if group else Alone)(group, kernels)
+    return Ranks(control, device, groups, mesh)
 
 
 @cache
-def _process_groups(control: Control, degree: int, backend: str) -> dict[str, Any]:
-    everyone = list(range(control.world))
-    partitions = {
-        "all": [everyone],
-        "data": [everyone[position::degree] for position in range(degree)],
-        "expert": [everyone[start : start + degree] for start in range(0, control.world, degree)],
-    }
-    groups: dict[str, Any] = dict.fromkeys(partitions)
-    for name, partition in partitions.items():
-        for members in partition if len(partition[0]) > 1 else ():
-            group = control.new_group(members, backend, name)
-            if control.rank in members:
-                groups[name] = group
-    return groups
+def _process_group(control: Control, backend: str, name: str, partition: tuple[range, ...]) -> Any:
+    """Every rank makes every group of the partition, and keeps its own. Groups of one need none."""
+    own = None
+    for members in partition if len(partition[0]) > 1 else ():
+        group = control.new_group(list(members), backend, name)
+        own = group if control.rank in members else own
+    return own

@@ -22,19 +22,19 @@ from ruda_compile.runtime.window_sums import WindowSums
 
 
 class Round(ExchangeContext):
-    """`servers` holds a program for each expert layer that this rank may have to serve."""
+    """`servers` holds a program for each call of an expert layer that this rank may have to serve."""
 
     def __init__(
         self,
         traffic: Traffic,
         sums: WindowSums,
         agreed: Itinerary,
-        servers: Mapping[str, Executable],
+        servers: Mapping[Event, Executable],
         prepared: Prepared | None,
         seed: str,
     ) -> None:
         self._layout, ranks = traffic.shards.layout, traffic.shards.ranks
-        self._layout_sizes = self._layout.sizes(ranks.expert_position)
+        self._layout_sizes = self._layout.sizes(ranks.rank)
         super().__init__(prepared.sizes if prepared else self._layout_sizes, ranks)
         self.traffic, self.agreed, self.servers = traffic, agreed, servers
         self.prepared, self._sums, self._seed = prepared, sums, seed
@@ -106,9 +106,9 @@ class Round(ExchangeContext):
         self._arrive()
         return self._sums.add(sums)
 
-    def exchange_counts(self, counts: Tensor) -> tuple[ExchangePlan, int, int, int]:
+    def exchange_counts(self, counts: Tensor, variant: str) -> tuple[ExchangePlan, int, int, int]:
         self._arrive()
-        return super().exchange_counts(counts)
+        return super().exchange_counts(counts, variant)
 
     def start_all_to_all(self, rows: Tensor, plan: ExchangePlan, phase: str) -> Callable[[], Tensor]:
         if phase == "return gradient":
@@ -129,7 +129,7 @@ class Round(ExchangeContext):
         bucket = self._layout.bucket_named[event.bucket]
         if event.kind == "gather":
             wholes = self.traffic.gather(bucket)()
-            if event.bucket in self.servers:
+            if any(served.bucket == event.bucket for served in self.servers):
                 names = (info.name for info in bucket.parameters)
                 self._served_parameters[event.bucket] = dict(zip(names, wholes, strict=True))
         elif event.kind == "reduce":
@@ -143,18 +143,20 @@ class Round(ExchangeContext):
             self._serve(event)
 
     def _serve(self, event: Event) -> None:
-        server, context = self.servers[event.bucket], ExchangeContext(self._layout_sizes, self.ranks)
+        context = ExchangeContext(self._layout_sizes, self.ranks)
         later = any(other[:2] == event[:2] for other in self._agreed_events)
         parameters = (self._served_parameters.get if later else self._served_parameters.pop)(event.bucket, {})
+        states = self._served_state.setdefault(event.bucket, [])
+        server, results = (self.servers[event], ()) if event.kind == "experts" else states.pop()
         weights = [
             parameters[feed.key] for feed in server.inputs["forward"] if feed and feed.kind == "parameter"
         ]
-        states = self._served_state.setdefault(event.bucket, [])
         if event.kind == "experts":
             nothing = [self.empty((0, width), getattr(torch, dtype)) for width, dtype in event.inputs]
-            states.append(server.module.forward(context, *nothing, *weights))
+            results = server.module.forward(context, *nothing, *weights)
+            states += [(server, results)] if event.has_backward else []
             return
-        no_gradient, saved = states.pop()
+        no_gradient, saved = results
         gradients = server.module.backward(context, saved, *weights, no_gradient)
         for name, gradient in zip(server.differentiated, gradients, strict=True):
             if name in parameters:

@@ -10,7 +10,7 @@ from ruda_compile.codegen.library import KernelLibrary
 from ruda_compile.ir.layout import Bucket, Layout, ParameterInfo
 from ruda_compile.memory import empty
 from ruda_compile.runtime.ranks import Ranks
-from ruda_compile.storage.lazy import Lazy
+from ruda_compile.storage.lazy import Lazy, in_memory
 
 _ALIGNMENT_BYTES = 64
 
@@ -42,14 +42,16 @@ class Shards:
 
     def span(self, name: str) -> range:
         """The elements of the flattened parameter that this rank's piece starts with. The rest is padding."""
-        info, position = self.layout.parameters[name], self.ranks.expert_position
+        info, rank = self.layout.parameters[name], self.ranks.rank
         index, size = self.ranks.groups[self.layout.bucket_of[name].group].index, len(self.parameters[name])
-        first = info.ownership.span(position).start * math.prod(info.shape[1:]) if info.ownership else 0
-        return range(first, first + math.prod(info.owned_shape(position)))[index * size : (index + 1) * size]
+        first = info.ownership.span(rank).start * math.prod(info.shape[1:]) if info.ownership else 0
+        return range(first, first + math.prod(info.owned_shape(rank)))[index * size : (index + 1) * size]
 
     def fill(self, name: str, piece: Tensor, whole: Lazy) -> None:
         """Read this rank's part of `whole` into `piece`, which is cut as parameter `name` is."""
-        span = self.span(name)
+        span, info = self.span(name), self.layout.parameters[name]
+        if info.experts_last and span:
+            whole = in_memory(info.as_sharded(whole.whole()))
         whole.copy_to(piece.detach()[: len(span)], span.start)
 
     def gather(self, bucket: Bucket) -> Callable[[], tuple[Tensor, ...]]:
@@ -64,11 +66,11 @@ class Shards:
         info = self.layout.parameters[name]
         (owned,) = self._gather(self.layout.bucket_of[name], [info], [piece], [piece.dtype])()
         if info.ownership is not None:
-            group, width = self.ranks.groups["expert"], math.prod(info.shape[1:])
+            group, width = self.ranks.expert_group(info.ownership.degree), math.prod(info.shape[1:])
             counts = [info.owned_shape(position)[0] for position in range(group.size)]
             copies = owned.reshape(len(owned), width).repeat(group.size, 1)
             owned = group.all_to_all(copies, [len(owned)] * group.size, counts)()
-        return owned.reshape(info.shape).to("cpu", copy=True)
+        return info.as_in_model(owned).to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     def reduce(self, bucket: Bucket, gradients: Mapping[str, Tensor | None]) -> Callable[[], None]:
         """Start adding the sums of whole `gradients` to the shards' `.grad`. None stands for zeros."""
@@ -90,15 +92,15 @@ class Shards:
         if gradient is not None:
             return gradient.contiguous().view(-1)
         info = self.layout.parameters[name]
-        size = math.prod(info.owned_shape(self.ranks.expert_position))
+        size = math.prod(info.owned_shape(self.ranks.rank))
         return empty(
             (size,), torch.promote_types(info.compute_dtype, torch.float32), self.ranks.device
         ).zero_()
 
     def _allocate(self, bucket: Bucket) -> dict[str, Tensor]:
-        group, position = self.ranks.groups[bucket.group], self.ranks.expert_position
+        group = self.ranks.groups[bucket.group]
         pieces = _carve(
-            [info.piece_size(position, group.size) for info in bucket.parameters],
+            [info.piece_size(self.ranks.rank, group.size) for info in bucket.parameters],
             [info.stored_dtype for info in bucket.parameters],
             lambda size: torch.zeros(size, dtype=torch.uint8, device=self.ranks.device),
         )
@@ -123,7 +125,7 @@ class Shards:
 
         def finish() -> tuple[Tensor, ...]:
             gathered()
-            shapes = (info.owned_shape(self.ranks.expert_position) for info in infos)
+            shapes = (info.owned_shape(self.ranks.rank) for info in infos)
             return tuple(
                 whole[: math.prod(shape)].view(shape) for whole, shape in zip(wholes, shapes, strict=True)
             )

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ruda_compile.errors import RudaError
+from ruda_compile.ir.layout import is_adapter
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.storage.lazy import Lazy, in_memory
 from ruda_compile.storage.loading import load_checkpoint
@@ -62,6 +64,16 @@ class ShardedState(nn.Module):
                     piece = torch.zeros_like(shard.data) if shard.grad is None else shard.grad
                     gradients[name] = self._shards.whole(name, piece)
         return gradients
+
+    def named_shards(self, kind: str) -> dict[str, nn.Parameter]:
+        """This rank's "floating" or "packed" shards, or those of the floating ones that are an "adapter"."""
+        if kind not in ("floating", "packed", "adapter"):
+            raise RudaError(f'There is no kind of shard {kind!r}. Choose "floating", "packed" or "adapter".')
+        return {
+            name: shard
+            for name, shard in self._shards.parameters.items()
+            if (is_adapter(name) if kind == "adapter" else shard.is_floating_point() == (kind == "floating"))
+        }
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Scale the gradients so that their norm over all ranks is at most `max_norm`; returns that norm."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ruda_compile.errors import UnsupportedError
-from ruda_compile.ir.itinerary import Itinerary, merge
+from ruda_compile.ir.itinerary import Event, Itinerary, merge
 from ruda_compile.ir.step import Term
 from ruda_compile.runtime.budget import Needs, fit_budget, spend
 from ruda_compile.runtime.control import Control
@@ -85,7 +85,7 @@ class Coordinator:
         self.level, self.residency = 0, Residency()
         self._terms: tuple[Term, ...] = (Term("loss"),)
         self._itineraries: dict[str, Itinerary] = {}
-        self._agreed: dict[frozenset[str | None], tuple[Itinerary, dict[str, Executable]]] = {}
+        self._agreed: dict[frozenset[str | None], tuple[Itinerary, dict[Event, Executable]]] = {}
 
     def open(
         self,
@@ -164,20 +164,12 @@ class Coordinator:
         agreed, _ = self.control.agree("merge", lambda: ({mix: self._merge(mix) for mix in set(mixes)}, None))
         self._agreed.update(agreed)
 
-    def _merge(self, mix: frozenset[str | None]) -> tuple[Itinerary, dict[str, Executable]]:
+    def _merge(self, mix: frozenset[str | None]) -> tuple[Itinerary, dict[Event, Executable]]:
         members = [self._itineraries[digest] if digest else Itinerary() for digest in sorted(mix, key=str)]
         agreed, servers = merge(members), {}
         for event in agreed.forward:
             if event.kind == "experts" and any(event not in member.forward for member in members):
-                kinds = [other.kind for other in agreed.expert_events(event.bucket)]
-                if kinds.count("experts backward") not in (0, kinds.count("experts")):
-                    raise UnsupportedError(
-                        f"Only some calls of expert layer {event.bucket} need gradients, so a rank "
-                        "without rows cannot serve it. Give every rank rows."
-                    )
-                servers[event.bucket] = self.compiler.expert_server(
-                    event, agreed.gradient_set, "experts backward" in kinds
-                )
+                servers[event] = self.compiler.expert_server(event, agreed.gradient_set)
         return agreed, servers
 
 

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ruda_compile.ir.layout import ParameterInfo
 from ruda_compile.runtime.shards import Shards
-from ruda_compile.storage.lazy import Lazy
+from ruda_compile.storage.lazy import Lazy, made_whole
 
 _DONE = -1
 _OPERATION = "transfer of weights to rank 0"
@@ -43,7 +44,9 @@ def on_rank_0(shards: Shards, action: str, work: Callable[[dict[str, Lazy]], Non
         try:
             work(
                 {
-                    name: Lazy(infos[name].shape, shard.dtype, partial(read, index))
+                    name: _as_in_model(
+                        infos[name], Lazy(infos[name].shape, shard.dtype, partial(read, index))
+                    )
                     for index, (name, shard) in enumerate(shards.parameters.items())
                 }
             )
@@ -62,3 +65,12 @@ def on_rank_0(shards: Shards, action: str, work: Callable[[dict[str, Lazy]], Non
                 control.transfer(_OPERATION, sends=[(0, own_part(*wanted.tolist()))])
 
     control.agree(action, serve if control.rank else lead)
+
+
+def _as_in_model(info: ParameterInfo, stored: Lazy) -> Lazy:
+    """Only adapters of experts differ, and they are small."""
+    if info.model_shape is None:
+        return stored
+    return made_whole({"": info.as_in_model(stored.meta())}, lambda: {"": info.as_in_model(stored.whole())})[
+        ""
+    ]

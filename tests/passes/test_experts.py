@@ -28,8 +28,10 @@ def test_several_expert_ranks_exchange_each_token_once_and_hold_only_their_own_e
         ("dispatch", "float32[received, 2]"),
         ("return", "float32[sent, 32]"),
     ]
-    assert {str(spec_of(node.args[1]).shape[0]) for node in calls(step, ops.grouped_matmul)} == {"owned_of_5"}
-    assert [step.layout.sizes(position)["owned_of_5"] for position in range(4)] == [2, 1, 1, 1]
+    assert {str(spec_of(node.args[1]).shape[0]) for node in calls(step, ops.grouped_matmul)} == {
+        "owned_of_5_on_4"
+    }
+    assert [step.layout.sizes(position)["owned_of_5_on_4"] for position in range(4)] == [2, 1, 1, 1]
 
 
 def test_expert_weights_read_outside_their_layer_are_refused():
