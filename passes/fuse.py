@@ -63,8 +63,21 @@ def _add_kernel(graph: fx.Graph, unit: Unit, builder: Builder, buffers: dict[Arr
     args = (*(array.node if array.kind == "buffer" else buffers[array] for array in inputs), *sizes)
     specs = tuple(TensorSpec(output.stored_shape, output.array.dtype) for output in outputs)
     call = add_node(graph, kernel, args, specs, like=unit.members[-1].array.node)
+    call.meta["sources"] = _source_lines([member.array for member in unit.members], {*inputs})
     for position, output in enumerate(outputs):
         buffers[output.array] = add_item(call, position)
+
+
+def _source_lines(arrays: list[Array], inputs: set[Array]) -> list[str]:
+    """The model's lines behind all that a kernel computes from its `inputs`."""
+    inside: set[Array] = set()
+    while arrays:
+        array = arrays.pop()
+        if array not in inside and array not in inputs and array.kind != "buffer":
+            inside.add(array)
+            arrays += array.inputs
+    nodes = sorted(array.node for array in inside if array.kind != "view" and hasattr(array, "node"))
+    return list(dict.fromkeys(filter(None, (node.meta.get("source") for node in nodes))))
 
 
 def _reroute(

@@ -101,7 +101,8 @@ class Plan:
 
     @cached_property
     def memory(self) -> MemoryModel:
-        return MemoryModel(self.step, self.target.library.logit_chunk_bytes, self.target.name == "cpu")
+        on_cpu = self.target.name == "cpu"
+        return MemoryModel(self.step, self.target.library.logit_chunk_bytes, on_cpu, gloo=on_cpu)
 
     def recaptured(self, step: Step) -> Plan:
         return replace(self, captured=step, _levels={}, _common=[], _operators={})

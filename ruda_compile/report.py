@@ -18,6 +18,8 @@ from ruda_compile.ir.step import Step
 from ruda_compile.torch_private import OpOverload
 
 _CHANGE_WIDTH = 64
+_LATE = "has a denominator that only the forward gives"
+_STATISTICS = 'needs sums over the whole window, unless statistics="round"'
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Report:
     kernels: list[str]
     kernel_launches: int
     aten_operators: dict[str, int]
+    # The loss terms for which a window runs an extra forward of every micro-batch but the last, and why.
+    extra_forward: dict[str, str]
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -82,6 +86,9 @@ class Report:
             "kernels": [f"{len(self.kernels)} fused, launched {self.kernel_launches} times"],
             "left to ATen": [listed(self.aten_operators, "{} x {}")],
         }
+        if self.extra_forward:
+            reasons = [f"{name} {reason}" for name, reason in self.extra_forward.items()]
+            rows["extra forward"] = ["of each micro-batch but the last in a window, because", *reasons]
         return "\n".join(
             f"{'' if at else key:<14}{line}"
             for key, lines in rows.items()
@@ -147,6 +154,11 @@ def make_report(
         kernels=sorted(set(launches)),
         kernel_launches=len(launches),
         aten_operators=dict(Counter(str(node.target) for node in aten_calls)),
+        extra_forward={
+            term.name: _LATE if term.late else _STATISTICS
+            for term in step.terms
+            if term.late or term.statistics
+        },
     )
 
 

@@ -12,6 +12,7 @@ from ruda_compile.ir.batch import BatchForm
 from ruda_compile.ir.graph import Function
 from ruda_compile.ir.interpreter import Interpreter
 from ruda_compile.ir.step import Step, input_of
+from ruda_compile.runtime.executable import checked_total
 from ruda_compile.runtime.loss import Totals
 from ruda_compile.tracing.recorder import differentiable
 
@@ -66,10 +67,10 @@ class Evaluation:
 
     def _scales(self) -> list[float]:
         """What multiplies each of the forward's sums. Before the loss pass it returns the loss itself."""
-        scales = []
+        scales, late = [], iter(self.results[len(self.step.terms) :])
         for index, term in enumerate(self.step.terms):
-            count, weight = self.prepared[2 * index : 2 * index + 2]
-            count, weight = int(count), float(count if weight is None else weight)
+            total = (next(late), next(late)) if term.late else self.prepared[2 * index : 2 * index + 2]
+            count, weight = checked_total(*total)
             scales.append(Totals(term, count, count, weight, weight).scale())
         return scales or [1.0]
 

@@ -1,4 +1,4 @@
-"""Output folders. Each lists the files written to it, so that no other file is ever replaced."""
+"""Output folders and pages. Each says what was written, so that no other file is ever replaced."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from pathlib import Path
 from ruda_compile.cli.options import UsageError
 
 _LIST_NAME = ".ruda-compile.json"
+_PAGE_MARK = b'<meta name="generator" content="ruda-compile">'
 
 
 @dataclass(frozen=True)
@@ -77,3 +78,34 @@ class OutputFolder:
 
     def _write_list(self, names: Iterable[str]) -> None:
         (self.path / _LIST_NAME).write_text(json.dumps({"files": sorted(names)}, indent=2) + "\n")
+
+
+def check_page_path(path: Path) -> None:
+    """Raise unless `path` is free for `--html`, or holds a page from an earlier run."""
+    try:
+        if path.exists() and (not path.is_file() or not _is_replaceable(path)):
+            raise UsageError(f"{path} exists, and ruda-compile did not write it. Give --html a new file.")
+        tempfile.TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
+    except OSError as error:
+        raise _unwritable_page(path, error) from error
+
+
+def write_page(path: Path, text: str) -> None:
+    """A failed write leaves the earlier page whole."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+            Path(staging, "page").write_text(text, encoding="utf-8", errors="backslashreplace")
+            Path(staging, "page").replace(path)
+    except OSError as error:
+        raise _unwritable_page(path, error) from error
+
+
+def _is_replaceable(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(512)
+    return not head or _PAGE_MARK in head
+
+
+def _unwritable_page(path: Path, error: OSError) -> UsageError:
+    return UsageError(f"Cannot write {path}: {error.strerror or error}. Give --html another file.")

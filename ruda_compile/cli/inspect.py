@@ -1,95 +1,123 @@
-"""`ruda-compile inspect`: plans a step for any number of ranks, and starts none."""
+"""`ruda-compile inspect`: its options, and every check that needs no model."""
 
 import argparse
 import json
+import math
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from ruda_compile.cli.folders import OutputFolder
-from ruda_compile.cli.options import UsageError, add_step_options, batch_size_of, mesh_sizes
+from ruda_compile.analysis.cluster import Cluster
+from ruda_compile.cli.folders import OutputFolder, check_page_path
+from ruda_compile.cli.options import UsageError, add_step_options, mesh_sizes, whole_number
+from ruda_compile.cli.steps import add_pass_option
+
+# Each option's field of `Cluster`, its unit, and its help.
+_CLUSTER_OPTIONS = {
+    "--gpu-memory": ("memory", 1e9, "GB", "a GPU's memory"),
+    "--tflops": (
+        "flops",
+        1e12,
+        "TFLOPS",
+        "what a GPU sustains in products; by default a tenth of it in fp32",
+    ),
+    "--memory-bandwidth": ("memory_bandwidth", 1e9, "GB/S", "of a GPU's own memory"),
+    "--link-bandwidth": ("link_bandwidth", 1e9, "GB/S", "from one GPU to others in its node"),
+    "--network-bandwidth": ("network_bandwidth", 1e9, "GB/S", "from one GPU to other nodes"),
+}
+_FP32_SLOWDOWN = 10
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser(
         "inspect",
-        help="show the plan, the graph and the generated code of a step",
+        help="show the memory, traffic, graph and generated code of a step",
         description="Plan one training step and show it. Needs no weights, GPU or compiler.",
     )
     add_step_options(parser, default_target="cpu")
-    parser.add_argument("--after", metavar="PASS", help="print the graph after this pass")
-    parser.add_argument("--code", action="store_true", help="print the generated program and kernels")
-    parser.add_argument("--emit", type=Path, metavar="DIR", help="write the generated code to a folder")
+    add_pass_option(parser)
+    parser.add_argument(
+        "--recompute", type=whole_number(0), metavar="LEVEL", help="from 0, the fastest and the default, to 5"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
+
+    views = parser.add_argument_group("views")
+    views.add_argument("--after", metavar="PASS", help="print the graph after this pass")
+    views.add_argument("--diff", metavar="PASS", help="print the difference that this pass made")
+    views.add_argument("--source", metavar="NODE", help="print the model's line that made this node")
+    views.add_argument("--code", action="store_true", help="print the generated program and kernels")
+    views.add_argument("--emit", type=Path, metavar="DIR", help="write the generated code to a folder")
+    views.add_argument("--html", type=Path, metavar="FILE", help="write the step as one self-contained page")
+    views.add_argument(
+        "--simulate", action="store_true", help="run one step as rank 0, with the other ranks simulated"
+    )
+
+    planning = parser.add_argument_group("planning; the figures also shape the timeline of --html")
+    planning.add_argument(
+        "--plan", action="store_true", help="rank the meshes and recompute levels for N GPUs"
+    )
+    for flag, (field, unit, name, meaning) in _CLUSTER_OPTIONS.items():
+        default = getattr(Cluster, field) / unit
+        planning.add_argument(
+            flag, dest=field, type=_positive, metavar=name, help=f"{meaning} (default: {default:g})"
+        )
+    planning.add_argument(
+        "--gpus-per-node",
+        type=whole_number(1),
+        default=Cluster.gpus_per_node,
+        metavar="N",
+        help="(default: %(default)s)",
+    )
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
-    data_ranks, expert_ranks = mesh_sizes(options)
-    folder = None if options.emit is None else OutputFolder(options.emit, "--emit")
-    if folder is not None:
-        folder.check()
+    mesh_sizes(options)
+    _check_combination(options)
+    if options.emit is not None:
+        OutputFolder(options.emit, "--emit").check()
+    if options.html is not None:
+        check_page_path(options.html)
+
+    from ruda_compile.cli.inspection import Inspection
+
     with redirect_stdout(sys.stderr):  # whatever a model prints is not part of the answer
-        plan = _plan(options, data_ranks, expert_ranks)
-    if options.after not in (None, *plan.pass_names):
-        raise UsageError(f"There is no pass {options.after!r}. --after takes: {', '.join(plan.pass_names)}.")
-    if folder is not None:
-        _emit(plan.source(), folder)
-    print(_as_json(plan, options) if options.json else _as_text(plan, options))
+        fields, sections = Inspection(options, _cluster(options)).answer()
+    print(json.dumps(fields) if options.json else "\n\n".join(text.rstrip("\n") for text in sections))
 
 
-def _plan(options: argparse.Namespace, data_ranks: int, expert_ranks: int) -> Any:
-    import torch
-
-    import ruda_compile as rc
-    from ruda_compile.cli.models import checked_seq_len, find_model
-    from ruda_compile.driver import plan
-
-    model, _ = find_model(options.model).build(weights=False)
-    seq_len = checked_seq_len(options.seq_len, getattr(model, "config", None))
-    fullest_rank_rows = -(-batch_size_of(options) // (data_ranks * expert_ranks))
-    tokens = torch.zeros(fullest_rank_rows, seq_len, dtype=torch.int64)
-    return plan(
-        model.train(),
-        {"input_ids": tokens, "labels": tokens.clone()},
-        mesh=rc.Mesh(data=data_ranks, expert=expert_ranks),
-        target=options.target,
-        precision=options.precision,
-    )
+def _check_combination(options: argparse.Namespace) -> None:
+    one_step = ("after", "diff", "source", "code", "emit", "html", "simulate", "recompute")
+    given = [
+        name
+        for name in one_step
+        if getattr(options, name) is not None and getattr(options, name) is not False
+    ]
+    if options.plan and given:
+        raise UsageError(f"--plan compares many steps, and --{given[0]} is about one. Run them separately.")
+    if options.simulate and options.recompute:
+        raise UsageError("--simulate runs the step at --recompute 0 only. Leave --recompute out.")
 
 
-def _emit(sources: dict[str, str], folder: OutputFolder) -> None:
+def _cluster(options: argparse.Namespace) -> Cluster:
+    given = {
+        field: getattr(options, field) * unit
+        for field, unit, _, _ in _CLUSTER_OPTIONS.values()
+        if getattr(options, field) is not None
+    }
+    if options.precision == "fp32":
+        given.setdefault("flops", Cluster.flops / _FP32_SLOWDOWN)
+    return Cluster(gpus_per_node=options.gpus_per_node, **given)
+
+
+def _positive(text: str) -> float:
     try:
-        folder.begin()
-        for name, text in sources.items():
-            (folder.staging / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder.staging / name).write_text(text, encoding="utf-8")
-        folder.finish()
-    except OSError as error:
-        raise folder.unwritable(error) from error
-    print(f"Wrote {len(sources)} files to {folder.path}", file=sys.stderr)
-
-
-def _as_json(plan: Any, options: argparse.Namespace) -> str:
-    answer = plan.report().as_dict()
-    if options.after is not None:
-        answer["graph"] = plan.listing(options.after)
-    if options.code:
-        answer["code"] = plan.source()
-    return json.dumps(answer)
-
-
-def _as_text(plan: Any, options: argparse.Namespace) -> str:
-    sections = []
-    if options.after is not None:
-        sections.append(plan.listing(options.after))
-    if options.code:
-        sections += [f"==> {name} <==\n{text}" for name, text in plan.source().items()]
-    if not sections:
-        sections = [
-            str(plan.report()),
-            f"To see the graph: --after PASS, one of {', '.join(plan.pass_names)}\n"
-            "To see the code:  --code, or --emit DIR",
-        ]
-    return "\n\n".join(section.rstrip("\n") for section in sections)
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 1e-9 < value < 1e9:
+        raise argparse.ArgumentTypeError(
+            f"needs a positive number in the unit shown, such as 80, not {text!r}"
+        )
+    return value

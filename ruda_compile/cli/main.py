@@ -8,11 +8,11 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ruda_compile.cli import inspect, train
+from ruda_compile.cli import doctor, inspect, train, verify
 from ruda_compile.cli.options import Parser, UsageError
 from ruda_compile.errors import RudaError
 
-_COMMANDS = (train, inspect)
+_COMMANDS = (train, inspect, verify, doctor)
 
 
 def build_parser() -> Parser:

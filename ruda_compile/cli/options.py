@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from ruda_compile.errors import RudaError
@@ -44,7 +44,9 @@ def not_negative(text: str) -> float:
     return value
 
 
-def add_step_options(parser: argparse.ArgumentParser, *, default_target: str) -> None:
+def add_step_options(
+    parser: argparse.ArgumentParser, *, default_target: str, precisions: Sequence[str] = ("fp32", "bf16")
+) -> None:
     """The options that decide which step is compiled."""
     parser.add_argument(
         "--model",
@@ -80,7 +82,7 @@ def add_step_options(parser: argparse.ArgumentParser, *, default_target: str) ->
     )
     parser.add_argument(
         "--precision",
-        choices=("fp32", "bf16"),
+        choices=precisions,
         default="fp32",
         help="dtype of gathers and compute (default: fp32)",
     )

@@ -2,6 +2,7 @@
 
 Keys of `node.meta`, beside those of `ir.graph`:
   module   here the whole path
+  origin   the node of a function that this one is a copy of
   phase    the entry function that runs the node
   block    the path of the repeated block that the node lies in, or ""
   held     values that a caller keeps alive until this node, the last of its call, has run
@@ -85,4 +86,5 @@ class _Inliner:
             kwargs = fx.map_arg(node.kwargs, self.values.__getitem__)
             args, spec = map_sizes((args, node.meta["spec"]), self.resized)
             copy = self.values[node] = self.graph.create_node(node.op, node.target, args, kwargs, node.name)
-            copy.meta.update(node.meta, spec=spec, module=module, phase=self.phase, block=self.block)
+            copy.meta.update(node.meta, spec=spec, module=module, origin=node)
+            copy.meta.update(phase=self.phase, block=self.block)

@@ -36,13 +36,13 @@ class MemoryModel:
     """Counts shards, gradients, AdamW's state, and the step's buffers, but not a kernel's small workspace.
 
     A buffer is held from the node that makes it to the last that reads a view of it. `on_cpu`, products
-    widen 16-bit operands, and a reduction holds every peer's part until it adds them up.
+    widen 16-bit operands. On `gloo`, a reduction holds every peer's part until it adds them up.
     """
 
-    def __init__(self, step: Step, logit_chunk_bytes: int, on_cpu: bool) -> None:
+    def __init__(self, step: Step, logit_chunk_bytes: int, on_cpu: bool, gloo: bool) -> None:
         self.graph = flat_graph(step)
         self._layout, self._differentiated = step.layout, step.differentiated
-        self._logit_chunk_bytes, self._on_cpu = logit_chunk_bytes, on_cpu
+        self._logit_chunk_bytes, self._on_cpu, self._gloo = logit_chunk_bytes, on_cpu, gloo
         # For each node that allocates: its bytes and their kind. For each node: the buffers that die with it.
         self._sizes: dict[fx.Node, Size] = {}
         self._scratch: dict[fx.Node, Size] = {}
@@ -126,7 +126,7 @@ class MemoryModel:
         if node.target is ops.gather:
             return gathered_bytes(layout, bucket)
         pieces, peers = sum(shards[name] for name in args[1]), layout.group_size(bucket.group) - 1
-        arriving = pieces * (peers if self._on_cpu else min(peers, 1))
+        arriving = pieces * (peers if self._gloo else min(peers, 1))
         if node.target is ops.reduce_scatter:
             return arriving
         transfer = scenario.transfer(node)

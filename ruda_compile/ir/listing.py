@@ -1,27 +1,36 @@
 """A step as text."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
+
+from torch import fx
 
 from ruda_compile.ir.graph import Function
 from ruda_compile.ir.loops import Kernel
 from ruda_compile.ir.step import Step
 
-
-def list_step(step: Step) -> str:
-    return "\n".join(map(list_function, step.functions()))
+Notes = Callable[[fx.Node], list[str]]
 
 
-def list_function(function: Function) -> str:
+def list_step(step: Step, notes: Notes | None = None) -> str:
+    """`notes` gives lines of comment for a node, which are shown where they change."""
+    return "\n".join(list_function(function, notes) for function in step.functions())
+
+
+def list_function(function: Function, notes: Notes | None = None) -> str:
     inputs = "".join(f"\n    {node.name}: {node.meta['spec'] or 'object'}," for node in function.inputs)
     lines = [f"def {function.name}({inputs}\n):"]
-    module = None
+    module, noted = None, None
     for node in function.graph.nodes:
         if node.op != "call_function":
             continue
         if node.meta.get("module", module) != module:
             module = node.meta["module"]
             lines.append(f"    # {comment(module) or function.name}")
+        if notes and (own := notes(node)) and own != noted:
+            noted = own
+            lines += [f"    #   {comment(line)}" for line in own]
         values = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
         call = f"{target_name(node.target)}({', '.join(values)})"
         call = f"{node.args[0]}[{node.args[1]}]" if node.target is operator.getitem else call

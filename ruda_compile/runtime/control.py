@@ -149,6 +149,36 @@ class Control:
         return parts
 
 
+class SimulatedControl(Control):
+    """On torch's fake process group, where every other rank says what this one says."""
+
+    def __init__(self) -> None:
+        self.world, self.rank, self._peers = dist.get_world_size(), dist.get_rank(), []
+
+    @property
+    def broken(self) -> bool:
+        return False
+
+    def new_group(self, members: list[int], backend: str, name: str) -> Any:
+        return dist.new_group(members, group_desc=name) if self.rank in members else None
+
+    def set_timeout(self, seconds: float) -> None:
+        pass
+
+    @contextmanager
+    def without_timeout(self) -> Iterator[None]:
+        yield
+
+    def guarding(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def transfer(self, operation: str, sends: Transfers = (), receives: Transfers = ()) -> None:
+        pass
+
+    def exchange(self, message: Any, action: str = "a message") -> list[Any]:
+        return [json.loads(json.dumps(message))] * self.world
+
+
 def on_every_rank(error: Exception) -> Exception:
     """Mark an error that all ranks raise at the same point, so that the job stays usable."""
     vars(error)["on_every_rank"] = True
@@ -165,7 +195,8 @@ def connect() -> Control:
         with communicating(int(os.environ.get("RANK", "0")), "join the job"):
             dist.init_process_group("gloo")
     if _latest is None or _latest[0] is not dist.group.WORLD or _latest[1].broken:
-        _latest = dist.group.WORLD, Control()
+        simulated = dist.is_initialized() and dist.get_backend() == "fake"
+        _latest = dist.group.WORLD, SimulatedControl() if simulated else Control()
     return _latest[1]
 
 

@@ -1,49 +1,85 @@
 import json
+import linecache
 
 import pytest
 import torch.distributed as dist
 
 from ruda_compile.cli.main import main
 
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 16}
+
 
 @pytest.fixture
 def inspect(capsys, config_folder):
-    folder = config_folder()
-
-    def run(*arguments, status=0):
-        assert main(["inspect", "--model", str(folder), *map(str, arguments)]) == status
+    def run(*arguments, status=0, model=None):
+        assert main(["inspect", "--model", str(model or config_folder()), *map(str, arguments)]) == status
         assert not dist.is_initialized()
         return capsys.readouterr()
 
     return run
 
 
-def test_the_summary_says_how_to_see_more(inspect):
-    text = inspect("--ranks", 64).out
-    assert "64" in text
-    assert "--after PASS, one of capture" in text
-    assert "--code" in text
+def test_the_summary_fits_a_screen_and_says_that_a_dense_model_has_no_expert_axis(inspect):
+    printed = inspect("--ranks", 64, "--expert-parallel", 8)
+    lines = printed.out.splitlines()
+    assert len(lines) <= 40 and max(map(len, lines)) <= 110
+    for part in ("+1 linear_cross_entropy", "activations", "peak per rank", "all_gather", "FLOP", "--diff"):
+        assert part in printed.out
+    assert "no expert layers, so --expert-parallel 8 changes nothing" in printed.err
 
 
-def test_the_graph_changes_between_the_first_pass_and_the_last(inspect):
-    answer = json.loads(inspect("--ranks", 2, "--after", "capture", "--json").out)
-    last = inspect("--ranks", 2, "--after", list(answer["passes"])[-1]).out
-    assert answer["collectives"]
-    assert "gather" in last
-    assert last.strip() != answer["graph"].strip()
+def test_json_has_the_summary_and_every_view(inspect, config_folder):
+    views = ("--after", "capture", "--diff", "shard")
+    printed = inspect(
+        "--ranks", 4, "--expert-parallel", 2, *views, "--json", model=config_folder("qwen3_moe", **MOE)
+    )
+    answer = json.loads(printed.out)
+    assert "note" not in printed.err
+    assert answer["peak_bytes_per_rank"] == sum(answer["bytes_at_peak"].values())
+    assert {entry["group"] for entry in answer["collectives"]} == {"all", "data", "expert"}
+    assert "torch.rsqrt(" in answer["graph"] and "ruda.gather" not in answer["graph"]
+    added = [line for line in answer["diff"].splitlines() if line.startswith("+") and "ruda.gather(" in line]
+    assert len(added) == answer["changes"]["shard"]["ruda.gather"]
 
 
-def test_an_unknown_pass_is_refused_with_the_known_ones(inspect):
-    assert "--after takes: capture" in inspect("--after", "polish", status=2).err
+def test_a_fused_kernel_leads_to_all_of_its_source_lines(inspect):
+    kernel = next(name for name in json.loads(inspect("--json").out)["kernels"] if "rsqrt" in name)
+    origins = json.loads(inspect("--source", kernel, "--json").out)["source"]
+    for origin in origins:
+        path, line = origin["place"].rsplit(":", 1)
+        assert origin["text"] == linecache.getline(path, int(line)).strip()
+    assert all(any(part in origin["text"] for origin in origins) for part in (".pow(2)", "rsqrt"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--diff", "polish"), "--diff takes: capture"),
+        (("--after", "capture", "--source", "rsqr"), "Did you mean rsqrt"),
+        (("--recompute", 9), "the last level is 5"),
+        (("--plan", "--recompute", 0), "Run them separately"),
+        (("--pass", "no_such_module:tidy"), "Cannot import no_such_module:tidy"),
+    ],
+)
+def test_what_does_not_exist_is_refused(inspect, arguments, message):
+    assert message in inspect(*arguments, status=2).err
+
+
+def test_html_never_replaces_a_file_of_the_users(inspect, tmp_path):
+    (tmp_path / "notes.html").write_text("mine")
+    assert "did not write it" in inspect("--html", tmp_path / "notes.html", status=2).err
+    assert "Cannot write" in inspect("--html", tmp_path / "notes.html" / "step.html", status=2).err
+    assert (tmp_path / "notes.html").read_text() == "mine"
 
 
 @pytest.mark.parametrize("target", ["cpu", "triton", "cuda"])
 def test_emitted_files_are_the_printed_code_and_need_no_compiler(inspect, tmp_path, monkeypatch, target):
     monkeypatch.setenv("PATH", "")
     folder = tmp_path / "code"
-    printed = inspect("--target", target, "--code", "--emit", folder).out
+    printed = inspect("--target", target, "--code", "--emit", folder, "--html", tmp_path / "step.html").out
 
     files = [file for file in folder.rglob("[!.]*") if file.is_file()]
     assert len(files) > 1
     for file in files:
         assert f"==> {file.relative_to(folder)} <==\n{file.read_text().rstrip()}" in printed
+        assert file.name in (tmp_path / "step.html").read_text()
