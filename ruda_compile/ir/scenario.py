@@ -48,8 +48,10 @@ class Scenario:
     The buckets `gathered_once` stay whole.
     """
 
-    def __init__(self, layout: Layout, sizes: Mapping[str, int], gathered_once: frozenset[str]) -> None:
-        self.layout, self.gathered_once = layout, gathered_once
+    def __init__(
+        self, layout: Layout, sizes: Mapping[str, int], gathered_once: frozenset[str], degree: int | None
+    ) -> None:
+        self.layout, self.gathered_once, self._degree = layout, gathered_once, degree
         self.value = cache(lambda size: int(evaluate(size, sizes.__getitem__)))
 
     @staticmethod
@@ -79,7 +81,7 @@ class Scenario:
             load = imbalance * loads.get(node.meta["owned"], 1)
             routed = routing[index] if routing else Routed.spread(tokens, top_k, owners, load)
             sizes.update(zip(map(str, node.meta["spec"][1:]), routed, strict=True))
-        return Scenario(layout, sizes, gathered_once)
+        return Scenario(layout, sizes, gathered_once, degree)
 
     def repeated_gathers(self, graph: fx.Graph) -> set[fx.Node]:
         """The gathers that find their bucket still whole."""
@@ -114,9 +116,9 @@ class Scenario:
             return Transfer("reduce_scatter", "all", table)
         if node.target in (ops.exchange_counts, ops.start_all_to_all):
             counts = args[0] if node.target is ops.exchange_counts else arguments(args[1].args[0])[0]
-            group = layout.mesh.axes(int(str(spec_of(counts).shape[0]))).expert
+            group = layout.mesh.axes(self._degree or int(str(spec_of(counts).shape[0]))).expert
             return Transfer("all_to_all", group, self._bytes(args[:1]))
-        if getattr(node.target, "__name__", None) == "window_total":
+        if node.target is ops.window_total:
             return Transfer("all_reduce", "all", self._bytes(args))
         return None
 

@@ -160,7 +160,7 @@ class SimulatedControl(Control):
         return False
 
     def new_group(self, members: list[int], backend: str, name: str) -> Any:
-        return dist.new_group(members, group_desc=name) if self.rank in members else None
+        return dist.new_group(members, group_desc=name)
 
     def set_timeout(self, seconds: float) -> None:
         pass

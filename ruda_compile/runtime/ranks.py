@@ -10,8 +10,11 @@ import torch
 
 from ruda_compile.codegen.library import KernelLibrary
 from ruda_compile.mesh import Mesh
-from ruda_compile.runtime.control import Control
+from ruda_compile.runtime.control import Control, SimulatedControl
+from ruda_compile.runtime.simulated import Simulated
 from ruda_compile.runtime.transport import Alone, Collectives, PointToPoint, Transport
+
+_TRANSPORTS: dict[str, type[Transport]] = {"gloo": PointToPoint, "nccl": Collectives, "fake": Simulated}
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ def join_mesh(control: Control, mesh: Mesh, device: torch.device, kernels: Kerne
     if device.type == "cuda":
         gpus = control.exchange(f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}")
         backend = "nccl" if len(set(gpus)) == len(gpus) else "gloo"
-    transport = Collectives if backend == "nccl" else PointToPoint
+    backend = "fake" if isinstance(control, SimulatedControl) else backend
+    transport = _TRANSPORTS[backend]
     groups: dict[str, Transport] = {}
     for name, partition in mesh.partitions().items():
         group = _process_group(control, backend, name, partition)
