@@ -183,7 +183,9 @@ def classify(mesh):
         attention_probs_dropout_prob=0,
         initializer_range=0.3,
     )
-    model = transformers.BertForSequenceClassification(config)
+    model = transformers.BertForSequenceClassification(
+        config
+    ).double()  # the key bias has only rounding for a gradient
     texts, labels = [random_tokens(length, length) for length in (4, 0, 9, 2)], torch.tensor([2, 1, 0, 1])
     present = [0, 2, 3]
     rows = {
