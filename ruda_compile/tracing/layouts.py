@@ -5,13 +5,13 @@ they rely on no guard; every other case, each error included, is left to torch.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from ruda_compile.ir.sizes import Expr, Size, evaluate, product, terms_of
-from ruda_compile.torch_private import plain_kernels
+from ruda_compile.torch_private import plain_kernels, schema_of
 
 aten = torch.ops.aten
 
@@ -33,8 +33,9 @@ def dense(shape: Sequence[Size], dtype: torch.dtype, order: Sequence[int] | None
     return Strided(tuple(shape), tuple(strides), dtype)
 
 
+@cache
 def has_rule(op: Any) -> bool:
-    return op in _RULES or op in _COPIES or torch.Tag.pointwise in op.tags
+    return op in _RULES or op in _COPIES or (torch.Tag.pointwise in op.tags and not schema_of(op).is_mutable)
 
 
 def result_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Strided | None:
@@ -131,13 +132,47 @@ def _reduce(source: Strided, dims: Any, keepdim: bool = False, dtype: Any = None
     return dense(kept, dtype or source.dtype)
 
 
-def _product(left: Strided, right: Strided) -> Strided | None:
-    fits = len(left.shape) == len(right.shape) == 2 and left.shape[1] == right.shape[0]
-    return dense((left.shape[0], right.shape[1]), left.dtype) if fits and left.dtype == right.dtype else None
+def _product(rank: int, left: Strided, right: Strided) -> Strided | None:
+    inner = (*left.shape[:-2], left.shape[-1])
+    fits = len(left.shape) == rank and inner == right.shape[:-1] and left.dtype == right.dtype != torch.bool
+    return dense((*left.shape[:-1], right.shape[-1]), left.dtype) if fits else None
+
+
+def _cat(parts: Sequence[Strided], dim: int = 0) -> Strided | None:
+    at = range(len(parts[0].shape))[dim]
+    rests = {(part.shape[:at], part.shape[at + 1 :], part.dtype) for part in parts}
+    channels_last = any(len(part.shape) in (4, 5) and part.strides[1] == 1 for part in parts)
+    if len(rests) > 1 or channels_last:
+        return None
+    before, after, dtype = rests.pop()
+    return dense((*before, sum(part.shape[at] for part in parts), *after), dtype)
+
+
+def _slice_scatter(base: Strided, part: Strided, *where: Any) -> Strided | None:
+    cut = _slice(base, *where)
+    return base if cut and cut.shape == part.shape and base == dense(base.shape, base.dtype) else None
+
+
+def _full(shape: Sequence[Size], value: Any, dtype: Any = None, **placement: Any) -> Strided | None:
+    return dense(shape, dtype) if dtype and all(map(_is_length, shape)) and _on_host(placement) else None
+
+
+def _arange(end: Any, dtype: Any = None, **placement: Any) -> Strided | None:
+    return _full([end], 0, dtype or torch.int64, **placement) if isinstance(end, int | Expr) else None
+
+
+def _softmax(source: Strided, dim: int, to_float: Any = None) -> Strided | None:
+    fits = dim in range(-len(source.shape), len(source.shape)) and source.dtype.is_floating_point
+    return dense(source.shape, source.dtype) if fits and not to_float else None
+
+
+def _embedding(table: Strided, ids: Strided, *_: Any) -> Strided | None:
+    fits = len(table.shape) == 2 and ids.dtype in (torch.int32, torch.int64)
+    return dense((*ids.shape, table.shape[1]), table.dtype) if fits else None
 
 
 def _new(like: Strided, shape: Sequence[Size], dtype: Any = None, **placement: Any) -> Strided | None:
-    return dense(shape, dtype or like.dtype) if all(map(_is_length, shape)) and _on_host(placement) else None
+    return _full(shape, 0, dtype or like.dtype, **placement)
 
 
 def _pointwise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Strided | None:
@@ -209,6 +244,15 @@ _RULES: dict[Any, Callable[..., Strided | None]] = {
     aten.alias.default: lambda source: source,
     aten.sum.dim_IntList: _reduce,
     aten.mean.dim: _reduce,
-    aten.mm.default: _product,
+    aten.amax.default: _reduce,
+    aten.mm.default: partial(_product, 2),
+    aten.bmm.default: partial(_product, 3),
+    aten.cat.default: _cat,
+    aten.slice_scatter.default: _slice_scatter,
+    aten.full.default: _full,
+    aten.arange.default: _arange,
+    aten._softmax.default: _softmax,
+    aten._safe_softmax.default: _softmax,
+    aten.embedding.default: _embedding,
     aten.new_empty.default: _new,
 }

@@ -55,6 +55,15 @@ class _Value:
     needs_gradient: bool = False
 
 
+class _ShapesAlone(TorchDispatchMode):
+    def __init__(self, sizes: SymbolicSizes) -> None:
+        super().__init__()
+        self.sizes = sizes
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.sizes.call(op, args, kwargs or {})
+
+
 class Recorder(TorchDispatchMode):
     """Builds one function. `rules` replace an ATen operator by the torch code that they run.
 
@@ -87,7 +96,7 @@ class Recorder(TorchDispatchMode):
         """Run torch code for its shapes alone."""
         token = recording.set(lambda op, args: op.shape_rule(*args))
         try:
-            with real_tensors(), self.sizes.fake_mode:
+            with real_tensors(), self.sizes.fake_mode, _ShapesAlone(self.sizes):
                 yield
         finally:
             recording.reset(token)

@@ -47,6 +47,10 @@ def random_call(source, draw):
             (aten.div.Tensor, draw.choice([2, 2.0, symbol("length")])),
             (aten.lt.Tensor, partner),
             (aten.clone.default,),
+            (aten.amax.default, [dim]),
+            (aten._softmax.default, dim, False),
+            (aten.new_empty.default, shape[:cut]),
+            (aten.mm.default, dense([*shape[-1:], 3], source.dtype)),
         ]
     )
 
@@ -69,7 +73,7 @@ def test_chains_of_operators_are_laid_out_as_in_eager(seed):
                 args,
             )
             source, answered = found, answered + 1
-    assert answered > 350
+    assert answered > 300
 
 
 def test_sizes_that_may_differ_are_left_to_torch():
