@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from ruda_compile.api import compile
     from ruda_compile.balancing import update_correction_bias
     from ruda_compile.objectives import CausalLM, LossTerms, Seq2SeqLM, SequenceClassification
+    from ruda_compile.passes.user import Pass
     from ruda_compile.pooling import pool
+    from ruda_compile.quantization.models import quantize
     from ruda_compile.runtime.loss import Loss
     from ruda_compile.runtime.optimizer import AdamW
     from ruda_compile.runtime.program import Program
@@ -22,12 +24,14 @@ __all__ = [
     "Loss",
     "LossTerms",
     "Mesh",
+    "Pass",
     "Program",
     "RudaError",
     "Seq2SeqLM",
     "SequenceClassification",
     "compile",
     "pool",
+    "quantize",
     "update_correction_bias",
 ]
 
@@ -38,6 +42,8 @@ _LAZY = {
     "AdamW": "runtime.optimizer",
     "Program": "runtime.program",
     "pool": "pooling",
+    "Pass": "passes.user",
+    "quantize": "quantization.models",
     "update_correction_bias": "balancing",
     **dict.fromkeys(("CausalLM", "LossTerms", "Seq2SeqLM", "SequenceClassification"), "objectives"),
 }

@@ -16,6 +16,7 @@ from ruda_compile.driver import Compiler
 from ruda_compile.errors import BudgetError, MeshError, RudaError
 from ruda_compile.mesh import Mesh
 from ruda_compile.plan import default_modes
+from ruda_compile.quantization.models import packed_as_stored
 from ruda_compile.runtime.agreement import differing, require_equal
 from ruda_compile.runtime.batches import checked_batch
 from ruda_compile.runtime.control import connect
@@ -63,8 +64,9 @@ def compile(
         _check_options(mesh, memory_budget, timeout)
         fitted, chosen = (mesh or Mesh()).fitted(control.world), target_named(target)
         device = own_device(chosen.device_type, control)
+        source = packed_as_stored(model, weights)
         compiler = Compiler(
-            model,
+            source,
             fitted,
             chosen,
             precision,
@@ -74,7 +76,7 @@ def compile(
             passes=passes,
         )
         with default_modes():
-            start = StartingValues(model, weights, seed)
+            start = StartingValues(source, weights, seed)
             start.complete(compiler.model)
         compiler.weights_source = start.folder.name if start.folder else None
         facts = {

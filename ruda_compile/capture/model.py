@@ -24,6 +24,7 @@ from ruda_compile.ir.listing import list_step
 from ruda_compile.ir.simplify import simplify
 from ruda_compile.ir.sizes import substitute, symbol
 from ruda_compile.ir.step import Guard, Input, Step
+from ruda_compile.quantization.layers import refuse_trained_parts
 from ruda_compile.torch_private import (
     VALUE_DEPENDENT_ERRORS,
     intercepted_autograd_functions,
@@ -47,6 +48,7 @@ def capture(
 
     `model` is a weightless copy, and is left as it was. With nothing `trainable`, it runs under `no_grad`.
     """
+    refuse_trained_parts(model, trainable)
     form, found = BatchForm.of(batch)
     actual = {name: size or 2 for name, size in found.items()}
     hints = {name: max(size, 2) for name, size in actual.items()}

@@ -13,6 +13,7 @@ from ruda_compile.capture.ownership import owned_parameters
 from ruda_compile.errors import CaptureError, UnsupportedError
 from ruda_compile.ir.layout import Bucket, Layout, ParameterInfo
 from ruda_compile.mesh import Mesh
+from ruda_compile.quantization.layers import Packed
 from ruda_compile.torch_private import has_backward_hooks, own_parameters
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -39,11 +40,15 @@ def weightless_copy(model: nn.Module, precision: str) -> nn.Module:
         device = buffer.device if buffer.is_meta else "cpu"
         replacements[id(buffer)] = buffer.detach().to(device, _widened(buffer.dtype), copy=True).contiguous()
     try:
-        return copy.deepcopy(model, replacements)
+        twin = copy.deepcopy(model, replacements)
     except Exception as error:
         raise CaptureError(
             f"The model cannot be copied: {error}. Remove the attribute that copy.deepcopy refuses."
         ) from error
+    for layer in twin.modules():
+        if isinstance(layer, Packed):
+            layer.decode_as(lambda dtype: torch.bfloat16 if precision == "bf16" else _widened(dtype))
+    return twin
 
 
 def _exact_parameters(model: nn.Module) -> set[int]:

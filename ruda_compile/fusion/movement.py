@@ -15,6 +15,7 @@ from ruda_compile.fusion.values import Term
 from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.loops import COMPUTE_DTYPES
 from ruda_compile.ir.sizes import Size, product
+from ruda_compile.ops.packed import rounded
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Rule = Callable[..., Array | None]
@@ -58,6 +59,13 @@ def _slice(
 
 def _indexed(spec: TensorSpec, inputs: Sequence[Array], element: Element, **costs: Any) -> Array:
     return Array("indexed", spec.shape, spec.dtype, inputs, element, **costs)
+
+
+def _rounded(spec: TensorSpec, source: Array, dtype: torch.dtype) -> Array:
+    def element(scope: Scope, index: Index) -> Term:
+        return scope.read(source, index).narrow(dtype).to(spec.dtype)
+
+    return Array("pointwise", spec.shape, spec.dtype, [source], element)
 
 
 def _convert(spec: TensorSpec, source: Array, *_: object, **_options: object) -> Array:
@@ -287,6 +295,7 @@ RULES: dict[Any, Rule] = {
     **dict.fromkeys((aten.arange.default, aten.arange.start, aten.arange.start_step), _arange),
     prims.iota.default: lambda spec, _length, start, step, **_: _arange(spec, start, None, step),
     ops.uniform: _uniform,
+    rounded: _rounded,
     aten.cat.default: _cat,
     aten.constant_pad_nd.default: _pad,
     aten.slice_scatter.default: _slice_scatter,

@@ -1,0 +1,1 @@
+"""Frozen weights that are stored, sharded and gathered in 4 bits."""
