@@ -38,11 +38,15 @@ class OutputFolder:
             raise self.unwritable(error) from error
         self._listed()
 
-    def begin(self) -> None:
-        """Claim the folder and make an empty `staging`."""
+    def claim(self) -> None:
         self.check()
         self.path.mkdir(parents=True, exist_ok=True)
-        self._write_list(self._listed())
+        if not (self.path / _LIST_NAME).exists():
+            self._write_list([], self.path)
+
+    def begin(self) -> None:
+        """Claim the folder and make an empty `staging`."""
+        self.claim()
         shutil.rmtree(self.staging, ignore_errors=True)
         self.staging.mkdir()
 
@@ -55,14 +59,14 @@ class OutputFolder:
                 f"{self.path / foreign[0]} was not written by ruda-compile, so it is not replaced. "
                 f"The new files are in {self.staging}; move them where you want them."
             )
-        self._write_list(old | new)
+        self._write_list(old | new, self.staging)
         for name in new:
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (self.staging / name).replace(self.path / name)
         for file in list(self.path.rglob("*")):
             if str(file.relative_to(self.path)) in old - new:
                 file.unlink()
-        self._write_list(new)
+        self._write_list(new, self.staging)
         shutil.rmtree(self.staging)
 
     def unwritable(self, error: OSError) -> UsageError:
@@ -76,8 +80,11 @@ class OutputFolder:
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{file} is damaged. Give {self.option} a new or empty folder.") from error
 
-    def _write_list(self, names: Iterable[str]) -> None:
-        (self.path / _LIST_NAME).write_text(json.dumps({"files": sorted(names)}, indent=2) + "\n")
+    def _write_list(self, names: Iterable[str], by_way_of: Path) -> None:
+        """A list cut short by a kill would shut later runs out, so the old one is replaced whole."""
+        draft = by_way_of / _LIST_NAME
+        draft.write_text(json.dumps({"version": 1, "files": sorted(names)}, indent=2) + "\n")
+        draft.replace(self.path / _LIST_NAME)
 
 
 def check_page_path(path: Path) -> None:

@@ -19,10 +19,12 @@ from ruda_compile.cli.built_in import BYTE_VOCABULARY, byte_tokenizer, small_moe
 from ruda_compile.cli.options import DEFAULT_SEQ_LEN, UsageError
 from ruda_compile.cli.progress import say
 from ruda_compile.cli.tasks import CAUSAL, CLASSIFICATION, SEQ2SEQ
-from ruda_compile.errors import RudaError
+from ruda_compile.errors import CheckpointError, RudaError
+from ruda_compile.storage.model_folders import ModelFolder
 
 _FUNCTION_NAME = re.compile(r"[\w.]+:[\w.]+")
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx"}
+_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 _MODEL_FORMS = "--model takes a hub name, a folder with a config.json, or package.module:function."
 _LOADERS = {
@@ -44,28 +46,39 @@ class ModelSource:
     pretrained: bool
     task: str = CAUSAL
 
-    def build(self, *, weights: bool = True) -> tuple[torch.nn.Module, Any]:
+    def build(
+        self, *, weights: bool = True, dtype: torch.dtype = torch.float32
+    ) -> tuple[torch.nn.Module, Any]:
         """The model, on the meta device if not `weights`, and the tokenizer if a function gave one."""
         if not weights:
             with torch.device("meta"):
-                return self._construct()
+                return self._construct(dtype)
         if not self.pretrained:
-            return self._construct()
-        with _explained(f"Cannot load the weights of {self.name}", "Check that they are whole."):
+            return self._construct(dtype)
+        with explained(f"Cannot load the weights of {self.name}", "Check that they are whole."):
             # A classifier whose classes have changed gets a new head.
-            options = {"dtype": torch.float32, "ignore_mismatched_sizes": self.task == CLASSIFICATION}
+            options = {"dtype": dtype, "ignore_mismatched_sizes": self.task == CLASSIFICATION}
             return _LOADERS[self.task][0].from_pretrained(self.name, config=self.config, **options), None
 
-    def _construct(self) -> tuple[torch.nn.Module, Any]:
+    def _construct(self, dtype: torch.dtype) -> tuple[torch.nn.Module, Any]:
         if self.config is None:
             return _call(str(self.name))
-        with _explained(f"Cannot build {self.name}", "Check its config.json."):
-            return _LOADERS[self.task][0].from_config(self.config, dtype=torch.float32), None
+        with explained(f"Cannot build {self.name}", "Check its config.json."):
+            return _LOADERS[self.task][0].from_config(self.config, dtype=dtype), None
+
+    def has_safetensors(self) -> bool:
+        """Fetches the weights and checks their headers, so that the ranks neither race nor fail to."""
+        try:
+            folder = ModelFolder(str(self.name))
+            found = any(map(folder.file, _SAFETENSORS)) or any(Path(folder.name).glob("*.safetensors"))
+            return found and bool(folder.tensors())
+        except CheckpointError as error:
+            raise UsageError(f"Cannot load the weights of {self.name}: {error}") from error
 
     def tokenizer(self, config: Any) -> Any:
         """The model's own tokenizer, else the byte tokenizer."""
         if self.name is not None and self.config is not None and _may_have_tokenizer(Path(self.name)):
-            with _explained(f"Cannot load the tokenizer of {self.name}", "Check its tokenizer files."):
+            with explained(f"Cannot load the tokenizer of {self.name}", "Check its tokenizer files."):
                 tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
             # With no files to read, transformers makes a tokenizer that knows only special tokens.
             if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
@@ -97,7 +110,7 @@ def find_model(name: str | None, task: str | None = None, labelled: bool = False
         raise UsageError(f"{name} is not a folder with a config.json. {_MODEL_FORMS}")
     if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise UsageError(f"There is no folder {name}. {_MODEL_FORMS}")
-    with _explained(f"Cannot load the model {name}", _MODEL_FORMS):
+    with explained(f"Cannot load the model {name}", _MODEL_FORMS):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     task = _checked_task(name, config, task or _usual_task(config, labelled))
     has_weights = not path.exists() or any(_WEIGHT_SUFFIXES & {*file.suffixes} for file in path.iterdir())
@@ -114,6 +127,11 @@ def task_of(model: torch.nn.Module) -> str:
     if "Classifi" in type(inner).__name__:
         return CLASSIFICATION
     return SEQ2SEQ if "decoder_input_ids" in inspect.signature(inner.forward).parameters else CAUSAL
+
+
+def has_classifier(config: Any) -> bool:
+    """Of any kind, so its weights may have the name of a new head's but another shape."""
+    return _declares(config, "Classification", "ForMultipleChoice")
 
 
 def own_classes(config: Any) -> list[str]:
@@ -191,13 +209,13 @@ def _import_function(name: str) -> Any:
     # An installed command, unlike `python -m`, does not look in the current folder.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    with _explained(f"Cannot import {name}", _MODEL_FORMS):
+    with explained(f"Cannot import {name}", _MODEL_FORMS):
         return pkgutil.resolve_name(name)
 
 
 def _call(name: str) -> tuple[torch.nn.Module, Any]:
     remedy = "It must take no arguments and return a module, or a module and a tokenizer."
-    with _explained(f"{name} failed", remedy):
+    with explained(f"{name} failed", remedy):
         result = _import_function(name)()
     model, tokenizer = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not isinstance(model, torch.nn.Module):
@@ -206,7 +224,7 @@ def _call(name: str) -> tuple[torch.nn.Module, Any]:
 
 
 @contextmanager
-def _explained(what: str, remedy: str) -> Iterator[None]:
+def explained(what: str, remedy: str) -> Iterator[None]:
     """Loaders raise errors of every type for bad files, so all of them count as bad input."""
     try:
         yield

@@ -11,6 +11,7 @@ from ruda_compile.cli.data.fields import LABELLED, Fields
 from ruda_compile.cli.data.files import DataFile, open_data
 from ruda_compile.cli.folders import OutputFolder
 from ruda_compile.cli.options import UsageError, mesh_sizes
+from ruda_compile.cli.resuming import SavedRun, run_to_resume
 from ruda_compile.cli.train_options import add_train_options, default_learning_rate, fill_defaults
 
 BUILT_IN_TEXT = Path(__file__).with_name("ferry.txt")
@@ -30,6 +31,8 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     out = OutputFolder(options.out or _default_folder(options.model), "--out")
+    out.check()
+    saved = run_to_resume(options, out)
     fill_defaults(options)
     if options.ranks is not None:
         mesh_sizes(options)  # fails before the slow imports
@@ -41,8 +44,9 @@ def run(options: argparse.Namespace) -> None:
             for paths in (options.data or [BUILT_IN_TEXT], options.eval_data)
         )
         forms = [form_of(file) for file in (*data, *eval_data)]
-        out.check()
-        _start(options, data, eval_data, forms[0] == LABELLED, out)
+        stopped_by = _start(options, data, eval_data, forms[0] == LABELLED, out, saved)
+    if stopped_by:
+        raise SystemExit(128 + stopped_by)
 
 
 def _start(
@@ -51,7 +55,9 @@ def _start(
     eval_data: list[DataFile],
     labelled: bool,
     out: OutputFolder,
-) -> None:
+    saved: SavedRun | None,
+) -> int:
+    """The signal that stopped the run, or 0."""
     import torch
 
     from ruda_compile.runtime.launch import join_torchrun, launch, torchrun_ranks
@@ -69,12 +75,12 @@ def _start(
     source = find_model(options.model, options.task, labelled)
     if options.lr is None:
         options.lr = default_learning_rate(options, source.pretrained)
-    job = TrainingJob(options, source, data, eval_data, out)
+    job = TrainingJob(options, source, data, eval_data, out, saved)
     job.prepare()
-    if running is None:
-        launch(train_rank, options.ranks, job, disposable=True)
-    else:
-        join_torchrun(train_rank, job)
+    with job.interrupts.listening():
+        if running is None:
+            return launch(train_rank, options.ranks, job, disposable=True)[0]
+        return join_torchrun(train_rank, job)
 
 
 def _default_folder(model: str | None) -> Path:

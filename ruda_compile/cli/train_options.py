@@ -9,6 +9,7 @@ from ruda_compile.cli.options import add_step_options, batch_size_of, not_negati
 from ruda_compile.cli.tasks import TASKS
 
 _PRETRAINED_LR = 5e-5
+_LORA_LR = 2e-4
 _RANDOM_WEIGHTS_LR = 1e-3
 _BUILT_IN_LR = 3e-3
 # The parser leaves every option None, so that a resumed run can tell which ones were given.
@@ -25,6 +26,9 @@ _DEFAULTS = {
     "clip": 0.0,
     "weight_decay": 0.01,
     "eval_every": 0,
+    "save_every": 100,
+    "merge": False,
+    "timeout": 1800,
 }
 
 
@@ -32,10 +36,35 @@ def add_train_options(parser: argparse.ArgumentParser) -> None:
     add_step_options(parser, default_target="auto")
     parser.set_defaults(target=None, precision=None)
     parser.add_argument("--task", choices=TASKS, help="what to learn (default: what model and data suggest)")
+    parser.add_argument(
+        "--lora", type=whole_number(1), metavar="RANK", help="train only adapters of this rank"
+    )
+    parser.add_argument("--quantize", choices=("nf4",), help="keep the linear layers frozen, in 4 bits")
+    parser.add_argument(
+        "--timeout", type=whole_number(1), metavar="SECONDS", help="for a rank that stalls (default: 1800)"
+    )
+    parser.add_argument(
+        "--memory-budget",
+        type=not_negative,
+        metavar="GIB",
+        help="for each rank; steps recompute to fit into it",
+    )
     _add_data_options(parser.add_argument_group("data"))
     _add_optimizer_options(parser.add_argument_group("optimizer"))
     output = parser.add_argument_group("output")
     output.add_argument("--out", type=Path, metavar="DIR", help="where the result goes (default: out/NAME)")
+    output.add_argument(
+        "--merge", action=argparse.BooleanOptionalAction, help="save a whole model, and not the adapter alone"
+    )
+    output.add_argument(
+        "--save-every",
+        type=whole_number(0),
+        metavar="STEPS",
+        help="write a checkpoint this often and at the end; 0: only if interrupted (default: 100)",
+    )
+    output.add_argument(
+        "--resume", action="store_true", help="continue the run in --out, with its options unless given"
+    )
     output.add_argument("--json", action="store_true", help="print one JSON object a step on standard output")
 
 
@@ -77,7 +106,7 @@ def _add_optimizer_options(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--lr",
         type=not_negative,
-        help=f"AdamW's highest learning rate (default: {_PRETRAINED_LR:g}; "
+        help=f"AdamW's highest learning rate (default: {_PRETRAINED_LR:g}; with --lora: {_LORA_LR:g}; "
         f"random weights: {_RANDOM_WEIGHTS_LR:g}; built-in model: {_BUILT_IN_LR:g})",
     )
     group.add_argument(
@@ -99,7 +128,7 @@ def fill_defaults(options: argparse.Namespace) -> None:
 
 def default_learning_rate(options: argparse.Namespace, pretrained: bool) -> float:
     if pretrained:
-        return _PRETRAINED_LR
+        return _LORA_LR if options.lora else _PRETRAINED_LR
     return _BUILT_IN_LR if options.model is None else _RANDOM_WEIGHTS_LR
 
 

@@ -1,9 +1,12 @@
 """What each rank of `ruda-compile train` does."""
 
 import math
+import shlex
+import signal
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -11,126 +14,129 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
-from safetensors.torch import save_file
 
 from ruda_compile import AdamW, Mesh, Program, api
-from ruda_compile.capture.huggingface import can_save_pretrained
 from ruda_compile.cli.data.rows import Batch, Rows
 from ruda_compile.cli.job import TrainingJob
 from ruda_compile.cli.progress import Progress, say
+from ruda_compile.cli.resuming import SavedRun, checkpoint_folder, drop_checkpoint
 from ruda_compile.cli.tasks import CLASSIFICATION
 from ruda_compile.cli.train_options import learning_rate_at
 from ruda_compile.errors import RudaError
+from ruda_compile.runtime.control import connect
 
 _MOST_SKIPS_IN_A_ROW = 5
 
 
-def train_rank(job: TrainingJob) -> None:
+def train_rank(job: TrainingJob) -> int:
+    """The signal that stopped the run, or 0."""
     progress = Progress(job.options.steps, sys.stdout if job.options.json else None)
     if dist.get_rank() != 0:
         transformers.logging.set_verbosity_error()  # rank 0 shows the same warnings
-        warnings.simplefilter("ignore")
     if dist.get_rank() != 0 or not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     # Whatever a model prints must not land among the JSON lines.
-    with redirect_stdout(sys.stderr), progress:
+    with redirect_stdout(sys.stderr), progress, job.interrupts.listening(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"ruda-compile: warning: {message}")
         trainer = _Trainer(job)
-        trainer.train(progress)
+        if stopped_by := trainer.train(progress):
+            return stopped_by
         trainer.export()
     progress.summarise(job.out.path)
+    return 0
 
 
 class _Trainer:
     def __init__(self, job: TrainingJob) -> None:
-        self._job, self._options = job, job.options
-        self._skips = 0
+        options = job.options
+        self._job, self._options, self._skips = job, options, 0
         model, self._data = job.build()
-        self._is_transformers_model = can_save_pretrained(model)
         self._program = self._compile(model, self._data.rows)
         self._optimizer = AdamW(
-            self._program,
-            job.options.lr,
-            weight_decay=job.options.weight_decay,
-            max_grad_norm=job.options.clip or None,
+            self._program, options.lr, weight_decay=options.weight_decay, max_grad_norm=options.clip or None
         )
+        self._rows_digest = self._data.rows.digest()
+        self._saved_step = 0
+        if job.saved is not None:
+            self._saved_step = self._program.load(checkpoint_folder(job.out), self._optimizer)["step"]
+            say(f"Resuming after step {self._saved_step} of {options.steps}.")
 
-    def train(self, progress: Progress) -> None:
-        options = self._options
-        progress.start(0, "texts" if options.task == CLASSIFICATION else "tokens")
-        for step in range(1, options.steps + 1):
-            started = time.perf_counter()
+    def train(self, progress: Progress) -> int:
+        options, interrupts = self._options, self._job.interrupts
+        progress.start(self._saved_step, "texts" if options.task == CLASSIFICATION else "tokens")
+        interrupts.defer()
+        for step in range(self._saved_step + 1, options.steps + 1):
+            started, last = time.perf_counter(), step == options.steps
             facts = self._step(step)
             seconds = time.perf_counter() - started
-            if self._data.eval_rows and (step == options.steps or _is_due(step, options.eval_every)):
+            if self._data.eval_rows and (last or _is_due(step, options.eval_every)):
                 facts |= self._evaluate(self._data.eval_rows)
+            if options.save_every and (last or _is_due(step, options.save_every)):
+                self._save(step)
             progress.record(facts, seconds)
             if progress.unheard:
-                raise RudaError("Standard output was closed, so training stopped and nothing was saved.")
+                interrupts.request(signal.SIGPIPE)
+            if not last and (stopped_by := interrupts.agreed()):
+                say(f"Stopped by {signal.Signals(stopped_by).name}. Saving; Ctrl-C again gives that up.")
+                self._save(step)
+                say(self._way_back())
+                return stopped_by
+        return 0
 
     def export(self) -> None:
-        out, writes = self._job.out, dist.get_rank() == 0
+        out = self._job.out
         self._optimizer.state.clear()
         try:
-            if writes:
-                out.begin()
-            dist.barrier()
-            if self._is_transformers_model:
-                self._program.save_pretrained(out.staging)
-            else:
-                # Copies, because safetensors refuses tied tensors.
-                state = {name: tensor.clone() for name, tensor in self._program.full_state_dict().items()}
-                if writes:
-                    save_file(state, out.staging / "model.safetensors")
-            if writes:
-                self._data.tokenizer.save_pretrained(out.staging)
-            dist.barrier()
-            if writes:
-                out.finish()
-        except OSError as error:
-            raise out.unwritable(error) from error
+            self._on_first_rank(out.begin)
+            self._program.save_pretrained(out.staging, tokenizer=self._data.tokenizer, merge=self._job.merges)
+            self._on_first_rank(out.finish)
+        except RudaError as error:
+            raise RudaError(f"{error} {self._way_back()}") from error
+        if self._saved_step != self._options.steps:
+            self._on_first_rank(lambda: drop_checkpoint(out))  # it is not of the weights that lie beside it
 
     def _compile(self, model: torch.nn.Module, rows: Rows) -> Program:
         options = self._options
         mesh = Mesh(data=options.ranks // options.expert_parallel, expert=options.expert_parallel)
-        parameters = sum(parameter.numel() for parameter in model.parameters())
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         say(
-            f"Compiling {options.model or 'the built-in MoE'} ({options.task}, {parameters:,} parameters) "
-            f"for data={mesh.data} x expert={mesh.expert} ranks. "
+            f"Compiling {options.model or 'the built-in MoE'} ({options.task}, {trained:,} parameters to "
+            f"train) for data={mesh.data} x expert={mesh.expert} ranks. "
             f"Data: {len(rows.store):,} tokens, in {len(rows):,} rows of up to {options.seq_len}."
         )
         first = rows.drawn(options.seed, 0, options.batch_size)
-        example = (self._own_share(rows, first) or [rows.batch(first[:1])])[0]
         return api.compile(
-            model.train(), example, mesh=mesh, target=options.target, precision=options.precision
+            model.train(),
+            (self._own_share(rows, first) or [rows.batch(first[:1])])[0],
+            mesh=mesh,
+            target=options.target,
+            precision=options.precision,
+            weights=self._job.weights,
+            memory_budget=None if options.memory_budget is None else int(options.memory_budget * 2**30),
+            timeout=options.timeout,
         )
 
     def _own_share(self, rows: Rows, chosen: np.ndarray) -> list[Batch]:
         return rows.window(chosen, dist.get_rank(), dist.get_world_size(), self._options.micro_batch_size)
 
     def _step(self, step: int) -> dict[str, Any]:
-        options, rows = self._options, self._data.rows
+        options, rows, optimizer = self._options, self._data.rows, self._optimizer
         _seed_dropout(options.seed, step)
-        loss = self._program.step(
-            self._own_share(rows, rows.drawn(options.seed, step - 1, options.batch_size))
-        )
+        chosen = rows.drawn(options.seed, step - 1, options.batch_size)
+        loss = self._program.step(self._own_share(rows, chosen))
         mean, rate = float(loss.global_mean()), learning_rate_at(step, options)
         if not math.isfinite(mean):
             raise self._diverged(f"The loss is {mean}", step)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        self._skips = self._skips + 1 if self._optimizer.skipped else 0
+        for group in optimizer.param_groups:
+            group.update(lr=rate, weight_decay=options.weight_decay)  # a checkpoint brings its own
+        optimizer.step()
+        optimizer.zero_grad()
+        self._skips = self._skips + 1 if optimizer.skipped else 0
         if self._skips == _MOST_SKIPS_IN_A_ROW:
             raise self._diverged(f"The gradients of {self._skips} steps in a row were not finite", step)
         facts = {"step": step, "loss": mean, "tokens": loss.global_count, "lr": rate}
         # JSON has no NaN.
-        return facts | (
-            {"skipped": True} if self._optimizer.skipped else {"grad_norm": self._optimizer.grad_norm}
-        )
-
-    def _diverged(self, cause: str, step: int) -> RudaError:
-        return RudaError(f"{cause} at step {step}, so nothing was saved. Try a lower --lr.")
+        return facts | ({"skipped": True} if optimizer.skipped else {"grad_norm": optimizer.grad_norm})
 
     def _evaluate(self, rows: Rows) -> dict[str, Any]:
         """The mean over all targets, not over batches. A balancing loss is no part of it."""
@@ -143,6 +149,33 @@ class _Trainer:
                 weight, count = weight + float(loss.global_weight), count + loss.global_count
         self._program.train()
         return {"eval_loss": total / weight if weight else 0.0, "eval_tokens": count}
+
+    def _save(self, step: int) -> None:
+        if step != self._saved_step:
+            self._on_first_rank(self._job.out.claim)
+            extra = SavedRun.of(step, self._rows_digest, self._options).as_extra()
+            self._program.save(checkpoint_folder(self._job.out), self._optimizer, extra)
+            self._saved_step = step
+
+    def _on_first_rank(self, action: Callable[[], None]) -> None:
+        def work() -> tuple[None, None]:
+            try:
+                if dist.get_rank() == 0:
+                    action()
+            except OSError as error:
+                raise self._job.out.unwritable(error) from error
+            return None, None
+
+        connect().agree("writing to --out", work)
+
+    def _diverged(self, cause: str, step: int) -> RudaError:
+        return RudaError(f"{cause} at step {step}. Try a lower --lr. {self._way_back()}")
+
+    def _way_back(self) -> str:
+        if not self._saved_step:
+            return "Nothing was saved."
+        command = f"ruda-compile train --resume --out {shlex.quote(str(self._job.out.path))}"
+        return f"Step {self._saved_step} is saved. To go on from there: {command}"
 
 
 def _is_due(step: int, every: int) -> bool:
