@@ -17,6 +17,7 @@ from ruda_compile.ir.graph import (
     spec_of,
 )
 from ruda_compile.ir.step import Step, is_parameter
+from ruda_compile.ops.sinks import sink_attention
 
 aten = torch.ops.aten
 
@@ -33,6 +34,8 @@ def fold_causal_masks(step: Step) -> None:
     for function in step.functions():
         for node in function.graph.find_nodes(op="call_function", target=ops.attention):
             _fold_mask(node)
+            _fold_repeated_heads(node)
+        for node in function.graph.find_nodes(op="call_function", target=sink_attention):
             _fold_repeated_heads(node)
         remove_dead_nodes(function.graph)
     _drop_unused_arguments(step.forward)

@@ -10,9 +10,8 @@ from ruda_compile import ops
 from ruda_compile.ir.graph import (
     TensorSpec,
     add_node,
-    ancestors,
     arguments,
-    is_tensor,
+    may_need_gradient,
     remove_dead_nodes,
     spec_of,
 )
@@ -232,7 +231,7 @@ class _Splitter:
         args = arguments(value) if kind else ()
         if kind is aten.sum and self.scopes[args[0]] is Scope.ROW and spec_of(value).numel == 1:
             amount = _before_casts(args[0])
-            return None if not detached and _may_need_gradient(amount) else (_Divisor("rows", amount), 1)
+            return None if not detached and may_need_gradient(amount) else (_Divisor("rows", amount), 1)
         detached = detached or kind is aten.detach
         if kind in _SAME_VALUES:
             return self._divisor(args[0], detached)
@@ -262,15 +261,6 @@ class _Splitter:
         if not isinstance(node, fx.Node):
             return node
         return add_node(node.graph, aten.sum.default, (node,), TensorSpec((), dtype), node, {"dtype": dtype})
-
-
-def _may_need_gradient(node: fx.Node) -> bool:
-    def is_cut(source: fx.Node) -> bool:
-        return source.target is aten.detach.default or (
-            is_tensor(source) and not spec_of(source).dtype.is_floating_point
-        )
-
-    return any(source.meta.get("trainable") for source in ancestors(node, stop=is_cut))
 
 
 def _before_casts(node: fx.Node) -> fx.Node:

@@ -20,6 +20,7 @@ from ruda_compile.passes.recompute import LEVELS, recompute
 from ruda_compile.passes.schedule import overlap_communication
 from ruda_compile.passes.shard import shard_parameters
 from ruda_compile.passes.sinkhorn import fold_sinkhorn
+from ruda_compile.passes.sinks import fold_sink_attention
 
 Pass = Callable[[Step], None]
 
@@ -37,6 +38,7 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
         "loss_weights": apply_loss_weights,
         "loss": complete_loss,
         "batch_checks": check_batch_on_host,
+        "sinks": fold_sink_attention,
         "causal_masks": fold_causal_masks,
         "sinkhorn": fold_sinkhorn,
         "documents": keep_documents_apart,

@@ -170,6 +170,15 @@ def ancestors(values: Any, stop: Callable[[fx.Node], bool] = lambda node: False)
     return found
 
 
+def may_need_gradient(node: fx.Node) -> bool:
+    def is_cut(source: fx.Node) -> bool:
+        return source.target is torch.ops.aten.detach.default or (
+            is_tensor(source) and not spec_of(source).dtype.is_floating_point
+        )
+
+    return any(source.meta.get("trainable") for source in ancestors(node, stop=is_cut))
+
+
 def in_order(graph: fx.Graph, nodes: Iterable[fx.Node]) -> list[fx.Node]:
     chosen = set(nodes)
     return [node for node in graph.nodes if node in chosen]

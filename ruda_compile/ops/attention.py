@@ -19,7 +19,7 @@ def attention(
     scale: float,
     starts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the result [B, T, H, Dv], and softmax statistics [B, H, T] that only the backward reads.
+    """Returns the result [B, T, H, Dv], and the scores' log-sum-exp [B, H, T], which takes no gradient.
 
     query is [B, T, H, D], key [B, S, G, D] and value [B, S, G, Dv]; query head h uses key head
     h // (H / G). `bias` has four dimensions, broadcasts to [B, H, T, S] and is added to the scores; it may
@@ -43,7 +43,7 @@ def attention(
     blind = (scores == -torch.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(blind, 0)
     result = torch.einsum("bhts,bshd->bthd", scores.softmax(-1).masked_fill(blind, 0), value)
-    return result.to(query.dtype).contiguous(), scores.detach().logsumexp(-1)
+    return result.to(query.dtype).contiguous(), scores.logsumexp(-1)
 
 
 @attention.shape
@@ -72,11 +72,16 @@ def attention_backward(
     scale: float,
     starts: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """The gradients of query, key and value."""
+    """The gradients of query, key and value.
+
+    A score's is its probability times `gradient . (its value - result)`, whatever `result` is given.
+    """
     with torch.enable_grad():
         inputs = [part.detach().requires_grad_() for part in (query, key, value)]
-        again, _ = attention.meaning(*inputs, bias, key_mask, causal, scale, starts)
-        return tuple(part.contiguous() for part in torch.autograd.grad(again, inputs, gradient))
+        again, totals = attention.meaning(*inputs, bias, key_mask, causal, scale, starts)
+        excess = (gradient * (again.detach().to(totals.dtype) - result)).sum(3).transpose(1, 2)
+        gradients = torch.autograd.grad((again, totals), inputs, (gradient, excess))
+    return tuple(part.contiguous() for part in gradients)
 
 
 @attention_backward.shape

@@ -69,6 +69,15 @@ def test_padding_and_queries_that_see_nothing(library, dtype, causal):
     check(library, *inputs((4, 150, 150, 2, 1, 22, 22), dtype), None, key_mask, causal, 0.2)
 
 
+@pytest.mark.parametrize("causal", [True, False])
+def test_keys_that_the_bias_hides_from_a_whole_block(library, causal):
+    """A band, a few far keys, and queries that see nothing."""
+    query, key = torch.arange(200)[:, None], torch.arange(301)
+    seen = (((query - key).abs() < 20) | (key == query // 4 + 251)) & (query // 64 != 1)
+    bias = torch.randn(2, 1, 200, 301).masked_fill(~seen, -torch.inf)
+    check(library, *inputs((2, 200, 301, 2, 1, 22, 22), torch.float32), bias, None, causal, 0.2)
+
+
 @pytest.mark.parametrize("shape", [(2, 4, 70, 110), (1, 4, 70, 110), (2, 1, 1, 110), (1, 1, 70, 1)], ids=str)
 def test_bias_broadcasts_and_may_hide_keys(library, dtype, shape):
     bias = torch.randn(shape).masked_fill(torch.rand(shape) < 0.3, -torch.inf).to(dtype)
