@@ -15,7 +15,7 @@ from ruda_compile.capture.model import capture
 from ruda_compile.capture.skeleton import plan_layout, weightless_copy
 from ruda_compile.capture.tasks import LossTask, Task
 from ruda_compile.codegen.targets import Target, target_named
-from ruda_compile.errors import BatchError, UnsupportedError
+from ruda_compile.errors import BatchError, CaptureError, UnsupportedError
 from ruda_compile.ir.batch import BatchForm
 from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.itinerary import Event
@@ -122,7 +122,13 @@ class Compiler:
                 and (sizes := plan.sizes_for(batch, self._layout_sizes)) is not None
             ):
                 return Planned(batch, plan, sizes)
-        plan = self._trace(batch, trainable, task)
+        try:
+            plan = self._trace(batch, trainable, task)
+        except CaptureError as error:
+            known = next((plan.form for key, plan in self._plans if key[2] == task), None)
+            if known is not None and known.bind(batch) is None:
+                error.args = (f"This batch is unlike the first one: {known.contrast(batch)}. {error}",)
+            raise
         if (sizes := plan.sizes_for(batch, self._layout_sizes)) is None:
             self._plans.pop()
             shapes = {key: list(value.shape) for key, value in batch.items() if isinstance(value, Tensor)}

@@ -69,3 +69,17 @@ class BatchForm:
                 return None
         sizes = {name: actual for size, actual in pairs if (name := symbol_name(size))}
         return sizes if all(evaluate(size, sizes.__getitem__) == actual for size, actual in pairs) else None
+
+    def contrast(self, batch: Mapping[str, Any]) -> str:
+        """Why `batch` does not have this form, in words."""
+        ours = {key: entry for key, entry in self.entries.items() if isinstance(entry, TensorSpec)}
+        theirs = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
+        found = [f"it lacks {key}" for key in ours if key not in theirs]
+        found += [f"it adds {key}" for key in batch if key not in self.entries]
+        found += [
+            f"{key} is {value.dtype}, not {ours[key].dtype}"
+            for key, value in theirs.items()
+            if key in ours and value.dtype != ours[key].dtype
+        ]
+        shapes = ", ".join(f"{key} {list(value.shape)}" for key, value in theirs.items())
+        return "; ".join([*found, f"its shapes are {shapes}"])

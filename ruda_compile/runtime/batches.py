@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ruda_compile.errors import BatchError
@@ -32,6 +33,10 @@ def checked_batch(batch: Any) -> dict[str, Any]:
         ):
             raise BatchError(
                 f"Batch entry {key!r} is a {type(value).__name__}. Make it a tensor, or leave it out."
+            )
+        if isinstance(value, Tensor) and (value.is_meta or value.is_nested or value.layout != torch.strided):
+            raise BatchError(
+                f"Batch entry {key!r} is a meta, nested or sparse tensor. Give a dense one that has values."
             )
     if checked and not any(isinstance(value, Tensor) and value.dim() for value in checked.values()):
         raise BatchError(

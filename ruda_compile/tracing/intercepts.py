@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ruda_compile import ops
-from ruda_compile.errors import UnsupportedError
+from ruda_compile.errors import BatchError, UnsupportedError
 from ruda_compile.objectives import cross_entropy_terms
 
 
@@ -35,6 +35,10 @@ def _attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     plain = all(part.dim() == 4 and part.shape[0] == query.shape[0] for part in (query, key, value))
     plain = plain and key.shape[1] == value.shape[1] and query.shape[1] % key.shape[1] == 0
+    if plain and attn_mask is not None:
+        # A mask of other sizes must fail now, and not in the middle of a step.
+        pairs = zip(reversed(attn_mask.shape), (key.shape[2], *reversed(query.shape[:3])), strict=False)
+        plain = all(size == wanted or size == 1 for size, wanted in pairs)
     if plain and not dropout_p and not (attn_mask is not None and attn_mask.requires_grad):
         if attn_mask is not None:
             attn_mask = attn_mask.view(*[1] * (4 - attn_mask.dim()), *attn_mask.shape)
@@ -69,16 +73,25 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Any:
     unusual = size_average is not None or reduce is not None
-    if unusual or target.dtype != torch.int64 or input.dim() < 2 or input.dim() != target.dim() + 1:
+    if input.dim() == target.dim() + 1:
+        _check_classes(input, target)
+    if unusual or input.dim() < 2 or input.dim() != target.dim() + 1:
         return NotImplemented
     logits = input.movedim(1, -1)
     if logits.shape[:-1] != target.shape:
         return NotImplemented
     rows = logits.reshape(-1, logits.shape[-1])
-    terms = cross_entropy_terms(rows, target.reshape(-1), ignore_index, label_smoothing, weight)
+    terms = cross_entropy_terms(rows, target.reshape(-1).long(), ignore_index, label_smoothing, weight)
     if reduction == "none":
         return terms.values.view(target.shape)
     return terms.mean() if reduction == "mean" else terms.values.sum()
+
+
+def _check_classes(input: Tensor, target: Tensor, *_: Any, **__: Any) -> Any:
+    """Eager's kernels check this, but the rules that tracing follows would round the labels."""
+    if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
+        raise BatchError(f"The labels are {target.dtype}, but classes are whole numbers. Make them int64.")
+    return NotImplemented
 
 
 def _refuse_hook(*_: Any) -> Any:
@@ -89,6 +102,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
     functional.scaled_dot_product_attention: _attention,
     functional.cross_entropy: _cross_entropy,
+    functional.nll_loss: _check_classes,
     Tensor.register_hook: _refuse_hook,
 }
 

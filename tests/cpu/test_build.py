@@ -1,5 +1,6 @@
 """Building and loading C++, and the same kernels under other instruction sets."""
 
+import dataclasses
 import platform
 import shutil
 import tempfile
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from ruda_compile import ops
+from ruda_compile.codegen.cpu import build
 from ruda_compile.codegen.cpu.build import load_libraries
 from ruda_compile.codegen.cpu.library import CpuLibrary
 from ruda_compile.codegen.cpu.products import Products
@@ -102,3 +104,16 @@ def test_narrower_vectors(monkeypatch, flags):
     parts = test_attention.inputs((2, 131, 131, 4, 2, 22, 40), dtype)
     test_attention.check(library, *parts, None, None, True, 0.2)
     test_loss.check_rows(library, torch.randn(9, 1031), test_loss.labels_for(9, 1031), 0.1)
+
+
+@pytest.mark.parametrize("change", ["cpu", "compiler"])
+def test_another_cpu_or_compiler_version_builds_its_own_entry(empty_cache, monkeypatch, change):
+    source, compiler = 'extern "C" int answer() { return 42; }', build._compiler()
+    (first,) = build.load_libraries([source])
+    if change == "cpu":
+        monkeypatch.setattr(build, "_host", lambda: "another processor")
+    else:
+        monkeypatch.setattr(build, "_compiler", lambda: dataclasses.replace(compiler, version="the next"))
+    (second,) = build.load_libraries([source])
+    assert first._name != second._name
+    assert second.answer() == 42

@@ -1,5 +1,6 @@
 """Whatever a model does in eager, its program does too, or compiling says why not."""
 
+import ast
 import copy
 
 import pytest
@@ -174,3 +175,44 @@ def test_module_names_stay_text_in_the_generated_program(tmp_path):
     program = rc.compile(model, example)
     assert_matches_eager(program, program.step(example), model, [example])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_changed_model_never_gets_the_kernels_of_the_old_one():
+    class Scaled(nn.Module):
+        factor = 2.0
+
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.arange(6.0))
+
+        def forward(self, x):
+            return (x * self.weight * self.factor).sin().mean()
+
+    model, example = Scaled(), {"x": torch.randn(3, 6)}
+    for Scaled.factor in (2.0, 2.001):
+        program = rc.compile(model, example)
+        assert_matches_eager(program, program.step(example), model, [example])
+
+
+@pytest.mark.parametrize("target", ["cpu", "triton", "cuda"])
+def test_names_reach_no_targets_code(target):
+    name = 'a*/ "\'\'\'"""\nplanted()\\\r\u2028planted() {{ 7 * 191 }}'
+
+    class Named(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleDict({name: nn.Sequential(nn.Linear(6, 6), nn.SiLU())})
+
+        def forward(self, **batch):
+            return self.parts[name](batch[name]).mean()
+
+    Named.__name__ = Named.__qualname__ = name
+    for file, text in (
+        plan(Named(), {name: torch.randn(3, 6)}, mesh=rc.Mesh(2), target=target).source().items()
+    ):
+        if file.endswith(".py"):
+            assert "planted" not in {
+                node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)
+            }
+        else:
+            assert "planted(" not in file + text

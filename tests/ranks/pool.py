@@ -23,7 +23,7 @@ class RankPool:
         self._world = self._store = None
 
     def run(self, world, function, *args):
-        context = _context()
+        context = process_context()
         while len(self._workers) < world:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(len(self._workers), theirs), daemon=True)
@@ -57,7 +57,7 @@ class RankPool:
         self._workers, self._world = [], None
 
 
-def _context():
+def process_context():
     """Forked ranks share one round of imports, but CUDA does not survive a fork."""
     if torch.cuda.device_count():
         return multiprocessing.get_context("spawn")
