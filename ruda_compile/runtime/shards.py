@@ -8,23 +8,9 @@ from torch import Tensor, nn
 
 from ruda_compile.codegen.library import KernelLibrary
 from ruda_compile.ir.layout import Bucket, Layout, ParameterInfo
-from ruda_compile.memory import empty
+from ruda_compile.memory import carve, empty, lasting_zeros
 from ruda_compile.runtime.ranks import Ranks
 from ruda_compile.storage.lazy import Lazy, in_memory
-
-_ALIGNMENT_BYTES = 64
-
-
-def _carve(
-    sizes: Sequence[int], dtypes: Sequence[torch.dtype], allocate: Callable[[int], Tensor]
-) -> list[Tensor]:
-    """Flat tensors that lie one after another in a single buffer."""
-    spans, end = [], 0
-    for size, dtype in zip(sizes, dtypes, strict=True):
-        spans.append(slice(end, end + size * dtype.itemsize))
-        end = -(-spans[-1].stop // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
-    buffer = allocate(end)
-    return [buffer[span].view(dtype) for span, dtype in zip(spans, dtypes, strict=True)]
 
 
 class Shards:
@@ -99,10 +85,10 @@ class Shards:
 
     def _allocate(self, bucket: Bucket) -> dict[str, Tensor]:
         group = self.ranks.groups[bucket.group]
-        pieces = _carve(
+        pieces = lasting_zeros(
             [info.piece_size(self.ranks.rank, group.size) for info in bucket.parameters],
             [info.stored_dtype for info in bucket.parameters],
-            lambda size: torch.zeros(size, dtype=torch.uint8, device=self.ranks.device),
+            self.ranks.device,
         )
         # `.data` gives each its own version counter, as separate parameters have.
         return {info.name: piece.data for info, piece in zip(bucket.parameters, pieces, strict=True)}
@@ -114,7 +100,7 @@ class Shards:
         wholes = pieces
         if group.size > 1 or dtypes != [piece.dtype for piece in pieces]:
             sizes = [len(piece) * group.size for piece in pieces]
-            wholes = _carve(sizes, dtypes, lambda size: empty((size,), torch.uint8, self.ranks.device))
+            wholes = carve(sizes, dtypes, lambda size: empty((size,), torch.uint8, self.ranks.device))
             for whole, piece in zip(wholes, pieces, strict=True):
                 own = whole[group.index * len(piece) : (group.index + 1) * len(piece)]
                 if own.dtype == piece.dtype:
