@@ -225,7 +225,7 @@ def _from_host(step: Step, labels: fx.Node) -> fx.Node:
         return labels
     position = len(step.prepare.outputs) - 2 * len(step.terms) - len(step.checks)
     compute_on_host(step, [labels])
-    return add_input(step.forward.graph, "targets", spec_of(labels), Input("prepared", position))
+    return add_input(step.forward.graph, "targets", spec_of(labels), Input("host", position))
 
 
 def _needs_gradient(step: Step, values: Any) -> bool:

@@ -42,6 +42,7 @@ class Evaluation:
         self._sources = {"batch": batch, "parameter": self._parameters, "buffer": dict(model.named_buffers())}
         self.prepared = self._call(step.prepare) if step.prepare else ()
         self._sources["prepared"] = dict(enumerate(self.prepared[2 * len(step.terms) + len(step.checks) :]))
+        self._sources["host"] = self._sources["prepared"]
         self.results = self._call(step.forward)
 
     def outcome(self) -> Outcome:

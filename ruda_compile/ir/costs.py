@@ -23,8 +23,9 @@ def flops(node: fx.Node) -> Size:
         return 2 * spec_of(node).numel * spec_of(args[0]).shape[-1]
     if node.target is ops.grouped_outer:
         return 2 * spec_of(args[0]).numel * spec_of(args[1]).shape[1]
-    if node.target is ops.linear_cross_entropy:
-        return 2 * spec_of(args[0]).shape[0] * spec_of(args[1]).numel * (1 + sum(args[-1][:2]))
+    if node.target in (ops.linear_cross_entropy, ops.linear_row_losses):
+        gradients = sum(args[-1][:2]) if node.target is ops.linear_cross_entropy else 0
+        return 2 * spec_of(args[0]).shape[0] * spec_of(args[1]).numel * (1 + gradients)
     if node.target in (ops.attention, ops.attention_backward):
         inputs = args if node.target is ops.attention else args[3:]
         query, key, values = (spec_of(part).shape for part in inputs[:3])

@@ -17,10 +17,11 @@ from ruda_compile.ir.sizes import Size, evaluate, substitute
 class Input(NamedTuple):
     """What feeds a placeholder; kept in its `meta["input"]`.
 
-    A `scale` is the gradient that the main loss term expects. A `prepared` value comes from `Step.prepare`.
+    A `scale` is the gradient that the main loss term expects. A `prepared` value comes from `Step.prepare`,
+    as does a `host` value, which is not moved to the device.
     """
 
-    kind: Literal["batch", "parameter", "buffer", "scale", "prepared"]
+    kind: Literal["batch", "parameter", "buffer", "scale", "prepared", "host"]
     key: Any = None
 
 

@@ -55,10 +55,17 @@ class Round(ExchangeContext):
         results = []
         if self.prepared:
             executable, batch = self.prepared.executable, self.prepared.batch
-            sources: dict[str, Any] = {"batch": batch, "buffer": buffers, "prepared": self.prepared.values}
-            feeds = filter(None, executable.inputs["forward"])
-            values = [scale if feed.kind == "scale" else sources[feed.kind][feed.key] for feed in feeds]
-            inputs = [None if value is None else to_device(value, self.device) for value in values]
+            prepared = self.prepared.values
+            sources: dict[str, Any] = {
+                "batch": batch,
+                "buffer": buffers,
+                "prepared": prepared,
+                "host": prepared,
+            }
+            inputs = []
+            for kind, key in filter(None, executable.inputs["forward"]):
+                value = scale if kind == "scale" else sources[kind][key]
+                inputs.append(value if value is None or kind == "host" else to_device(value, self.device))
             results = list(executable.module.forward(self, *inputs))
             self._saved = results.pop() if "backward" in executable.inputs else None
             buffers.update({name: results.pop().clone() for name in reversed(executable.updated_buffers)})
