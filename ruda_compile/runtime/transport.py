@@ -15,6 +15,7 @@ from torch import Tensor
 from ruda_compile.codegen.library import KernelLibrary
 from ruda_compile.memory import empty
 from ruda_compile.runtime.control import connect
+from ruda_compile.runtime.neighbours import find_neighbours
 from ruda_compile.torch_private import coalesced
 
 # torch 2.13 renames these.
@@ -116,7 +117,7 @@ class PointToPoint(Transport):
 
     def __init__(self, group: Any, kernels: KernelLibrary) -> None:
         super().__init__(group, kernels)
-        self._watch = connect().watch
+        self._watch, self._neighbours = connect().watch, find_neighbours(connect())
 
     def all_gather(self, wholes: Sequence[Tensor]) -> Callable[[], None]:
         pieces = [whole.view(self.size, whole.numel() // self.size).unbind() for whole in wholes]
@@ -178,7 +179,9 @@ class PointToPoint(Transport):
                 staged += [] if place.is_cpu else [(place, host)]
                 receives.append((source, host))
                 sends.append((destination, outgoing[destination].cpu()))
-        arrived = self._watch.start(self.group, operation, sends, receives)
+        arrived = self._watch.start(
+            self.group, operation, *self._neighbours.divert(self.group, sends, receives)
+        )
 
         def finish() -> None:
             arrived()

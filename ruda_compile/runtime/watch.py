@@ -23,7 +23,7 @@ from ruda_compile.errors import CommunicationError
 from ruda_compile.patience import last_excused
 from ruda_compile.runtime.mailbox import Mailbox
 
-_DATA, _NOTICE, _QUESTION, _ANSWER, _NEVER_SENT = range(5)
+_DATA, _NOTICE, _QUESTION, _ANSWER, _NEVER_SENT, ADDRESSES, RECEIPT = range(7)
 _TICK_SECONDS = 0.1
 # How long a notice or an answer may take to arrive on a busy machine.
 _GRACE_SECONDS = 1.5
@@ -31,6 +31,8 @@ _LONGEST_CAUSE = 900
 _WAY_OUT = "To go on, compile again on every rank and load a checkpoint."
 
 Transfers = Sequence[tuple[int, Tensor]]
+# For transfers that go another way: the peer, and a function that starts one and returns its handle.
+Posts = Sequence[tuple[int, Callable[[], Any]]]
 
 
 @dataclass
@@ -84,12 +86,16 @@ class Watch:
             self._record(min(notices.values())[1], tell_others=False)
         return self._cause
 
-    def start(self, group: Any, operation: str, sends: Transfers, receives: Transfers) -> Callable[[], None]:
+    def start(
+        self, group: Any, operation: str, sends: Transfers, receives: Transfers, posts: Posts = ()
+    ) -> Callable[[], None]:
         """Start moving flat host tensors to and from members of a gloo group. The result waits for them."""
         wait, works = _Wait(group, operation, 0), []
         if self._cause is not None:
             raise CommunicationError(f"{self._cause} {_WAY_OUT}")
         try:
+            for wait.peer, begin in posts:
+                works.append((wait.peer, begin()))
             for post, transfers in ((group.recv, receives), (group.send, sends)):
                 for wait.peer, tensor in transfers:
                     if tensor.numel():
