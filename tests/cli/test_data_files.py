@@ -101,6 +101,7 @@ def test_a_pipe_is_read_whole(tmp_path):
     [
         ("a.csv", 'text\none, two; three\n"four, five"\n', ["one, two; three", "four, five"]),
         ("a.csv", 'text, label\n"a, b", 1.0\nc, TRUE\n', [("a, b", None, "1"), ("c", None, "true")]),
+        ("a.csv", "text,label\ne\u0301,e\u0301", [("e\u0301", None, "\xe9")]),
         ("a.tsv", 'source\ttarget\n"Go," he\tsaid"\n', [('"Go," he', 'said"', "\n")]),
         ("a.jsonl", '{"text": "a", "label": true, "text_pair": "b"}', [("a", "b", "true")]),
         ("a.jsonl", '{"text": "a", "source": "web"}\n{}\n{"Text": " "}\n{"TEXT": "b"}', ["a", "b"]),
@@ -116,7 +117,7 @@ def test_a_pipe_is_read_whole(tmp_path):
     ],
 )
 def test_kinds_of_records(tmp_path, name, content, expected):
-    (tmp_path / name).write_text(content)
+    (tmp_path / name).write_text(content, encoding="utf-8")
     assert read(tmp_path / name) == expected
 
 

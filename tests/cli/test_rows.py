@@ -1,6 +1,7 @@
 """Which tokens are learned, and how rows are drawn, dealt and packed."""
 
 import multiprocessing
+import re
 
 import numpy as np
 import pytest
@@ -92,9 +93,23 @@ def test_truncation_is_reported_and_never_leaves_a_run_without_targets(load, cap
             load(overlong, 5)
 
 
+@pytest.mark.parametrize(
+    ("task", "fields"),
+    [
+        ("causal", ("source", "target")),
+        ("seq2seq", ("target", "source")),
+        ("classification", ("text", "label")),
+    ],
+)
+def test_half_blank_records_are_left_out_with_a_notice(load, capsys, task, fields):
+    records = [dict(zip(fields, values, strict=True)) for values in ("ab", ("", ""), " c", "de")]
+    assert len(load(records, task=task)) == 2
+    assert re.fullmatch(r"Left out, .*: 1 record \(.*line 3\)\.\n", capsys.readouterr().err)
+
+
 def test_each_side_of_a_pair_is_cut_alone(load):
-    rows = load([{"source": "abcdef", "target": "x"}, {"source": "", "target": "uvwxyz"}], 4, "seq2seq")
-    assert (shown(rows), shown(rows, "labels")) == (["abc$", "$"], ["x$", "uvwx"])
+    rows = load([{"source": "abcdef", "target": "x"}, {"source": "g", "target": "uvwxyz"}], 4, "seq2seq")
+    assert (shown(rows), shown(rows, "labels")) == (["abc$", "g$"], ["x$", "uvwx"])
 
 
 @pytest.mark.parametrize(

@@ -107,8 +107,8 @@ class CausalEncoder(Encoder):
         for pair, prompt, whole in zip(pairs, prompts, wholes, strict=True):
             start = len(self._opening) + shared_length(prompt, whole)
             tokens = self._opening + whole + self._closing
-            learned = [position >= start and bool(pair.target.strip()) for position in range(len(tokens))]
-            self._add_answered(pair, [(tokens, learned)])
+            learned = [position >= start for position in range(len(tokens))]
+            self._add_answered(pair, [(tokens, learned)] if pair.is_whole else [])
 
     def _add_answered(self, example: Example, sequences: Iterable[tuple[list[int], list[bool]]]) -> None:
         kept = cut = False
@@ -128,7 +128,7 @@ class PairEncoder(Encoder):
         sources = self.tokenizer([self._bounded(pair.source) for pair in examples], verbose=False)
         targets = self.tokenizer(text_target=[self._bounded(pair.target) for pair in examples], verbose=False)
         for pair, *sides in zip(examples, sources["input_ids"], targets["input_ids"], strict=True):
-            if not pair.target.strip():
+            if not pair.is_whole:
                 self._note("empty", pair)
                 continue
             source, target = (self._closed(side) for side in sides)
@@ -149,12 +149,13 @@ class LabelEncoder(Encoder):
 
     def _add_group(self, examples: list[Labelled]) -> None:
         for example in examples:
-            texts = [self._bounded(text) for text in (example.text, example.text_pair) if text]
+            texts = [self._bounded(text) for text in (example.text, example.text_pair) if text is not None]
             encoded = self.tokenizer(*texts, verbose=False)
             if len(encoded["input_ids"]) > self.seq_len:
                 self._note("cut", example)
                 encoded = self.tokenizer(*texts, truncation=True, max_length=self.seq_len)
-            if not (tokens := encoded["input_ids"][: self.seq_len]):
+            tokens = encoded["input_ids"][: self.seq_len]
+            if not tokens or not example.text.strip():
                 self._note("empty", example)
                 continue
             types = encoded.get("token_type_ids", [0] * len(tokens))[: self.seq_len]

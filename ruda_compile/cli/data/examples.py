@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,7 +17,7 @@ from ruda_compile.cli.options import UsageError
 ASSISTANT = "assistant"
 _SPEAKERS = {"human": "user", "gpt": ASSISTANT, "model": ASSISTANT, "bot": ASSISTANT}
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0{1,2})?")
-_FRACTION = re.compile(r"[+-]?\d*[.,]\d+(?:e[+-]?\d+)?|nan", re.IGNORECASE)
+_FRACTION = re.compile(r"[+-]?\d*[.,]\d+(?:e[+-]?\d+)?|nan|-?inf", re.IGNORECASE)
 _MESSAGE_FORM = 'Write a list such as [{"role": "user", "content": "..."}, {"role": "assistant", ...}].'
 
 
@@ -34,6 +35,11 @@ class Pair:
     source: str
     target: str
     joint: str
+
+    @property
+    def is_whole(self) -> bool:
+        """A completion may follow an empty prompt, but a target has to be of something."""
+        return bool(self.target.strip() and (self.source.strip() or not self.joint))
 
 
 @dataclass(frozen=True)
@@ -132,12 +138,10 @@ def _example(values: _Values, form: Form) -> Example | None:
         source, target = map(values.text, form)
         return Pair(place, source, target, "\n" * (form == PAIR)) if (source + target).strip() else None
     text = values.text("text")
-    if not text.strip():
-        return None
-    if form == LABELLED:
+    if form == LABELLED and (text.strip() or values.one("label") not in (None, "")):
         text_pair = values.text("text_pair") if values.has("text_pair") else None
         return Labelled(place, text, text_pair or None, _label(values.one("label"), place))
-    return Text(place, [text])
+    return Text(place, [text]) if text.strip() else None
 
 
 def _string(value: Any, what: str, place: str) -> str:
@@ -159,7 +163,7 @@ def _string(value: Any, what: str, place: str) -> str:
 def _label(value: Any, place: str) -> str:
     """One spelling for what a table and JSON hold differently: 1, 1.0 and "1"; true and "TRUE"."""
     scalar = isinstance(value, str | int | float)
-    label = _string(str(value), "'label'", place).strip() if scalar else ""
+    label = unicodedata.normalize("NFKC", _string(str(value), "'label'", place)).strip() if scalar else ""
     if whole := _WHOLE_NUMBER.fullmatch(label):
         return str(int(whole[1]))
     if not label or _FRACTION.fullmatch(label):

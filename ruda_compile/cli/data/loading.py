@@ -24,7 +24,7 @@ _FORMS = {
 _EVENTS = {
     "cut": "Cut to --seq-len {}",
     "crowded out": "Left out, as the prompt alone fills --seq-len {}",
-    "empty": "Left out, as there is no answer or next token to learn",
+    "empty": "Left out, as a text or an answer is blank or has nothing to predict",
 }
 
 
