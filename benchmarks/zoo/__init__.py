@@ -1,0 +1,1 @@
+"""Checks every language-model architecture that transformers lists against eager, on two ranks."""

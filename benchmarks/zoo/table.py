@@ -1,0 +1,50 @@
+"""The results as a page of the manual."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+import transformers
+
+_INTRODUCTION = """\
+# Models
+
+`python -m benchmarks.zoo --table docs/models.md` writes this page. It makes a tiny random instance of every
+causal and sequence-to-sequence architecture in transformers {transformers}, and runs one step on two CPU
+ranks (torch {torch}), with uneven rows and padding, at another shape than it was compiled for. A model
+*matches* when its loss and every gradient are those of eager PyTorch in one process; see
+[api.md](api.md#program).
+
+**{matches} of the {running} that run in eager match ({share:.0%}).** {refused} are refused with the cause,
+{differs} differ and {crashes} crash. {left_out} more are left out, because shrinking their default
+configuration gave no instance that runs in eager on text alone.
+
+| Architecture | Outcome | Error | Experts | Left to ATen, or the cause |
+| --- | --- | --- | --- | --- |
+"""
+
+
+def page(results: dict[str, dict[str, Any]]) -> str:
+    counts = Counter(own["outcome"].replace(" ", "_") for own in results.values())
+    running = len(results) - counts["left_out"]
+    introduction = _INTRODUCTION.format(
+        transformers=transformers.__version__,
+        torch=torch.__version__.partition("+")[0],
+        running=running,
+        share=counts["matches"] / max(running, 1),
+        **{key: counts[key] for key in ("matches", "refused", "differs", "crashes", "left_out")},
+    )
+    return introduction + "".join(_row(name, own) for name, own in sorted(results.items()))
+
+
+def _row(name: str, own: dict[str, Any]) -> str:
+    error = f"{own['error']:.0e}" if "error" in own else ""
+    note = _brief(own["note"]) if "note" in own else ", ".join(f"`{key}`" for key in own["aten"])
+    return f"| {name} | {own['outcome']} | {error} | {own.get('experts', '')} | {note} |\n"
+
+
+def _brief(message: str) -> str:
+    """Its first sentence, as plain text in a cell, without the rank, the folders or torch's own words."""
+    text = re.sub(r"^rank \d+: |/\S*/| \((aten|Could not|local_scalar).*", "", " ".join(message.split()))
+    return re.sub(r"([|<>*_`\\])", r"\\\1", text.partition(". ")[0][:200])
