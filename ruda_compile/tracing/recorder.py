@@ -26,6 +26,7 @@ from ruda_compile.torch_private import (
     symbolic_kernels,
 )
 from ruda_compile.tracing.shapes import SymbolicSizes
+from ruda_compile.tracing.values import fixed_value
 from ruda_compile.tracing.views import ViewStep, is_view_op, view_steps, write_through
 
 aten = torch.ops.aten
@@ -150,6 +151,11 @@ class Recorder(TorchDispatchMode):
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._constant(args[0])
         args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
+        if (
+            op is aten._local_scalar_dense.default
+            and (value := fixed_value(self.node_of(args[0]))) is not None
+        ):
+            return value
         rule = self.rules.get(op) or (op.decompose if is_composite(op) else None)
         if rule is not None:
             with self:

@@ -12,7 +12,7 @@ import ruda_compile as rc
 from ruda_compile.driver import plan
 from ruda_compile.errors import CaptureError, UnsupportedError
 from tests.eager import assert_matches_eager
-from tests.models import causal_model, token_batch
+from tests.models import Regressor, causal_model, feature_batch, token_batch
 
 
 class Layer(nn.Module):
@@ -216,3 +216,21 @@ def test_names_reach_no_targets_code(target):
             }
         else:
             assert "planted(" not in file + text
+
+
+class Skipping(Regressor):
+    def __init__(self, chance):
+        super().__init__()
+        self.chance = chance
+
+    def forward(self, x, y):
+        skipped = torch.rand([]) < self.chance
+        return super().forward(x if skipped else x * torch.arange(3).sum().item(), y)
+
+
+def test_a_branch_on_a_constant_is_followed_and_one_on_chance_is_refused():
+    model, batch = Skipping(0.0), feature_batch(3)
+    program = rc.compile(model, batch)
+    assert_matches_eager(program, program.step(batch), model, [batch])
+    with pytest.raises(rc.RudaError, match=r"random draw at .*test_capture\.py.*layerdrop"):
+        rc.compile(Skipping(0.1), batch)
