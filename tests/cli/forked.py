@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from ruda_compile.cli.main import main
-from tests.ranks.pool import _context
+from tests.ranks.pool import process_context
 
 _SECONDS_BEFORE_HANG = 400
 
@@ -23,7 +23,7 @@ class Training:
         self._streams = Path(tempfile.mkdtemp(dir=folder))
         for name in "12":
             (self._streams / name).touch()
-        self.process = _context().Process(target=_run, args=(self._arguments, folder, self._streams))
+        self.process = process_context().Process(target=_run, args=(self._arguments, folder, self._streams))
         self.process.start()
 
     def signal_after(self, steps, number):
