@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ruda_compile.errors import BatchError, RudaError
+from ruda_compile.nn.compressor import Rope
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,9 @@ class Rotary:
     base: float = 10000.0
 
     def __call__(self, heads: Tensor, positions: Tensor) -> Tensor:
-        width, dtype = heads.shape[-1], torch.promote_types(heads.dtype, torch.float32)
-        speeds = self.base ** (torch.arange(0, width, 2, dtype=dtype, device=heads.device) / -width)
-        angles = positions[:, None, :, None] * speeds
-        even, odd = heads.unflatten(-1, (-1, 2)).unbind(-1)
-        turned = (even * angles.cos() - odd * angles.sin(), even * angles.sin() + odd * angles.cos())
-        return torch.stack(turned, -1).flatten(-2).to(heads.dtype)
+        rope = Rope(heads.shape[-1], self.base)
+        rope.check(heads.shape[-1])
+        return rope(heads, positions[:, None])
 
 
 class Places(NamedTuple):

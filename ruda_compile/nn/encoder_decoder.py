@@ -210,7 +210,7 @@ class EncoderDecoder(_TwoStacks):
         pad_token_id: int | None = None,
     ) -> Tensor:
         """The start token and the greedy continuation of each row."""
-        source = {"attention_mask": attention_mask, "position_ids": position_ids}
+        source: dict[str, Any] = {"attention_mask": attention_mask, "position_ids": position_ids}
 
         def step(tokens: Tensor, cache: DecoderCache | None) -> tuple[Tensor, Any]:
             if cache is None:
@@ -278,6 +278,7 @@ class EncoderDecoderClassifier(_TwoStacks):
         rows, visible = hidden, context.queries.visible
         if decoder_cu_seqlens is not None:
             numbers = torch.arange(decoder_cu_seqlens.shape[0] - 1, device=hidden.device)
+            assert context.queries.documents is not None
             own = numbers[:, None] == context.queries.documents
             rows, visible = hidden.expand(own.shape[0], -1, -1), own if visible is None else own & visible
         pooled, counts = pool(rows, visible, self.pooling)
