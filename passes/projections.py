@@ -15,6 +15,7 @@ from ruda_compile.ir.graph import (
     in_order,
     remove_dead_nodes,
     spec_of,
+    tensor_specs,
 )
 from ruda_compile.ir.sizes import Size
 from ruda_compile.ir.step import Step, input_of, is_parameter
@@ -36,17 +37,36 @@ def merge_projections(step: Step) -> None:
         buckets = step.layout.bucket_of if function is step.forward else {}
         linears = {linear.weight: linear for linear in map(_as_linear, function.graph.nodes) if linear}
 
-        def kind(weight: fx.Node, linears: Any = linears, buckets: Any = buckets) -> Any:
+        sources = _gradient_sources(function)
+
+        def kind(
+            weight: fx.Node, linears: Any = linears, buckets: Any = buckets, sources: Any = sources
+        ) -> Any:
             if weight not in linears:
                 return weight
-            _, rows, _, bias = linears[weight]
+            node, rows, _, bias = linears[weight]
             bucket = buckets.get(getattr(input_of(weight), "key", None))
-            return rows, weight.meta["trainable"], bias and bias.meta["trainable"], bucket and bucket.name
+            trained = weight.meta["trainable"], bias and bias.meta["trainable"]
+            # Or one that gets no gradient would get zeros from its neighbour's, and then weight decay.
+            return rows, trained, any(trained) and sources[node], bucket and bucket.name
 
         for _, weights in groupby(function.inputs, kind):
             if len(run := list(weights)) > 1:
                 _merge(function, [linears[weight] for weight in run])
         remove_dead_nodes(function.graph)
+
+
+def _gradient_sources(function: Function) -> dict[fx.Node, int]:
+    """For each node, a bit set of the function's results whose gradients would reach it."""
+    sources = dict.fromkeys(function.graph.nodes, 0)
+    for position, result in enumerate(function.outputs):
+        if isinstance(result, fx.Node):
+            sources[result] |= 1 << position
+    for node in reversed(function.graph.nodes):
+        floating = any(spec.dtype.is_floating_point for spec in tensor_specs(node.meta.get("spec")))
+        for source in node.all_input_nodes if floating and node.target is not aten.detach.default else ():
+            sources[source] |= sources[node]
+    return sources
 
 
 def _as_linear(node: fx.Node) -> _Linear | None:

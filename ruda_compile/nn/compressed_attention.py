@@ -109,12 +109,20 @@ class LightningIndexer(nn.Module):
         )
 
 
-class GroupedLinear(nn.Linear):
-    """Maps each of `groups` equal parts of the input by its own rows of the weight."""
+class GroupedLinear(nn.Module):
+    """Maps each of `groups` equal parts of the input by its own rows of the weight.
+
+    It is no `nn.Linear`, which peft would adapt as if it were one matrix.
+    """
 
     def __init__(self, in_features: int, out_features: int, groups: int) -> None:
-        super().__init__(in_features // groups, out_features, bias=False)
-        self.groups = groups
+        super().__init__()
+        self.groups, self.weight = groups, nn.Parameter(torch.empty(out_features, in_features // groups))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.weight.shape[1] ** -0.5
+        nn.init.uniform_(self.weight, -bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:
         parts = zip(input.chunk(self.groups, -1), self.weight.chunk(self.groups), strict=True)

@@ -148,7 +148,7 @@ class _Layers:
         return [
             path
             for path, layer in self.layers.items()
-            if (isinstance(layer, nn.Linear) or _is_transposed(layer) or holds_experts(layer))
+            if (_is_linear(layer) or _is_transposed(layer) or holds_experts(layer))
             and self.bare.get_submodule(path) in body
             and not (path in self._tied or path.rpartition(".")[2] in _HEADS or self._is_router(path))
             and not any(f"{path}.".startswith(f"{outer}.") for outer in self._replaced)
@@ -193,6 +193,10 @@ def _matrices(layer: nn.Module) -> dict[str, Tensor]:
         own.get("weight") is not None and own["weight"].dim() == 2 and own["weight"].is_floating_point()
     )
     return {"weight": own["weight"]} if is_matrix and not isinstance(layer, nn.Embedding) else {}
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) or type(layer).__name__.endswith("Linear")
 
 
 def _is_transposed(layer: nn.Module) -> bool:

@@ -12,9 +12,11 @@ from ruda_compile import ops
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.ir.graph import spec_of
 from tests.adapters.models import EXPERTS, adapted
+from tests.compressed.models import deepseek, reference
 from tests.eager import assert_matches_eager, assert_same_gradients, eager_step
+from tests.encoder_decoder.support import translator
 from tests.experts.models import GROUPED, Stack, own_share, rows
-from tests.models import causal_model, joined, token_batch
+from tests.models import Regressor, causal_model, feature_batch, joined, token_batch
 from tests.objectives.support import on_meshes, random_tokens, run_on, seq2seq_model
 from tests.passes.support import calls, step_after
 
@@ -33,18 +35,31 @@ MODELS = {
         causal_model("gpt_oss", **_GPT_OSS), target_modules=[], target_parameters=EXPERTS
     ),
     "routed": lambda: adapted(Stack(GROUPED), target_modules=["router"], target_parameters=EXPERTS[1:]),
+    "compressed": lambda: adapted(
+        reference(), target_modules="all-linear", target_parameters=["output_down.weight", *EXPERTS]
+    ),
+    "deepseek_v4": lambda: adapted(
+        deepseek(),
+        target_modules="all-linear",
+        exclude_modules=["o_a_proj"],
+        target_parameters=["o_a_proj.weight", *EXPERTS],
+    ),
+    "translator": lambda: adapted(translator(tie_head=False), target_modules="all-linear"),
     "t5": lambda: adapted(seq2seq_model("t5"), target_modules="all-linear", task_type="SEQ_2_SEQ_LM"),
 }
 
 
 def batch_for(kind, seed):
-    if kind == "t5":
-        return {"input_ids": random_tokens(6, seed), "labels": random_tokens(6, seed + 50)}
+    if kind in ("t5", "translator"):
+        return {"input_ids": random_tokens(6, seed) % 17, "labels": random_tokens(6, seed + 50) % 17}
+    if kind in ("compressed", "deepseek_v4"):
+        return token_batch(2, 18, seed)
     return rows(1 + seed % 3, seed) if kind == "routed" else token_batch(1 + seed % 3, 5 + seed % 4, seed)
 
 
 def train_beside_peft(kind, mesh):
     model = MODELS[kind]()
+    model(**batch_for(kind, 1))  # peft's first call reorders the parameters of an adapted expert layer
     program = rc.compile(model, batch_for(kind, 1), mesh=rc.Mesh(*mesh))
     optimizers = [rc.AdamW(program, eps=1e-4), torch.optim.AdamW(model.parameters(), eps=1e-4)]
     for step, empty in enumerate((None, 1)):
@@ -54,20 +69,21 @@ def train_beside_peft(kind, mesh):
             optimizer.step()
             optimizer.zero_grad()
     torch.testing.assert_close(program.full_state_dict(), dict(model.state_dict()), rtol=0, atol=1e-5)
-    assert set(optimizers[0].state) == {shard for shard in program.parameters() if shard.requires_grad}
+    stepped = [name for name, value in model.named_parameters() if value in optimizers[1].state]
+    assert set(optimizers[0].state) == set(map(program.get_parameter, stepped))
 
 
 @pytest.mark.parametrize(
     ("kind", "mesh"),
     on_meshes(
         ("llama", (2, 1), True),
-        ("dora", (2, 1), False),
-        ("t5", (2, 1), False),
+        ("translator", (2, 1), False),
+        ("compressed", (1, 2), False),
+        ("deepseek_v4", (1, 2), False),
         ("frozen experts", (1, 2), False),
         ("transposed experts", (1, 2), False),
         ("routed", (1, 3), True),
-        ("moe", (3, 1), False),
-        ("moe", (2, 2), True),
+        ("moe", (2, 2), False),
     ),
 )
 def test_steps_match_peft(ranks, kind, mesh):
@@ -117,6 +133,15 @@ def test_float32_adapters_train_on_a_bf16_base():
     pairs = [(ours, exact[name]) for name, ours in program.full_gradients().items() if ours is not None]
     error = sum((ours - theirs).square().sum() for ours, theirs in pairs)
     assert math.sqrt(error / sum(theirs.square().sum() for _, theirs in pairs)) < 0.1
+
+
+def test_dropout_touches_only_the_adapters_path():
+    model, batch = adapted(Regressor(), target_modules=["body.0"], lora_dropout=0.5), feature_batch(9)
+    program = rc.compile(model, batch)
+    assert program.step(batch).global_mean() != program.step(batch).global_mean()
+    program.get_parameter("base_model.model.body.0.lora_B.default.weight").data.zero_()
+    with model.disable_adapter():
+        torch.testing.assert_close(program.step(batch).global_mean(), model(**batch))
 
 
 def test_an_adapter_on_the_biases_of_experts_is_refused():

@@ -20,3 +20,9 @@ def test_other_inputs_and_frozen_weights_are_left_alone():
     model = Custom(lambda a, b, c, x, labels: c(a(x) * b(x)).mean())
     model.parts[0].a.weight.requires_grad_(False)
     assert not calls(step_after("projections", model, rows()), ops.stack_rows)
+
+
+@pytest.mark.parametrize("cut", [lambda y: y.detach(), lambda y: y.argmax(-1, keepdim=True), lambda y: y > 0])
+def test_a_neighbour_that_gets_no_gradient_keeps_none(cut):
+    model = Custom(lambda a, b, c, x, labels: (a(x) * b(x) * cut(c(x))).mean(), bias=False)
+    assert step_after("autodiff", model, rows()).differentiated == ["parts.0.a.weight", "parts.0.b.weight"]

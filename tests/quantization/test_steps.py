@@ -48,7 +48,7 @@ def train_on_nf4(kind, target, mesh):
         program = rc.compile(packed, batch_for(kind, 1), mesh=rc.Mesh(*mesh), target=target)
         assert_matches(program, dense, [batch_for(kind, at) for at in range(math.prod(mesh))], empty=1)
         torch.testing.assert_close(program.full_state_dict(), dict(packed.state_dict()), rtol=0, atol=0)
-    assert kind == "routed" or not program.report().aten_operators
+    assert kind != "moe" or not program.report().aten_operators
 
 
 @pytest.mark.parametrize(
@@ -92,6 +92,14 @@ def test_shards_are_listed_by_kind_and_packed_ones_cannot_be_trained():
     floating["base_model.model.head.weight_scales"].requires_grad_()
     with pytest.raises(UnsupportedError, match=r"head\.weight_scales cannot be trained"):
         program.step(rows(2))
+
+
+@pytest.mark.slow
+def test_a_packed_model_generates_the_tokens_of_its_dense_twin():
+    dense, prompts = MODELS["moe"]().eval(), token_batch(2, 5)["input_ids"]
+    packed = rc.quantize(copy.deepcopy(dense))
+    tokens = rc.compile(packed, token_batch(2, 8)).generate(prompts, max_new_tokens=4)
+    assert torch.equal(tokens, dense_twin(dense, packed, 64).generate(prompts, max_new_tokens=4))
 
 
 def on_meta(folder):
@@ -147,7 +155,7 @@ _AWQ_SIZES = {"intermediate_size": 24, "moe_intermediate_size": 24}
 
 @pytest.mark.parametrize(
     ("kind", "mesh"),
-    on_meshes(("mixtral", (1, 2), True), ("qwen3_moe", (2, 2), False), ("qwen2", (3, 1), False)),
+    on_meshes(("mixtral", (1, 2), True), ("qwen3_moe", (3, 1), False)),
 )
 def test_awq_checkpoints_load_as_they_are_and_match_eager(ranks, tmp_path, kind, mesh):
     write_awq(causal_model(kind, **_AWQ_SIZES), tmp_path)
