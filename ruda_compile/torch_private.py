@@ -143,6 +143,7 @@ def fake_store() -> Any:
     return FakeStore()
 
 
+functional_collectives = torch.ops._c10d_functional
 profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 # The vendors' attention kernels, with their softmax statistics. Tensors are [batch, head, position, channel].

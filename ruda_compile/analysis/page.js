@@ -216,7 +216,11 @@ function showNode(number, row) {
 showSummary();
 listenToChart();
 drawChart();
-byId("blocks").append(...data.functions.map((block, number) => html("button", { click: () => showBlock(number) }, block.name)));
+byId("blocks").append(...data.functions.map((block, number) => {
+  const more = block.callers.length > 1 ? ` and ${block.callers.length - 1} more` : "";
+  return html("button", { click: () => showBlock(number), title: block.name },
+    html("div", {}, block.name), html("div", { class: "dim" }, block.callers[0] ?? "", more));
+}));
 const kernelCount = (block) => block.nodes.filter((node) => node.kind === "kernel").length;
 const opening = data.functions.reduce((best, block) =>
   !block.name.includes("backward") && kernelCount(block) > kernelCount(best) ? block : best);

@@ -84,6 +84,12 @@ def _page_data(plan: Plan, cluster: Cluster) -> dict[str, Any]:
         "functions": [
             {
                 "name": function.name,
+                "callers": [
+                    call.meta.get("module", "")
+                    for other in functions
+                    for call in other.calls()
+                    if call.target is function
+                ],
                 "nodes": [_node_data(node, plan, functions, places, files) for node in _rows(function)],
             }
             for function in functions

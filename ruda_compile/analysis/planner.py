@@ -85,7 +85,7 @@ def describe(choices: list[Choice], tokens_per_rank: int, cluster: Cluster) -> s
             for (data, expert), cells in rows.items()
         ),
         "",
-        *_verdict(choices[0], tokens_per_rank, int(cluster.memory * cluster.usable_share)),
+        *_verdict(choices, tokens_per_rank, cluster),
         "",
         "These are estimates. They assume:",
         *(
@@ -96,13 +96,20 @@ def describe(choices: list[Choice], tokens_per_rank: int, cluster: Cluster) -> s
     return "\n".join(lines)
 
 
-def _verdict(best: Choice, tokens_per_rank: int, budget: int) -> list[str]:
+def _verdict(choices: list[Choice], tokens_per_rank: int, cluster: Cluster) -> list[str]:
+    best = choices[0]
     flags = f"--expert-parallel {best.expert} --recompute {best.recompute}"
     if not best.fits:
         return [
             f"Nothing fits. The smallest is {flags}, at {amount(best.peak_bytes_per_rank, 'B')}.",
             "Add ranks, lower --batch-size or --seq-len, or use --precision bf16.",
         ]
+    # A budget takes the first level that fits into it, so it must shut out the levels before this one.
+    earlier = [c for c in choices if c.expert == best.expert and c.recompute < best.recompute]
+    budget = min(
+        [int(cluster.memory * cluster.usable_share), *(c.peak_bytes_per_rank * 99 // 100 for c in earlier)]
+    )
+    budget = max(budget, best.peak_bytes_per_rank)
     return [
         f"Fastest that fits: {flags}, at {tokens_per_rank / best.step_seconds:,.0f} tokens a second on each "
         f"GPU, waiting {best.waiting_seconds / best.step_seconds:.0%} of the time.",

@@ -47,6 +47,11 @@ def register(commands: Any) -> None:
     views.add_argument("--diff", metavar="PASS", help="print the difference that this pass made")
     views.add_argument("--source", metavar="NODE", help="print the model's line that made this node")
     views.add_argument("--code", action="store_true", help="print the generated program and kernels")
+    views.add_argument(
+        "--mlir",
+        choices=("torch", "linalg", "stablehlo"),
+        help="print the forward and backward as MLIR; with --emit, write them",
+    )
     views.add_argument("--emit", type=Path, metavar="DIR", help="write the generated code to a folder")
     views.add_argument("--html", type=Path, metavar="FILE", help="write the step as one self-contained page")
     views.add_argument(
@@ -88,7 +93,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _check_combination(options: argparse.Namespace) -> None:
-    one_step = ("after", "diff", "source", "code", "emit", "html", "simulate", "recompute")
+    one_step = ("after", "diff", "source", "code", "mlir", "emit", "html", "simulate", "recompute")
     given = [
         name
         for name in one_step

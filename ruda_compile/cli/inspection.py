@@ -4,10 +4,11 @@ import argparse
 import sys
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ruda_compile import driver
-from ruda_compile.analysis import planner, views
+from ruda_compile.analysis import mlir, planner, views
 from ruda_compile.analysis.cluster import Cluster
 from ruda_compile.analysis.page import render_page
 from ruda_compile.analysis.simulation import simulate
@@ -15,13 +16,13 @@ from ruda_compile.capture.skeleton import plan_layout, weightless_copy
 from ruda_compile.cli.folders import OutputFolder, write_page
 from ruda_compile.cli.models import checked_seq_len, find_model
 from ruda_compile.cli.options import UsageError, batch_size_of, mesh_sizes
-from ruda_compile.cli.steps import example_batch, load_passes, note_unused_expert_axis
+from ruda_compile.cli.steps import example_batch, load_passes, note, note_unused_expert_axis
 from ruda_compile.errors import RudaError
 from ruda_compile.mesh import Mesh
 from ruda_compile.passes.recompute import LEVELS
 from ruda_compile.plan import Plan
 
-_MORE = "See more with --after PASS, --diff PASS, --code, --emit DIR, --html FILE or --plan."
+_MORE = "See more with --after PASS, --diff PASS, --code, --emit DIR, --html FILE, --mlir DIALECT or --plan."
 
 # The fields for --json, and the same as sections of text.
 Answer = tuple[dict[str, Any], list[str]]
@@ -85,16 +86,26 @@ class Inspection:
         if options.code:
             fields["code"] = plan.source()
             sections += _file_sections(fields["code"])
+        if options.mlir is not None:
+            fields["mlir"] = self._mlir
+            sections += _file_sections(self._mlir) if options.emit is None else []
         return fields, sections
+
+    @cached_property
+    def _mlir(self) -> dict[str, str]:
+        if self.options.mlir is None:
+            return {}
+        files, unlowered = mlir.export(self.plan, self.options.mlir)
+        if unlowered:
+            note(f"torch-mlir cannot lower {', '.join(unlowered)}, so the MLIR only declares them.")
+        return files
 
     def _write_files(self) -> None:
         options = self.options
         if options.emit is not None:
-            _emit(self.plan.source(), OutputFolder(options.emit, "--emit"))
+            _emit(self.plan.source() | self._mlir, OutputFolder(options.emit, "--emit"))
         if options.html is not None:
-            write_page(
-                options.html, render_page(self.plan, options.model or "The built-in MoE", self.cluster)
-            )
+            write_page(options.html, render_page(self.plan, _title(options.model), self.cluster))
             print(f"Wrote {options.html}", file=sys.stderr)
 
     def _choices(self) -> Answer:
@@ -109,6 +120,7 @@ class Inspection:
             if self.options.expert_parallel
             else [plan_layout(skeleton, Mesh(ranks // degree, degree), precision) for degree in degrees]
         )
+        print(f"Comparing {len(layouts) * len(LEVELS)} steps...", file=sys.stderr)
         choices = planner.ranked_choices(layouts, lambda layout: self._plan_for(layout.mesh), self.cluster)
         tokens = self.batch["input_ids"].numel()
         fields = {
@@ -118,6 +130,12 @@ class Inspection:
             "assumptions": planner.assumptions(self.cluster),
         }
         return fields, [planner.describe(choices, tokens, self.cluster)]
+
+
+def _title(model: str | None) -> str:
+    if model is None:
+        return "The built-in MoE"
+    return Path(model).resolve().name if Path(model).exists() else model
 
 
 def _origin_text(origin: dict[str, str]) -> str:

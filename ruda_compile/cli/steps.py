@@ -56,8 +56,11 @@ def example_batch(model: Any, rows: int, length: int, seed: int = 0) -> dict[str
 
 def note_unused_expert_axis(layout: Any) -> None:
     if layout.mesh.expert > 1 and not any(bucket.ownership for bucket in layout.buckets):
-        print(
-            f"ruda-compile: note: this model has no expert layers, so --expert-parallel {layout.mesh.expert} "
-            f"changes nothing: every parameter is sharded over all {layout.mesh.ranks} ranks.",
-            file=sys.stderr,
+        note(
+            f"this model has no expert layers, so --expert-parallel {layout.mesh.expert} changes nothing: "
+            f"every parameter is sharded over all {layout.mesh.ranks} ranks."
         )
+
+
+def note(text: str) -> None:
+    print(f"ruda-compile: note: {text}", file=sys.stderr)
