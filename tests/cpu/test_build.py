@@ -15,6 +15,7 @@ from ruda_compile.codegen.cpu.library import CpuLibrary
 from ruda_compile.codegen.cpu.products import Products
 from ruda_compile.codegen.cpu.units import Units
 from ruda_compile.errors import BuildError, UnsupportedError
+from ruda_compile.ops.loss import LossRule
 from tests.cpu import test_attention, test_loss
 from tests.cpu.reference import assert_matches, exact, matrix
 
@@ -91,6 +92,16 @@ def test_the_faster_gemm_is_measured_once_per_machine(empty_cache, monkeypatch):
     assert Products(units).template_wins(torch.float32) == verdict
 
 
+@pytest.mark.parametrize(("lead", "winner"), [(0.8, "template"), (1.05, "template"), (1.3, "torch")])
+def test_torchs_gemm_needs_a_clear_lead_and_one_slow_run_changes_nothing(tmp_path, monkeypatch, lead, winner):
+    costs = []
+    monkeypatch.setattr("time.thread_time", lambda: sum(costs))
+    monkeypatch.setattr(Products, "with_template", lambda *_: costs.append(lead if costs else 100))
+    monkeypatch.setattr(Products, "with_torch", lambda *_: costs.append(1))
+    Products(Units())._write_winner(torch.float32, tmp_path / "verdict")
+    assert (tmp_path / "verdict").read_text() == winner
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
 @pytest.mark.parametrize("flags", ["-mno-avx512f", "-march=x86-64"])
 def test_narrower_vectors(monkeypatch, flags):
@@ -103,7 +114,7 @@ def test_narrower_vectors(monkeypatch, flags):
         assert_matches(library.matmul(*args, dtype), exact(ops.matmul, *args, torch.float64), dtype)
     parts = test_attention.inputs((2, 131, 131, 4, 2, 22, 40), dtype)
     test_attention.check(library, *parts, None, None, True, 0.2)
-    test_loss.check_rows(library, torch.randn(9, 1031), test_loss.labels_for(9, 1031), 0.1)
+    test_loss.check_rows(library, torch.randn(9, 1031), test_loss.labels_for(9, 1031), LossRule(-100, 0.1))
 
 
 @pytest.mark.parametrize("change", ["cpu", "compiler"])

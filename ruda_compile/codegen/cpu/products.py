@@ -1,7 +1,7 @@
 """Dense and grouped matrix products, and the choice between our GEMM and torch's."""
 
 import ctypes
-import math
+import statistics
 import threading
 import time
 from functools import partial
@@ -17,8 +17,11 @@ from ruda_compile.codegen.cpu.units import CPU, Unit, Units
 from ruda_compile.memory import empty
 from ruda_compile.ops import work_dtype
 
-_TRIAL_SHAPE = (256, 512, 384)  # tokens, inputs and outputs of a small linear layer
-_TRIAL_ROUNDS = 5
+# Tokens, inputs and outputs of a linear layer whose weight, like a real one, is too large for the cache.
+_TRIAL_SHAPE = (256, 768, 1024)
+_TRIAL_ROUNDS = 3
+# A trial repeats warm operands, which hides what the template gains from prefetching, and is noisy besides.
+_LEAD_THAT_TORCH_NEEDS = 1.1
 
 
 class Products(threading.local):
@@ -92,7 +95,12 @@ class Products(threading.local):
     def template_wins(self, dtype: torch.dtype) -> bool:
         """Measured once per machine and kept on disk, so that all ranks and later runs round alike."""
         if dtype not in self._template_wins:
-            key = ("faster gemm", Unit("gemm", dtype).source(), str(torch.__version__), *toolchain_key())
+            key = (
+                f"faster gemm at {_TRIAL_SHAPE}",
+                Unit("gemm", dtype).source(),
+                str(torch.__version__),
+                *toolchain_key(),
+            )
             verdict = cached_file(key, ".txt", partial(self._write_winner, dtype))
             self._template_wins[dtype] = verdict.read_text() == "template"
         return self._template_wins[dtype]
@@ -101,23 +109,22 @@ class Products(threading.local):
         tokens, inputs, outputs = _TRIAL_SHAPE
         shapes = (tokens, inputs), (outputs, inputs), (tokens, outputs)
         x, weight, dy = (torch.ones(shape, dtype=dtype, device=CPU) for shape in shapes)
-        seconds = {"template": 0.0, "torch": 0.0}
-        threads = torch.get_num_threads()
+        leads, threads = [], torch.get_num_threads()
         # One thread's own clock is not disturbed by the ranks that are starting beside it.
         torch.set_num_threads(1)
         try:
             for left, right in (x, weight.T), (dy, weight), (dy.T, x):
-                out = left.new_empty(left.shape[0], right.shape[1])
-                for name, multiply in ("template", self.with_template), ("torch", self.with_torch):
-                    best = math.inf
-                    for _ in range(_TRIAL_ROUNDS):
-                        start = time.thread_time()
-                        multiply(left, right, None, out)
-                        best = min(best, time.thread_time() - start)
-                    seconds[name] += best
+                out = left.new_zeros(left.shape[0], right.shape[1])
+                # Pairs of neighbouring runs see the same clock speed, which drifts on a shared machine.
+                for _ in range(_TRIAL_ROUNDS):
+                    start = time.thread_time()
+                    self.with_template(left, right, None, out)
+                    middle = time.thread_time()
+                    self.with_torch(left, right, None, out)
+                    leads.append((middle - start) / max(time.thread_time() - middle, 1e-9))
         finally:
             torch.set_num_threads(threads)
-        path.write_text(min(seconds, key=seconds.__getitem__))
+        path.write_text("torch" if statistics.median(leads) > _LEAD_THAT_TORCH_NEEDS else "template")
 
     def _kernels(self, dtype: torch.dtype) -> tuple[ctypes.CDLL, int, int]:
         """The library, the address of its packing buffers, and the number of threads that they serve."""
