@@ -20,6 +20,7 @@ from pathlib import Path
 import filelock
 
 from ruda_compile.errors import BuildError
+from ruda_compile.patience import slow_work
 
 _FORMAT = "v1"
 _LOCK_SECONDS = 300  # a builder that holds a lock for longer is taken to be stuck
@@ -48,14 +49,16 @@ def cache_directory() -> Path:
 
 def cached_file(key_parts: Sequence[str], suffix: str, produce: Callable[[Path], None]) -> Path:
     """The intact file for this key, produced now if no process has done so yet."""
-    return _obtain(Entry(key_parts, suffix, produce))
+    with slow_work():
+        return _obtain(Entry(key_parts, suffix, produce))
 
 
 def cached_files(entries: Sequence[Entry], workers: int = 1) -> list[Path]:
     """Like `cached_file` for each entry. Processes that ask for the same entries split the work."""
-    with ThreadPoolExecutor(max(workers, 1)) as pool:
-        unclaimed = list(pool.map(_obtain_unless_claimed, entries))
-    return [path or _obtain(entry) for path, entry in zip(unclaimed, entries, strict=True)]
+    with slow_work():
+        with ThreadPoolExecutor(max(workers, 1)) as pool:
+            unclaimed = list(pool.map(_obtain_unless_claimed, entries))
+        return [path or _obtain(entry) for path, entry in zip(unclaimed, entries, strict=True)]
 
 
 def _obtain_unless_claimed(entry: Entry) -> Path | None:

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ruda_compile.errors import BatchError
 from ruda_compile.ir.batch import DOCUMENT_STARTS, LOSS_WEIGHTS, row_count
+from ruda_compile.patience import slow_work
 
 
 def micro_batches(window: Any) -> list[dict[str, Any]]:
     single = isinstance(window, Mapping | Tensor | str) or not isinstance(window, Iterable)
-    return [checked_batch(batch) for batch in ([window] if single else window)]
+    with slow_work(excused=False):  # the window may be the user's data loader
+        return [checked_batch(batch) for batch in ([window] if single else window)]
 
 
 def as_mapping(batch: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import time
+import uuid
 from multiprocessing.connection import wait
 
 import psutil
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import ruda_compile as rc
+from ruda_compile.codegen.cache import cached_file
 from ruda_compile.driver import Compiler
 from ruda_compile.errors import CommunicationError, MeshError
 from ruda_compile.runtime.launch import launch
@@ -83,14 +85,34 @@ def test_a_stalled_rank_is_named_after_the_timeout(ranks):
         )
 
 
+def stall_in_the_loader():
+    def window():
+        if dist.get_rank():
+            dist.barrier()
+        yield feature_batch(2)
+
+    program = rc.compile(Regressor(), feature_batch(2), timeout=1)
+    with pytest.raises(CommunicationError, match=r"^rank 1 stalled"):
+        program.step(window())
+    if dist.get_rank() == 0:
+        dist.barrier()
+    assert_a_new_program_works()
+
+
+def test_a_stuck_data_loader_is_a_stall(ranks):
+    ranks.run(2, stall_in_the_loader)
+
+
 def compile_slowly():
     program = rc.compile(Regressor(), feature_batch(2), timeout=1)
     batch, delays = feature_batch(2), []
     with pytest.MonkeyPatch.context() as patch:
-        before(patch, Compiler, "_trace", lambda: delays.append(time.sleep(4)))
+        before(patch, Compiler, "_trace", lambda: delays.append(time.sleep(3)))
         if dist.get_rank():
             program.eval()
         loss = program.step(batch)
+    if dist.get_rank():  # a kernel that is built at its first use, such as the optimizer's
+        cached_file([uuid.uuid4().hex], ".txt", lambda path: (time.sleep(3), path.write_text("built")))
     assert_matches_eager(program, loss, Regressor(), [batch] * 2)
     assert_a_new_program_works()
     return len(delays)
