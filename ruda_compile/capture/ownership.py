@@ -15,7 +15,8 @@ _PEFT_PREFIX = "base_model.model."
 
 def owned_parameters(model: nn.Module, mesh: Mesh) -> dict[str, list[ParameterInfo]]:
     """Each expert layer's parameters, adapters included, with the experts as their first dimension."""
-    layers, owned = expert_layers(model), {}
+    layers = expert_layers(model)
+    owned: dict[str, list[ParameterInfo]] = {}
     keys = _keys_by_layer(list(layers), mesh)
     for name, layer in layers.items():
         base, wrappers = adapters.unwrapped(layer)

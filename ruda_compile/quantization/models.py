@@ -50,7 +50,8 @@ def quantize(
     # Nothing changes until every weight is known to be sound.
     plans = []
     for path in chosen:
-        layer, weights, parts = candidates.layers[path], {}, {}
+        layer, weights = candidates.layers[path], {}
+        parts: dict[str, Tensor] = {}
         for name, dense in _matrices(layer).items():
             weights[name] = weight = _described(layer, dense, NF4(block_size))
             made = weight.weightless_parts()
@@ -94,7 +95,8 @@ def packed_as_stored(model: nn.Module, weights: Any) -> nn.Module:
             path = candidates.holding(key, folder.name)
             by_layer.setdefault(path, {})[key.removeprefix(f"{path}.")] = tensor
     for path, own in by_layer.items():
-        layer, described, parts = candidates.layers[path], {}, {}
+        layer, described = candidates.layers[path], {}
+        parts: dict[str, Tensor] = {}
         for name, dense in _matrices(layer).items():
             described[name] = _as_awq(layer, name, dense, path, own)
             parts |= {f"{name}_{key}": part for key, part in described[name].weightless_parts().items()}

@@ -154,7 +154,7 @@ class Round(ExchangeContext):
         later = any(other[:2] == event[:2] for other in self._agreed_events)
         parameters = (self._served_parameters.get if later else self._served_parameters.pop)(event.bucket, {})
         states = self._served_state.setdefault(event.bucket, [])
-        server, results = (self.servers[event], ()) if event.kind == "experts" else states.pop()
+        server, results = (self.servers[event], None) if event.kind == "experts" else states.pop()
         weights = [
             parameters[feed.key] for feed in server.inputs["forward"] if feed and feed.kind == "parameter"
         ]
@@ -163,6 +163,7 @@ class Round(ExchangeContext):
             results = server.module.forward(context, *nothing, *weights)
             states += [(server, results)] if event.has_backward else []
             return
+        assert results is not None
         no_gradient, saved = results
         gradients = server.module.backward(context, saved, *weights, no_gradient)
         for name, gradient in zip(server.differentiated, gradients, strict=True):
