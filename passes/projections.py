@@ -22,6 +22,8 @@ from ruda_compile.ir.step import Step, input_of, is_parameter
 
 aten = torch.ops.aten
 
+_NARROWING = 4
+
 
 class _Linear(NamedTuple):
     node: fx.Node
@@ -31,8 +33,13 @@ class _Linear(NamedTuple):
 
 
 def merge_projections(step: Step) -> None:
-    """Afterwards projections of one input whose weights are neighbours in a bucket share one product."""
+    """Afterwards projections of one input whose weights are neighbours in a bucket share one product.
+
+    A narrow projection of rows that were normalised only for it comes before the normalisation.
+    """
     for function in step.functions():
+        for product in function.graph.find_nodes(op="call_function", target=aten.mm.default):
+            _normalise_afterwards(product)
         # In the step's own function, neighbours in the input list may still lie in different buckets.
         buckets = step.layout.bucket_of if function is step.forward else {}
         linears = {linear.weight: linear for linear in map(_as_linear, function.graph.nodes) if linear}
@@ -67,6 +74,34 @@ def _gradient_sources(function: Function) -> dict[fx.Node, int]:
         for source in node.all_input_nodes if floating and node.target is not aten.detach.default else ():
             sources[source] |= sources[node]
     return sources
+
+
+def _normalise_afterwards(product: fx.Node) -> None:
+    """`(x * rsqrt(s)) @ w` becomes `(x @ w) * rsqrt(s)`, which spares writing and keeping a copy of `x`."""
+    rows, matrix = arguments(product)
+    scaled = arguments(rows)[0] if rows.target is aten.view.default else rows
+    if scaled.target is not aten.mul.Tensor or len(rows.users) > 1 or len(scaled.users) > 1:
+        return
+    (x, factor), whole, result = arguments(scaled), spec_of(scaled), spec_of(product)
+    if getattr(factor, "target", None) is not aten.rsqrt.default or spec_of(x) != whole:
+        return
+    (count, width), columns = spec_of(rows).shape, result.shape[1]
+    is_narrow = isinstance(width, int) and isinstance(columns, int) and _NARROWING * columns <= width
+    by_row = whole.shape[-1] == width and spec_of(factor) == TensorSpec((*whole.shape[:-1], 1), whole.dtype)
+    if not is_narrow or not by_row or whole.dtype != ops.work_dtype(whole.dtype):
+        return
+
+    def add(target: Any, args: tuple[Any, ...], *shape: Size) -> fx.Node:
+        return add_node(product.graph, target, args, TensorSpec(shape, result.dtype), product)
+
+    with product.graph.inserting_before(product):
+        plain = add(aten.view.default, (x, [count, width]), count, width)
+        parts = (
+            add(aten.mm.default, (plain, matrix), count, columns),
+            add(aten.view.default, (factor, [count, 1]), count, 1),
+        )
+        product.replace_all_uses_with(add(aten.mul.Tensor, parts, count, columns))
+    product.graph.erase_node(product)
 
 
 def _as_linear(node: fx.Node) -> _Linear | None:

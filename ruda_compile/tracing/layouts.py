@@ -252,6 +252,7 @@ _RULES: dict[Any, Callable[..., Strided | None]] = {
     aten.full.default: _full,
     aten.arange.default: _arange,
     aten._softmax.default: _softmax,
+    aten._log_softmax.default: _softmax,
     aten._safe_softmax.default: _softmax,
     aten.embedding.default: _embedding,
     aten.new_empty.default: _new,

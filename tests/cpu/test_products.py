@@ -20,13 +20,22 @@ def template_wins(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (7, 22, 22), (101, 700, 333), (5, 9, 2200), (0, 5, 3), (4, 0, 3), (4, 5, 0)], ids=str
+    "shape",
+    [(1, 1, 1), (7, 22, 22), (101, 700, 333), (5, 9, 2200), (203, 301, 23), (0, 5, 3), (4, 0, 3), (4, 5, 0)],
+    ids=str,
 )
 def test_matmul_in_every_layout(library, dtype, shape):
     rows, depth, columns = shape
     for first, second in itertools.product(LAYOUTS, LAYOUTS):
         args = matrix(rows, depth, dtype, first), matrix(depth, columns, dtype, second), None
         assert_matches(library.matmul(*args, dtype), exact(ops.matmul, *args, torch.float64), dtype)
+
+
+def test_a_thin_product_adds_to_its_own_result(library, dtype):
+    work = ops.work_dtype(dtype)
+    args = matrix(9, 300, dtype), matrix(300, 4, dtype, "columns"), matrix(9, 4, work).contiguous()
+    expected = exact(ops.matmul, *args, torch.float64)
+    assert_matches(library.matmul(*args, work, out=args[2]), expected, work)
 
 
 def test_matmul_at_every_tile_edge_writes_only_its_result(library):

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from ruda_compile import ops
 from tests.passes.support import Custom, assert_same_meaning, calls, rows, step_after
@@ -26,3 +27,18 @@ def test_other_inputs_and_frozen_weights_are_left_alone():
 def test_a_neighbour_that_gets_no_gradient_keeps_none(cut):
     model = Custom(lambda a, b, c, x, labels: (a(x) * b(x) * cut(c(x))).mean(), bias=False)
     assert step_after("autodiff", model, rows()).differentiated == ["parts.0.a.weight", "parts.0.b.weight"]
+
+
+@pytest.mark.parametrize("read_again", [False, True])
+def test_a_narrow_projection_comes_before_a_normalisation_that_only_it_reads(read_again):
+    def code(a, b, c, x, labels):
+        wide = a(x).repeat(1, 1, 4)
+        normalised = wide * wide.square().mean(-1, keepdim=True).rsqrt()
+        loss = (normalised @ b.weight.repeat(4, 1)).square().mean()
+        return loss + normalised.mean() if read_again else loss
+
+    model = Custom(code)
+    step = step_after("projections", model, rows())
+    (rows_read,) = (node.args[0].args[0] for node in calls(step, torch.ops.aten.mm.default))
+    assert (rows_read.target is torch.ops.aten.mul.Tensor) == read_again
+    assert_same_meaning(step_after("autodiff", model, rows()), model, rows(4))

@@ -66,6 +66,12 @@ class CpuWriter(LoopWriter):
                 self._sweep(number, sweep)
         return self.take_lines()
 
+    def write_one(self, value: Value) -> None:
+        # Inlined, it would land in a sweep, and compilers do not move what branches out of a loop.
+        if value.op in ELEMENTARY_FUNCTIONS and value.columns is None:
+            return self.assign(value, self.expression(value))
+        return super().write_one(value)
+
     def _sweep(self, number: int, sweep: Sweep) -> None:
         for value in sweep.reductions:
             self.line(f"auto {self.name(value)}_lanes = wide({self._identity(value)});")
