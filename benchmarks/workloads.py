@@ -43,6 +43,35 @@ class Workload:
         return 6 * self.tokens * (blocks + width * config["vocab_size"])
 
 
+class CompressedWorkload(Workload):
+    """DeepSeek-V4, at its own window and compression rates."""
+
+    @property
+    def is_moe(self) -> bool:
+        return True
+
+    def matmul_flops(self) -> int:
+        """Attention counts only the keys that a query reads, and the indexers have no backward."""
+        config, window, streams = self.config, 128, 4
+        width, head_dim, rank = config["hidden_size"], config["head_dim"], config["q_lora_rank"]
+        heads, index_dim = config["num_attention_heads"] * head_dim, config["index_head_dim"]
+        output = config["o_lora_rank"] * (heads + config["o_groups"] * width)
+        experts = (config["num_experts_per_tok"] + 1) * 3 * config["moe_intermediate_size"]
+        connections = 2 * streams * (2 + streams) * streams * width
+        common = rank * (width + heads) + width * head_dim + output + connections
+        common += width * (config["n_routed_experts"] + experts)
+        total = 6 * self.length * width * config["vocab_size"]
+        for kind in config["layer_types"]:
+            is_sparse = kind == "compressed_sparse_attention"
+            for seen in range(1, self.length + 1):
+                entries = min(seen // 4, config["index_topk"]) if is_sparse else seen // 128
+                compressor = (4 if is_sparse else 2) * width * head_dim
+                total += 6 * (common + compressor + 2 * heads * (min(seen, window) + entries))
+                scoring = config["index_n_heads"] * (index_dim * (rank + seen // 4) + width)
+                total += 2 * is_sparse * (4 * width * index_dim + scoring)
+        return self.rows * total
+
+
 def _decoder(width: int, layers: int, heads: tuple[int, int, int], vocabulary: int) -> dict[str, Any]:
     return {
         "hidden_size": width,
@@ -94,6 +123,28 @@ WORKLOADS = {
             _decoder(512, 4, (8, 4, 64), 4096) | _experts(32, 256, top=4),
             rows=4,
             length=256,
+            steps=7,
+        ),
+        # DeepSeek-V4 at a sixteenth of its width.
+        CompressedWorkload(
+            "deepseek-v4",
+            "deepseek_v4",
+            _decoder(256, 4, (8, 1, 64), 8192)
+            | {
+                "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"] * 2,
+                "mlp_layer_types": ["moe"] * 4,
+                "q_lora_rank": 64,
+                "o_groups": 2,
+                "o_lora_rank": 128,
+                "index_n_heads": 16,
+                "index_head_dim": 32,
+                "index_topk": 64,
+                "n_routed_experts": 32,
+                "moe_intermediate_size": 128,
+                "num_experts_per_tok": 6,
+            },
+            rows=2,
+            length=512,
             steps=7,
         ),
         # Llama-3.2-1B's shape.
