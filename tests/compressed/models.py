@@ -7,6 +7,7 @@ from tests.models import VOCABULARY, causal_model
 
 SPARSE, HEAVY, SLIDING = "compressed_sparse_attention", "heavily_compressed_attention", "sliding_attention"
 WIDTH, EXPERTS = 32, 6
+_ITERATIONS = 3  # of Sinkhorn's: so few trace quickly, and one too many or too few shows
 
 _DEEPSEEK = {
     "num_key_value_heads": 1,
@@ -24,6 +25,7 @@ _DEEPSEEK = {
     "index_topk": 3,
     "n_routed_experts": EXPERTS,
     "num_experts_per_tok": 2,
+    "hc_sinkhorn_iters": _ITERATIONS,
     "use_cache": False,
 }
 _ATTENTION = {"heads": 4, "head_dim": 16, "query_rank": 12, "output_rank": 10, "output_groups": 2}
@@ -67,6 +69,7 @@ def reference(layers=(HEAVY, SPARSE), dense=(0,), **overrides):
         return [shared] if number in dense else [nn.RoutedExperts(WIDTH, 12, EXPERTS, routing), shared]
 
     built = [
-        nn.CompressedLayer(attention(kind, **overrides), *feed_forward(at)) for at, kind in enumerate(layers)
+        nn.CompressedLayer(attention(kind, **overrides), *feed_forward(at), iterations=_ITERATIONS)
+        for at, kind in enumerate(layers)
     ]
     return shaken(nn.CompressedLM(VOCABULARY, built))
