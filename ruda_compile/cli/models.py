@@ -172,7 +172,7 @@ def _usual_task(config: Any, labelled: bool) -> str:
     if _declares(config, "ForSequenceClassification"):
         return CLASSIFICATION
     if config.is_encoder_decoder:
-        return CLASSIFICATION if labelled else SEQ2SEQ
+        return SEQ2SEQ
     generates = _is_causal(config) and (config.architectures or not _is_encoder(config))
     return CLASSIFICATION if labelled and not generates else CAUSAL
 

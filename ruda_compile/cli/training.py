@@ -23,9 +23,12 @@ from ruda_compile.cli.resuming import SavedRun, checkpoint_folder, drop_checkpoi
 from ruda_compile.cli.tasks import CLASSIFICATION
 from ruda_compile.cli.train_options import learning_rate_at
 from ruda_compile.errors import RudaError
+from ruda_compile.runtime.agreement import require_equal
 from ruda_compile.runtime.control import connect
 
 _MOST_SKIPS_IN_A_ROW = 5
+# A difference in one of these would go unnoticed.
+_SHARED_OPTIONS = ("seed", "batch-size", "steps", "lr", "schedule", "warmup", "clip", "weight-decay")
 
 
 def train_rank(job: TrainingJob) -> int:
@@ -51,11 +54,12 @@ class _Trainer:
         options = job.options
         self._job, self._options, self._skips = job, options, 0
         model, self._data = job.build()
+        self._rows_digest = self._data.rows.digest()
+        self._require_one_run()
         self._program = self._compile(model, self._data.rows)
         self._optimizer = AdamW(
             self._program, options.lr, weight_decay=options.weight_decay, max_grad_norm=options.clip or None
         )
-        self._rows_digest = self._data.rows.digest()
         self._saved_step = 0
         if job.saved is not None:
             self._saved_step = self._program.load(checkpoint_folder(job.out), self._optimizer)["step"]
@@ -94,6 +98,16 @@ class _Trainer:
             raise RudaError(f"{error} {self._way_back()}") from error
         if self._saved_step != self._options.steps:
             self._on_first_rank(lambda: drop_checkpoint(out))  # it is not of the weights that lie beside it
+
+    def _require_one_run(self) -> None:
+        """Under torchrun, each machine reads its own files and its own command line."""
+        eval_rows = self._data.eval_rows
+        facts = {
+            "--data": self._rows_digest[:12],
+            "--eval-data": eval_rows.digest()[:12] if eval_rows else "",
+        }
+        facts |= {f"--{name}": str(vars(self._options)[name.replace("-", "_")]) for name in _SHARED_OPTIONS}
+        require_equal(connect(), facts)
 
     def _compile(self, model: torch.nn.Module, rows: Rows) -> Program:
         options = self._options

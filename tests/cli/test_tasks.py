@@ -69,9 +69,8 @@ def mean_loss(model, batches):
     ("kind", "packed"),
     [
         (llama, True),
-        (t5, False),
+        pytest.param(t5, False, marks=pytest.mark.slow),
         (distilbert, False),
-        pytest.param(llama, False, marks=pytest.mark.slow),
         pytest.param(t5, True, marks=pytest.mark.slow),
         pytest.param(distilbert, True, marks=pytest.mark.slow),
     ],

@@ -2,13 +2,20 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ruda_compile.cli.built_in import byte_tokenizer
 from ruda_compile.cli.data.loading import Loader
+from ruda_compile.cli.folders import OutputFolder
+from ruda_compile.cli.job import TrainingJob
+from ruda_compile.cli.main import build_parser
 from ruda_compile.cli.models import find_model
 from ruda_compile.cli.train import BUILT_IN_TEXT
+from ruda_compile.cli.train_options import fill_defaults
+from ruda_compile.cli.training import train_rank
+from ruda_compile.errors import RudaError
 from tests.cli.forked import Training, train
 from tests.cli.reading import data_file, write_records
 from tests.cli.running import json_lines, python, ruda_compile
@@ -77,6 +84,20 @@ def test_losses_are_those_of_eager_on_any_mesh(tmp_path, launcher, mesh, batch_s
 
     expected = eager_losses(None, data, steps=4, batch_size=batch_size, lr=1e-3)
     assert [step["loss"] for step in steps] == pytest.approx(expected, rel=1e-4)
+
+
+def train_on_own_file(folder):
+    data = folder / f"{dist.get_rank()}.txt"
+    data.write_text(f"The copy on machine {dist.get_rank()}")
+    options = build_parser().parse_args(["train"])
+    fill_defaults(options)
+    job = TrainingJob(options, find_model(None), [data_file(data)], [], OutputFolder(folder, "--out"), None)
+    with pytest.raises(RudaError, match="disagree on the --data"):
+        train_rank(job)
+
+
+def test_ranks_whose_copies_of_the_data_differ_do_not_start(ranks, tmp_path):
+    ranks.run(2, train_on_own_file, tmp_path)
 
 
 _MODEL_FUNCTION = """

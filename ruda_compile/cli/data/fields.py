@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ruda_compile.cli.options import UsageError
 
@@ -25,6 +26,7 @@ def field_option(text: str) -> tuple[str, str]:
     return role, name
 
 
+@lru_cache(maxsize=1024)
 def plain(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
