@@ -152,7 +152,7 @@ def pack(layer: Any, path: str, weights: Mapping[str, PackedWeight], parts: Mapp
     """Put `parts`, named as `Packed` says, in the place of the layer's dense `weights`."""
     for name in weights:
         del own_parameters(layer)[name]
-    layer.__class__ = _packed_class(type(layer))
+    layer.__class__ = _packed_class(layer.__class__)
     layer.packed_weights, layer.packed_path = dict(weights), path
     for key, part in parts.items():
         layer.register_parameter(key, nn.Parameter(part, requires_grad=False))

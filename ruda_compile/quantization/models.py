@@ -79,7 +79,7 @@ def packed_as_stored(model: nn.Module, weights: Any) -> nn.Module:
     if not any(key.endswith("qzeros") for key in stored):
         return model
     for key, wanted in _AWQ_SETTINGS.items():
-        if str(settings.get(key, wanted)).lower() != str(wanted).lower():
+        if settings.get(key) is not None and str(settings[key]).lower() != str(wanted).lower():
             raise CheckpointError(
                 f"{folder.name} is AWQ with {key} {settings[key]!r}, but only {wanted!r} can be read."
             )

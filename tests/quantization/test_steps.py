@@ -54,7 +54,7 @@ def train_on_nf4(kind, target, mesh):
 @pytest.mark.parametrize(
     ("kind", "target", "mesh"),
     on_meshes(
-        ("moe", "cpu", (2, 2), True),
+        ("moe", "cpu", (2, 2), False),
         ("routed", "cpu", (3, 1), True),
         ("dora", "cpu", (2, 1), False),
         ("t5", "cpu", (2, 1), False),
@@ -158,7 +158,7 @@ _AWQ_SIZES = {"intermediate_size": 24, "moe_intermediate_size": 24}
     on_meshes(("mixtral", (1, 2), True), ("qwen3_moe", (3, 1), False)),
 )
 def test_awq_checkpoints_load_as_they_are_and_match_eager(ranks, tmp_path, kind, mesh):
-    write_awq(causal_model(kind, **_AWQ_SIZES), tmp_path)
+    write_awq(causal_model(kind, **_AWQ_SIZES), tmp_path, version="GEMM", format=None)
     run_on(ranks, train_on_awq, tmp_path, mesh)
 
 
