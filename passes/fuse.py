@@ -60,6 +60,8 @@ def _add_kernel(graph: fx.Graph, unit: Unit, builder: Builder, buffers: dict[Arr
     assert rows is not None
     assembly = Assembly(unit.members, set(stored_arrays(unit)), rows, builder)
     kernel, inputs, outputs, sizes = encode(assembly, builder.gathered)
+    if not outputs:
+        return  # it only fed a reduction over no entries
     args = (*(array.node if array.kind == "buffer" else buffers[array] for array in inputs), *sizes)
     specs = tuple(TensorSpec(output.stored_shape, output.array.dtype) for output in outputs)
     call = add_node(graph, kernel, args, specs, like=unit.members[-1].array.node)

@@ -97,6 +97,9 @@ def _whole_layer(layer: nn.Module, ownership: Ownership, sizes: SymbolicSizes) -
     def forward(
         hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, count_rows: bool = False
     ) -> Any:
+        # Exchanged rows have one width on every rank, even if the batch supplies them.
+        for part in (hidden_states, top_k_index, top_k_weights):
+            int(part.shape[1])
         parameters, wrappers = list(layer.parameters()), adapters.unwrapped(layer)[1].values()
         updates = [update for wrapper in wrappers for update in adapters.updates_of(wrapper)]
         variant = json.dumps(updates) if updates else ""

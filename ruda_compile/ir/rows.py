@@ -83,6 +83,8 @@ def row_scopes(graph: fx.Graph, results: Any, rows: frozenset[str]) -> dict[fx.N
                 raise refusal(node, "feeds a statistic of the whole batch back into its rows")
             _check_row_by_row(node, rows)
             scopes[node] = Scope.ROW
+        elif Scope.ROW in sources and is_tensor(node) and spec_of(node).numel == 0:
+            scopes[node] = Scope.ROW  # rows of no entries, whose number a reshape has lost
         elif node.target is operator.getitem and isinstance(arguments(node)[0].target, Function):
             scopes[node] = Scope.SHARED
         else:

@@ -105,3 +105,21 @@ def test_batch_norm_is_refused_in_training_and_exact_in_eval_mode():
     model(**feature_batch(9))
     program = rc.compile(model.eval(), feature_batch(4))
     assert_matches_eager(program, program.step(feature_batch(5)), model, [feature_batch(5)])
+
+
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(9, 4), nn.Linear(4, 9)
+
+    def forward(self, input_ids, labels):
+        logits, targets = self.head(self.table(input_ids))[:, :-1], labels[:, 1:]
+        each = F.cross_entropy(logits.reshape(-1, 9), targets.reshape(-1), reduction="none").view_as(targets)
+        return each.sum() / (targets != -100).sum() + F.cross_entropy(logits.transpose(1, 2), targets)
+
+
+def test_rows_too_short_to_have_a_target_add_nothing():
+    model, window = Shifted(), [torch.randint(9, (3, length)) for length in (1, 5, 2)]
+    window = [{"input_ids": tokens, "labels": tokens} for tokens in window]
+    program = rc.compile(model, window[0])
+    assert_matches_eager(program, program.step(window), model, window)
