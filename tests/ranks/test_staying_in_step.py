@@ -79,7 +79,7 @@ def bad_batches():
         ),
         (token_batch(1, 65), "too long: position 64"),
         ({"input_ids": good["input_ids"]}, "no loss"),
-        ({**good, "cu_seqlens": torch.tensor([0, 6])}, "Packed documents"),
+        ({**good, "cu_seqlens": torch.tensor([0, 6])}, "its boundaries must go from 0"),
         ({**good, "input_ids": good["input_ids"].tolist()}, "'input_ids' is a list"),
     ]:
         with pytest.raises(rc.RudaError, match=f"rank 1: .*{cause}"):
