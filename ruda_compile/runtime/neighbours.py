@@ -158,5 +158,6 @@ def _read(process: int, ours: numpy.ndarray, theirs: numpy.ndarray) -> None:
 def _process_vm_readv() -> Any:
     function = ctypes.CDLL(None, use_errno=True).process_vm_readv
     function.restype = ctypes.c_ssize_t
-    function.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+    spans = ctypes.c_void_p, ctypes.c_ulong
+    function.argtypes = (ctypes.c_int, *spans, *spans, ctypes.c_ulong)
     return function
