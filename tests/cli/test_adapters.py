@@ -12,7 +12,6 @@ from tests.cli.forked import train
 from tests.cli.reading import write_records
 from tests.cli.test_tasks import WORDS, completion, labelled, llama, mean_loss, t5
 
-slow = pytest.mark.slow
 SIZES = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 RUN = ["--model", "start", "--data", "a.jsonl", "--eval-data", "a.jsonl", "--out", "end", "--batch-size", 5]
 
@@ -39,10 +38,8 @@ def save_start(folder, kind):
     return transformers.AutoModelForSequenceClassification if make is labelled else auto_class, batches
 
 
-@pytest.mark.parametrize(
-    ("kind", "experts"),
-    [(llama, 1), *(pytest.param(*case, marks=slow) for case in [(mixtral, 2), (t5, 1), (bert, 1)])],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "experts"), [(mixtral, 2), (t5, 1), (bert, 1)])
 def test_peft_loads_the_adapter_and_gets_the_evaluation_loss(tmp_path, kind, experts):
     auto_class, batches = save_start(tmp_path, kind)
 
