@@ -19,7 +19,7 @@ from ruda_compile.plan import default_modes
 from ruda_compile.quantization.models import packed_as_stored
 from ruda_compile.runtime.agreement import differing, require_equal
 from ruda_compile.runtime.batches import checked_batch
-from ruda_compile.runtime.control import connect
+from ruda_compile.runtime.control import SimulatedControl, connect
 from ruda_compile.runtime.program import Program
 from ruda_compile.runtime.ranks import join_mesh, own_device
 from ruda_compile.runtime.shards import Shards
@@ -105,7 +105,8 @@ def compile(
             ranks = join_mesh(control, compiler.layout.mesh, device, compiler.target.library)
             parameters = dict(compiler.model.named_parameters())
             shards = Shards(compiler.layout, ranks, compiler.target.library, parameters)
-            _fill(shards, compiler.model, start)
+            if not isinstance(control, SimulatedControl):  # whose gathers give noise anyway
+                _fill(shards, compiler.model, start)
             program = Program(compiler, shards, None if memory_budget is None else int(memory_budget))
     control.set_timeout(timeout)
     return program

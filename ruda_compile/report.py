@@ -17,7 +17,7 @@ from ruda_compile.ir.scenario import Scenario, Transfer
 from ruda_compile.ir.step import Step
 from ruda_compile.torch_private import OpOverload
 
-_CHANGE_WIDTH = 64
+_CHANGE_WIDTH = 62
 _LATE = "has a denominator that only the forward gives"
 _STATISTICS = 'needs sums over the whole window, unless statistics="round"'
 

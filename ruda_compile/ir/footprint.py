@@ -43,8 +43,8 @@ class MemoryModel:
         self.graph = flat_graph(step)
         self._layout, self._differentiated = step.layout, step.differentiated
         self._logit_chunk_bytes, self._on_cpu, self._gloo = logit_chunk_bytes, on_cpu, gloo
-        # For each node that allocates: its bytes and their kind. For each node: the buffers that die with it.
-        self._sizes: dict[fx.Node, Size] = {}
+        # A buffer goes by the node that stands for it. These say which each node makes, and which it frees.
+        self._made: dict[fx.Node, list[tuple[fx.Node, Size]]] = {}
         self._scratch: dict[fx.Node, Size] = {}
         self._kinds: dict[fx.Node, int] = {}
         self._freed: dict[fx.Node, list[fx.Node]] = {}
@@ -74,9 +74,9 @@ class MemoryModel:
                 held[self._kinds[node]] += live[node]
                 if node.target is ops.gather and node.args[0] in scenario.gathered_once:
                     del live[node]
-            elif node in self._sizes:
-                live[node] = scenario.value(self._sizes[node])
-                held[self._kinds[node]] += live[node]
+            for owner, size in self._made.get(node, ()):
+                live[owner] = scenario.value(size)
+                held[self._kinds[owner]] += live[owner]
             yield (*held[:_ACTIVATIONS], held[_ACTIVATIONS] + scratch)
             for owner in self._freed.get(node, ()):
                 held[self._kinds[owner]] -= live.pop(owner, 0)
@@ -97,7 +97,9 @@ class MemoryModel:
                 self._kinds[node] = _GATHERED if node.target is ops.gather else _ACTIVATIONS
                 last_reader[node] = node
                 if not isinstance(node.meta.get("spec"), tuple) and (size := result_bytes(node)) != 0:
-                    self._sizes[node] = size
+                    # A call's several results exist while it runs, beside its inputs.
+                    maker = arguments(node)[0] if node.target is operator.getitem else node
+                    self._made.setdefault(maker, []).append((node, size))
             if (scratch := self._scratch_bytes(node)) != 0:
                 self._scratch[node] = scratch
             if node.target in (ops.reduce_scatter, ops.reduce_rows):

@@ -22,6 +22,8 @@ def predicted_and_measured(kind, expert, precision, shapes):
     """For each shape of batch: the report made with no ranks, the collectives counted, and the peak."""
     model, mesh = causal_model(kind, **MODELS[kind]), rc.Mesh(dist.get_world_size() // expert, expert)
     batches = [token_batch(*shape, seed=dist.get_rank(), vocabulary=1000) for shape in shapes]
+    # The report assumes that every token has a label; the CPU's head skips those that have none.
+    batches = [batch | {"labels": batch["input_ids"].clone()} for batch in batches]
     program = rc.compile(model, batches[0], mesh=mesh, precision=precision)
     optimizer, results = rc.AdamW(program), []
     for batch in batches:

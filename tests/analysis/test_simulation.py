@@ -28,12 +28,14 @@ def test_a_step_runs_as_one_of_1024_ranks_and_calls_torch_as_predicted(monkeypat
     monkeypatch.setattr(transport, "_all_gather", counting("all_gather", transport._all_gather, 0))
     monkeypatch.setattr(dist, "all_to_all_single", counting("all_to_all", dist.all_to_all_single, 1))
     with torch.device("meta"):
-        model = causal_model("qwen3_moe")
+        model = causal_model("qwen3_moe", vocab_size=1 << 16)
 
     found = simulate(model, token_batch(2, 8), mesh=rc.Mesh(512, 2), target="cpu")
 
     assert not dist.is_initialized()
     assert found.collectives == found.predicted_collectives
+    # The peak is in the head, which holds its gathered weight and that weight's gradient at once.
+    assert found.predicted_peak_bytes == pytest.approx(found.peak_bytes, rel=0.1)
     assert {entry.group for entry in found.collectives} == {"all", "data", "expert"}
     for kind, size in moved.items():
         assert size == sum(entry.bytes for entry in found.predicted_collectives if entry.kind == kind) > 0
