@@ -49,7 +49,9 @@ def _move_masks_inside(call: fx.Node, rebuilt: dict[Any, Function]) -> None:
     masks = {position: arg for position, arg in enumerate(arguments(call)) if _is(arg, ops.causal_mask)}
     if not masks:
         return
-    forms = [(position, *fx.map_arg(mask.args, spec_of)) for position, mask in masks.items()]
+    forms = [
+        (position, *fx.map_arg(mask.args, lambda part: part.meta["spec"])) for position, mask in masks.items()
+    ]
     key = (call.target, *forms)
     if key not in rebuilt:
         rebuilt[key] = function = copy_function(call.target)  # type: ignore[arg-type]

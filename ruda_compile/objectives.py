@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from ruda_compile import ops
@@ -69,7 +69,7 @@ class CrossEntropyObjective:
                 raise RudaError("class_weights must be one finite, non-negative number for each class.")
             object.__setattr__(self, "class_weights", tuple(weights.tolist()))
 
-    def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> LossTerms | dict[str, Any]:
+    def __call__(self, model: Any, batch: Mapping[str, Any]) -> LossTerms | dict[str, Any]:
         inputs = dict(batch)
         labels, weights = inputs.pop("labels", None), inputs.pop(LOSS_WEIGHTS, None)
         if labels is None:

@@ -72,7 +72,7 @@ def put_together(tree: Tree, tensors: Mapping[str, Any] | Callable[[str], Any]) 
     if issubclass(kind, tuple | list):
         return kind(*parts.values()) if hasattr(kind, "_fields") else kind(parts.values())
     if issubclass(kind, Mapping):
-        return kind(**parts) if dataclasses.is_dataclass(kind) else kind(parts)  # type: ignore[call-arg]
+        return kind(**parts) if dataclasses.is_dataclass(kind) else kind(parts)  # type: ignore[operator]
     rebuilt = object.__new__(kind)
     for key, part in parts.items():
         object.__setattr__(rebuilt, key, part)

@@ -213,9 +213,8 @@ def _tried_small(op: Any, args: Any, types: Any, kwargs: Any) -> tuple[torch.dty
         result = op(*(ones(arg) if isinstance(arg, Strided) else arg for arg in args), **dict(kwargs))
         if not isinstance(result, torch.Tensor):
             return None
-        return result.dtype, sorted(
-            range(result.dim()), key=lambda dim: (-result.stride(dim), -result.size(dim))
-        )
+        keys = list(zip(result.stride(), result.shape, strict=True))
+        return result.dtype, sorted(range(result.dim()), key=keys.__getitem__, reverse=True)
 
 
 def _is_length(size: Size) -> bool:

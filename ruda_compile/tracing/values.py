@@ -41,7 +41,7 @@ def fixed_value(node: fx.Node) -> Any:
 def _fixed_draw(node: fx.Node) -> bool:
     """LayerDrop compares a draw with its chance even when that is 0."""
     draw, chance = (*arguments(node), None, None)[:2]
-    is_comparison = node.target is aten.lt.Scalar and draw.target is ops.uniform
+    is_comparison = node.target is aten.lt.Scalar and getattr(draw, "target", None) is ops.uniform
     if is_comparison and isinstance(chance, int | float) and not 0 < chance < 1:
         return chance >= 1
     raise UnsupportedError(
