@@ -179,7 +179,9 @@ class CompressedAttention(nn.Module):
         local = config.rope(self.local_norm(self.local(hidden)), positions)
         local = local if cache is None else torch.cat([cache.window, local], 1)
         compressed = self.compressor(hidden, valid, cache and cache.compressor)
-        index = self.indexer and self.indexer(hidden, latent, valid, cache and cache.indexer)
+        index: IndexQueries | None = None
+        if self.indexer is not None:
+            index = self.indexer(hidden, latent, valid, cache and cache.indexer)
 
         entries = torch.where(present, self._chosen_entries(valid, positions, index, indexer_warmup), -1)
         rows = [self._window(valid, positions, local), torch.where(entries < 0, -1, entries + local.shape[1])]
@@ -192,7 +194,9 @@ class CompressedAttention(nn.Module):
         if output_indexer_loss and index is not None:
             loss = index.loss(entries, attention[..., config.window :].sum(2))
         if use_cache or cache is not None:
-            kept = AttentionCache(last_tokens(local, config.window), compressed, index and index.keys)
+            kept = AttentionCache(
+                last_tokens(local, config.window), compressed, index.keys if index else None
+            )
         return Attended(output, loss, kept)
 
     def _window(self, valid: Tensor, positions: Tensor, local: Tensor) -> Tensor:

@@ -234,7 +234,7 @@ class CompressedLM(nn.Module):
         present = mask[:, cache.valid.shape[1] :]
         return present, torch.cat([cache.valid, present], 1)
 
-    def _packed(self, batch: dict[str, Any], options: dict[str, bool]) -> CompressedOutput:
+    def _packed(self, batch: dict[str, Any], options: dict[str, Any]) -> CompressedOutput:
         """Blocks restart in each document, so each gets a row, as it does in a compiled step."""
         packed = Packed.of(batch)
         assert packed is not None
@@ -267,4 +267,5 @@ def _indexer_losses(layers: Sequence[LossTerms], hidden: Tensor) -> tuple[Tensor
     """That of the whole batch, and that of each row."""
     zeros = hidden.new_zeros(hidden.shape[0], dtype=work_dtype(hidden.dtype))
     by_row = (values.sum(1) / valid.sum(1).clamp(min=1) for values, _, valid in layers if valid is not None)
-    return sum((terms.mean() for terms in layers), zeros.new_zeros(())), sum(by_row, zeros)
+    first, *others = [terms.mean() for terms in layers] or [zeros.new_zeros(())]
+    return sum(others, first), sum(by_row, zeros)

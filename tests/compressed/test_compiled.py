@@ -105,7 +105,9 @@ def test_warm_up_trains_the_indexers_alone_on_every_entry():
 
     model, batches = reference([SPARSE], dense=(0,)), [token_batch(2, 27), token_batch(3, 3)]
     program = rc.compile(model, batches[0], objective=objective)
-    assert_matches(program, program.step(batches), model, objective(model, joined(batches)))
+    loss = program.step(batches)
+    assert (len(loss.terms), loss.global_count) == (1, 2 * (27 - 3))
+    assert_matches(program, loss, model, objective(model, joined(batches)))
 
 
 @pytest.mark.slow
