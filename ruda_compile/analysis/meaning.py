@@ -39,7 +39,11 @@ class Evaluation:
         for name in step.trainable if step.backward is None else ():
             self._parameters[name].requires_grad_()
         self._reduced: dict[str, Tensor] = {}
-        self._sources = {"batch": batch, "parameter": self._parameters, "buffer": dict(model.named_buffers())}
+        self._sources: dict[str, Any] = {
+            "batch": batch,
+            "parameter": self._parameters,
+            "buffer": dict(model.named_buffers()),
+        }
         self.prepared = self._call(step.prepare) if step.prepare else ()
         self._sources["prepared"] = dict(enumerate(self.prepared[2 * len(step.terms) + len(step.checks) :]))
         self._sources["host"] = self._sources["prepared"]

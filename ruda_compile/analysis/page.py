@@ -53,7 +53,8 @@ def _page_data(plan: Plan, cluster: Cluster) -> dict[str, Any]:
     }
     scenario = Scenario.of(graph, step.layout, plan.sizes)
     spans = {span.node: span for span in Timeline(graph).spans(scenario, cluster)}
-    memory, now = [], 0.0
+    memory: list[tuple[float, tuple[int, ...]]] = []
+    now = 0.0
     for node, held in zip(graph.nodes, plan.memory.usage(scenario), strict=True):
         span = spans.get(node)
         now = span.start if span and span.transfer is None else now

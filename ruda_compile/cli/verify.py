@@ -46,7 +46,9 @@ def run(options: argparse.Namespace) -> None:
         check = Check.of(options, data, expert)
         if running is None:
             outcome = launch(check.on_rank, data * expert, disposable=True)[0]
-        elif (outcome := join_torchrun(check.on_rank)) is None:
+        else:
+            outcome = join_torchrun(check.on_rank)
+        if outcome is None:  # under torchrun, rank 0 gives the verdict
             return
         torch.set_num_threads(threads)
         verdict = check.judge(outcome, alone=running is None)

@@ -142,5 +142,5 @@ def _base_of(node: fx.Node) -> fx.Node | None:
     if "overwrites" in node.meta:
         return args[node.meta["overwrites"]]
     source = args[0] if node.target is operator.getitem else node
-    is_gathered = source.target is ops.wait and source.args[0].target is ops.gather
+    is_gathered = source.target is ops.wait and arguments(source)[0].target is ops.gather
     return args[0] if is_gathered or node.target in _ALIASES else None

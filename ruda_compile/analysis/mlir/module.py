@@ -119,9 +119,9 @@ class _Writer:
                 if len(region.calls()) > 1:
                     return None
                 self.unlowered.add(target_name(first.target))
-        name, options = self._fresh(stem), fx.map_arg(first.args, lambda node: ...)
+        name, options = self._fresh(stem), fx.map_arg(first.args, lambda node: "%")
         self._definitions.append(
-            f"// {comment(f'{target_name(first.target)}{options}').replace('Ellipsis', '_')}\n"
+            f"// {comment(f'{target_name(first.target)}{options}')}\n"
             f"func.func private @{name}{self._signature(region)}"
         )
         return name

@@ -32,7 +32,7 @@ class PlainStep:
         self._values: dict[fx.Node, Any] = {}
         self._shards: dict[str, fx.Node] = {}
         self._phase = "forward"
-        handlers = {
+        handlers: dict[Any, Any] = {
             ops.gather: self._gather,
             ops.reduce_scatter: self._reduce_scatter,
             ops.reduce_rows: self._reduce_rows,
@@ -184,9 +184,7 @@ class PlainStep:
 
 
 def is_collective(node: fx.Node) -> bool:
-    return (
-        getattr(node.target, "overloadpacket", None) is not None and node.target.namespace == collectives.name
-    )  # type: ignore[union-attr]
+    return getattr(node.target, "namespace", None) == collectives.name
 
 
 def _rows(value: fx.Node) -> int:
