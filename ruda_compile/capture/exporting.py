@@ -72,10 +72,9 @@ class Export:
         keepers = {
             tensors[key]: key for key in sorted(state, key=followers.__contains__)[::-1] if key in tensors
         }
+        first = set(keepers.values())
         unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
-        kept = {
-            key: tensors[key] for key in state if keepers.get(tensors.get(key)) == key and key not in unsaved
-        }
+        kept = {key: tensors[key] for key in state if key in first and key not in unsaved}
         wide = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
         weights = [
             key for key in kept if isinstance(state[key], nn.Parameter) and state[key].is_floating_point()

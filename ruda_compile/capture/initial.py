@@ -97,8 +97,10 @@ def _takes(module: nn.Module, method: str, *arguments: object) -> bool:
 
 
 def _lora_reset(layer: Any, root: nn.Module, name: str) -> Step:
-    configs = next((each.peft_config for each in root.modules() if "peft_config" in vars(each)), {})
-    adapter = next((part for part in reversed(name.split(".")) if part in configs), None)
+    configs: dict[str, Any] = next(
+        (vars(each)["peft_config"] for each in root.modules() if "peft_config" in vars(each)), {}
+    )
+    adapter = next((part for part in reversed(name.split(".")) if part in configs), "")
     method = getattr(configs.get(adapter), "init_lora_weights", None)
     if method not in (True, False, "gaussian") or not hasattr(layer, "reset_lora_parameters"):
         raise NoInitialiserError(

@@ -99,7 +99,8 @@ class StartingValues:
             )
 
     def _take_base(self, stored: dict[str, Lazy]) -> None:
-        bare, aliases = self._bare, {}
+        bare = self._bare
+        aliases: dict[int, list[str]] = {}
         for key, tensor in bare.tensors.items():
             aliases.setdefault(id(tensor), []).append(key)
         persistent, absent = bare.model.state_dict().keys(), []

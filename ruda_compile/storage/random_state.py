@@ -15,7 +15,9 @@ def snapshot(device: torch.device) -> dict[str, Any]:
         generators["cuda"] = torch.cuda.get_rng_state(device)
     legacy: Any = numpy.random.get_state()
     return {
-        "torch": {kind: base64.b64encode(state.numpy()).decode() for kind, state in generators.items()},
+        "torch": {
+            kind: base64.b64encode(state.numpy().tobytes()).decode() for kind, state in generators.items()
+        },
         "python": random.getstate(),
         "numpy": [legacy[0], legacy[1].tolist(), *legacy[2:]],
     }

@@ -89,7 +89,7 @@ def save_checkpoint(
 def _pieces(
     shards: Shards, spans: Mapping[str, range], optimizer: Optimizer | None, described: Any
 ) -> dict[str, Lazy]:
-    pieces = {}
+    pieces: dict[str, Lazy] = {}
     for name, shard in shards.parameters.items():
         tensors: dict[str, Tensor] = {"parameter": shard}
         if optimizer is not None and name in described["state"]:
