@@ -38,7 +38,8 @@ class Packing:
 
     def together(self, packed: Packed, role: str, make: Callable[[dict[str, Any]], Made]) -> Made | None:
         """What `make` gives for the rows as they are, or None. A kind of batch that fails is tried once."""
-        kind = role, self._model.training, tuple(packed.entries)
+        forms = tuple((key, getattr(value, "dtype", None)) for key, value in packed.entries.items())
+        kind = role, self._model.training, forms
         joined = packed.joined(self._ignored) if self._joinable and kind not in self._mixing else None
         try:
             return None if joined is None else make(joined)

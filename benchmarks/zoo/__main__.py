@@ -17,7 +17,7 @@ from benchmarks.zoo.table import page
 from benchmarks.zoo.tiny import architectures
 from ruda_compile.runtime.launch import launch
 
-_SECONDS_EACH = 240
+_CPU_SECONDS_EACH = 120
 
 
 def main() -> int:
@@ -56,7 +56,7 @@ def _on_two_ranks(name: str) -> dict[str, Any]:
 
 
 def _check_in_time(name: str) -> dict[str, Any]:
-    signal.alarm(_SECONDS_EACH)
+    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_EACH)
     return check(name)
 
 

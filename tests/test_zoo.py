@@ -1,0 +1,33 @@
+"""A sample of transformers' architectures; `python -m benchmarks.zoo` checks them all."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from benchmarks.zoo.check import check
+from benchmarks.zoo.table import page
+from benchmarks.zoo.tiny import architectures
+
+SLOW = ("causal/falcon", "causal/granitemoe", "causal/opt", "seq2seq/marian")
+
+
+@pytest.mark.parametrize(
+    "name", ["causal/olmoe", "causal/biogpt", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+)
+def test_an_architecture_matches_eager(ranks, name):
+    result = ranks.run(2, check, name)[0]
+    assert (result["outcome"], result["experts"]) == ("matches", "parallel" if "moe" in name else "")
+
+
+def test_a_refusal_is_listed_with_its_cause(ranks):
+    result = ranks.run(2, check, "causal/jetmoe")[0]
+    assert re.search(
+        r"causal/jetmoe \| refused .* at modeling\\_jetmoe.py:\d+: its control",
+        page({"causal/jetmoe": result}),
+    )
+
+
+def test_the_manual_lists_every_architecture():
+    text = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
+    assert re.findall(r"^\| (\w+/\S+) \|", text, re.MULTILINE) == architectures()
