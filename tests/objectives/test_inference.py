@@ -83,7 +83,7 @@ def encode_and_decode(kind, mesh):
     assert_same_tokens(program, model, batch, max_new_tokens=6)
 
 
-@pytest.mark.parametrize(("kind", "mesh"), on_meshes(("t5", (2, 1), True), ("bart", (3, 1), False)))
+@pytest.mark.parametrize(("kind", "mesh"), on_meshes(("t5", (2, 1), False), ("bart", (3, 1), False)))
 def test_encoder_and_decoder_run_apart_and_generate(ranks, kind, mesh):
     run_on(ranks, encode_and_decode, kind, mesh)
 

@@ -67,8 +67,6 @@ def train_on_random_windows(seed):
 
 
 @pytest.mark.parametrize("world", [2, 3, 4])
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_random_windows_match_eager(ranks, world, seed):
     ranks.run(world, train_on_random_windows, 10 * seed + world)

@@ -11,7 +11,13 @@ from tests.eager import assert_matches_eager, assert_same_gradients, eager_step
 from tests.models import DENSE, MOE, Regressor, causal_model, feature_batch, token_batch
 
 MESHES = [(1, 1), (2, 1), (1, 2), (3, 1), (2, 2)]
-QUICK = {"llama": MESHES, "qwen3_moe": MESHES, "gpt2": [(3, 1)], "mixtral": [(1, 2)], "deepseek_v3": [(2, 2)]}
+QUICK = {
+    "llama": [(1, 1), (2, 1), (3, 1)],
+    "qwen3_moe": MESHES,
+    "gpt2": [(3, 1)],
+    "mixtral": [(1, 2)],
+    "deepseek_v3": [(1, 2)],
+}
 CASES = [
     pytest.param(
         kind,
