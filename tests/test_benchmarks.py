@@ -112,6 +112,7 @@ def test_a_failing_system_shows_its_cause():
         job.step()
 
 
+@pytest.mark.slow
 def test_ours_and_eager_reach_the_same_losses(tmp_path):
     file = tmp_path / "results.json"
     status = step.main(

@@ -29,6 +29,7 @@ def test_results_come_back_in_rank_order():
     assert [(rank, total.item()) for rank, total in results] == [(0, 33), (1, 33), (2, 33)]
 
 
+@pytest.mark.slow
 def test_ranks_are_not_forked_on_a_machine_with_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(os, "fork", lambda: pytest.fail("forked"))

@@ -82,7 +82,7 @@ def train_beside_peft(kind, mesh):
         ("deepseek_v4", (1, 2), False),
         ("frozen experts", (1, 2), False),
         ("transposed experts", (1, 2), False),
-        ("routed", (1, 3), True),
+        ("routed", (1, 3), False),
         ("moe", (2, 2), False),
     ),
 )

@@ -59,6 +59,7 @@ def test_peft_loads_the_adapter_and_gets_the_evaluation_loss(tmp_path, kind, exp
     )
 
 
+@pytest.mark.slow
 def test_a_quantised_base_is_trained_resumed_and_merged(tmp_path):
     auto_class, batches = save_start(tmp_path, llama)
     dense = mean_loss(auto_class.from_pretrained(tmp_path / "start"), batches)[0].item()

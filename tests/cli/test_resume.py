@@ -37,6 +37,7 @@ def printed(result):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_interrupting_saves_and_killing_loses_only_the_steps_since_the_last_save(tmp_path, config_folder):
     options = ["--model", config_folder(attention_dropout=0.3), "--ranks", 2, *RUN]
     unbroken = losses(train(tmp_path, *options, "--out", "unbroken", "--save-every", 0))

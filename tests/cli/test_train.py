@@ -69,6 +69,7 @@ def eager_losses(model_name, data, *, steps, batch_size, lr):
             [],
             3,
             id="torchrun",
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -73,6 +73,7 @@ def test_the_tilings_that_tuning_may_pick_are_right(position, target, device, mo
     assert compile_ahead(launches[0], 90).spill_bytes == 0
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_at_toy_sizes(device):
     rows = fused_kernels.run(device, toy=True)
     assert all(row["kernels"] == 1 and row["error"] < torch.finfo(torch.bfloat16).eps for row in rows)

@@ -49,6 +49,7 @@ def tight_budget():
     return smallest
 
 
+@pytest.mark.slow
 def test_the_smallest_budget_is_named_alike_on_every_rank_and_then_suffices(ranks):
     first, second = ranks.run(2, tight_budget)
     assert first == second

@@ -16,7 +16,7 @@ QUICK = {
     "qwen3_moe": MESHES,
     "gpt2": [(3, 1)],
     "mixtral": [(1, 2)],
-    "deepseek_v3": [(1, 2)],
+    "deepseek_v3": [],
 }
 CASES = [
     pytest.param(

@@ -51,6 +51,7 @@ def stream_and_fail(source, folder):
     assert program.step(token_batch(2, 8, dist.get_rank())).global_count
 
 
+@pytest.mark.slow
 def test_four_ranks_write_weights_config_and_tokenizer(ranks, tmp_path):
     model, source, folder = (
         causal_model("mixtral", tie_word_embeddings=True),

@@ -81,6 +81,7 @@ def initialised_mixtral(seed, expert):
     return compiled(model, mesh=rc.Mesh(expert=expert)).full_state_dict()
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_weights_on_any_mesh(ranks):
     alone = initialised_mixtral(3, 1)
     assert_identical(ranks.run(4, initialised_mixtral, 3, 2), [alone] * 4)
