@@ -48,6 +48,8 @@ class PlainStep:
         for node in flat.nodes:
             if node.op == "placeholder" and node not in host_inputs:
                 feed = input_of(node)
+                if feed and feed.kind == "host":  # a prepared value that stays on the host
+                    feed = feed._replace(kind="prepared")
                 name = "_".join(str(part) for part in feed if part is not None) if feed else next(seeds)
                 self._values[node] = add_input(self.graph, name, self._fixed(node.meta["spec"]))
             elif node.op == "call_function" and node.meta["phase"] != "prepare":
