@@ -14,6 +14,7 @@ from ruda_compile.analysis.agreement import compare, eager_outcome
 from ruda_compile.analysis.meaning import Outcome
 from ruda_compile.capture.experts import expert_layers
 
+_OTHER_ATTENTION = 'Only with attn_implementation="eager"; transformers gives another answer with "sdpa"'
 _SHARES = (slice(0, 2), slice(2, 3))
 _EXPERT_MODULE = re.compile(r"(?i).*(experts|moe|sparsemlp).*")
 
@@ -33,12 +34,18 @@ def check(name: str) -> dict[str, Any]:
         loss = program.step({key: value[_SHARES[dist.get_rank()]] for key, value in whole.items()})
     except rc.RudaError as error:
         return {"outcome": "refused", "note": str(error)}
-    found = compare(Outcome(loss.global_mean(), program.full_gradients()), eager_outcome(model, whole))
+    ours = Outcome(loss.global_mean(), program.full_gradients())
+    found, remark = compare(ours, eager_outcome(model, whole)), {}
+    if not found.matches():
+        for module in model.modules():
+            if isinstance(module, transformers.PreTrainedModel):
+                module.config._attn_implementation = "eager"
+        found, remark = compare(ours, eager_outcome(model, whole)), {"note": _OTHER_ATTENTION}
     worst = max(found.gradient_errors, key=found.gradient_errors.__getitem__)
     result = {"error": max(found.loss_error, found.gradient_errors[worst]), "experts": note}
     result["aten"] = sorted({key.split(".")[1] for key in program.report().aten_operators})
     if found.matches():
-        return {"outcome": "matches", **result}
+        return {"outcome": "matches", **result, **remark}
     return {"outcome": "differs", "note": f"loss by {found.loss_error:.1e}; most in {worst}", **result}
 
 
