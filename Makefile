@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Many tests use one core, so two files run at a time.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INSTALLED := .venv/.installed
 
 .PHONY: demo test test-all lint bench gpu setup
