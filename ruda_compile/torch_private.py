@@ -123,14 +123,6 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
     )
 
 
-def gloo_timeout_seconds(group: Any) -> float | None:
-    """The timeout that a process group was made with, if it runs on gloo."""
-    try:
-        return float(group._get_backend(torch.device("cpu")).options._timeout.total_seconds())
-    except (AttributeError, RuntimeError):
-        return None
-
-
 def coalesced(group: Any) -> Any:
     """A context that sends its collectives as one; its value has `wait`."""
     return torch.distributed.distributed_c10d._coalescing_manager(group, async_ops=True)

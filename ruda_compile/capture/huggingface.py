@@ -1,4 +1,4 @@
-"""What is particular to transformers: its switches, its recorded outputs, its generation and its folders."""
+"""What is particular to transformers: its switches, its recorded outputs and its generation."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -86,10 +86,6 @@ def shortcuts() -> list[CodeType]:
     """transformers' attention drops the causal flag for one token, which is the same result."""
     module = sys.modules.get("transformers.integrations.sdpa_attention")
     return [module.sdpa_attention_forward.__code__] if module else []
-
-
-def can_save_pretrained(model: nn.Module) -> bool:
-    return model in _pretrained_models(model)
 
 
 def _pretrained_models(model: nn.Module) -> list[Any]:
