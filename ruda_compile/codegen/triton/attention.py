@@ -29,10 +29,15 @@ class Blocks(NamedTuple):
 CANDIDATES = {
     "attention": [Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 3)],
     "query_gradient": [Blocks(128, 32, 8, 4), Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 2)],
-    "key_value_gradients": [Blocks(32, 64, 4, 3), Blocks(64, 128, 8, 2)],
+    "key_value_gradients": [Blocks(32, 64, 4, 2), Blocks(64, 128, 8, 2)],
 }
 # For float32, which multiplies in registers, and for the widest heads.
-_SMALL_BLOCKS = {32: Blocks(32, 32, 8, 1), 64: Blocks(32, 32, 8, 1), 128: Blocks(16, 16, 8, 1)}
+_SMALL_BLOCKS = {
+    32: Blocks(32, 32, 8, 1),
+    64: Blocks(32, 32, 8, 1),
+    128: Blocks(16, 16, 8, 1),
+    256: Blocks(16, 16, 8, 2),
+}
 
 
 @cache
@@ -136,5 +141,5 @@ def _kernel(name: str) -> TritonKernel:
 @cache
 def _tuner(name: str, dtype: torch.dtype, width: int, *static: object) -> Tuner[Blocks]:
     is_large = dtype.itemsize > 2 or width > 128
-    candidates = [_SMALL_BLOCKS[min(width, 128)]] if is_large else CANDIDATES[name]
+    candidates = [_SMALL_BLOCKS[width]] if is_large else CANDIDATES[name]
     return Tuner([attention_source(), name, dtype, width, *static], candidates)
