@@ -32,6 +32,7 @@ def update_correction_bias(model: nn.Module, rate: float = 1e-3) -> dict[str, Te
     own = list(_take_counts(model, names).values())
     with model._running():
         totals = shards.ranks.groups["all"].all_reduce(torch.cat(own))
+        shards.ranks.control.settle(totals.device)
     loads = dict(zip(names, totals.split(list(map(len, own))), strict=True))
     for name, load in loads.items():
         key = _member(name, "correction_bias")

@@ -124,7 +124,7 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 
 def coalesced(group: Any) -> Any:
-    """A context that sends its collectives as one; its value has `wait`."""
+    """A context that sends its collectives as one; afterwards its value has their `works`."""
     return torch.distributed.distributed_c10d._coalescing_manager(group, async_ops=True)
 
 

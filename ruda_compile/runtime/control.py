@@ -18,9 +18,10 @@ from ruda_compile.runtime.watch import Transfers, Watch
 
 Result = TypeVar("Result")
 
-# gloo's own timeout cannot tell a compiling peer from a stalled one, so `Watch` keeps the time instead.
+# A back end's own timeout cannot tell a compiling peer from a stalled one, so `Watch` keeps the time instead.
 _PATIENCE = timedelta(days=7)
 _SHORT_MESSAGE_BYTES = 504
+_NCCL_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 @contextmanager
@@ -37,6 +38,8 @@ def communicating(rank: int, action: str) -> Iterator[None]:
 class Control:
     """Making one is collective."""
 
+    watch: Watch | None = None  # unless there are other processes
+
     def __init__(self) -> None:
         self.world = dist.get_world_size() if dist.is_initialized() else 1
         self.rank = dist.get_rank() if self.world > 1 else 0
@@ -49,23 +52,23 @@ class Control:
 
     @property
     def broken(self) -> bool:
-        return self.world > 1 and self.watch.cause is not None
+        return self.watch is not None and self.watch.cause is not None
 
     def new_group(self, members: list[int], backend: str, name: str) -> Any:
         """As `dist.new_group`. Errors call it `name`, and a fault on any rank closes it."""
-        gloo = backend == "gloo"
-        group = dist.new_group(members, _PATIENCE if gloo else None, backend, group_desc=name)
-        if gloo and self.rank in members:
-            self.watch.groups.append(group)
+        with _without_nccl_watchdog() if backend == "nccl" else nullcontext():
+            group = dist.new_group(members, _PATIENCE, backend, group_desc=name)
+        if self.watch and self.rank in members:
+            (self.watch.groups if backend == "gloo" else self.watch.device_groups).append(group)
         return group
 
     def set_timeout(self, seconds: float) -> None:
-        if self.world > 1:
+        if self.watch:
             self.watch.timeout = seconds
 
     @contextmanager
     def without_timeout(self) -> Iterator[None]:
-        before = self.watch.timeout if self.world > 1 else math.inf
+        before = self.watch.timeout if self.watch else math.inf
         self.set_timeout(math.inf)
         try:
             yield
@@ -74,11 +77,18 @@ class Control:
 
     def guarding(self) -> AbstractContextManager[None]:
         """Around code with collectives. Unless `agree` raised it, an exception there ends the job."""
-        return self.watch.guarding() if self.world > 1 else nullcontext()
+        return self.watch.guarding() if self.watch else nullcontext()
+
+    def settle(self, device: torch.device) -> None:
+        """Wait for the collectives queued on `device`, so that a fault in them raises here."""
+        if self.watch and self.watch.device_groups:
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+            self.watch.check()
 
     def transfer(self, operation: str, sends: Transfers = (), receives: Transfers = ()) -> None:
         """Send and receive contiguous host tensors, each paired with the other rank."""
-        if sends or receives:
+        if self.watch and (sends or receives):
             self.watch.start(self.group, operation, sends, receives)()
 
     def exchange(self, message: Any, action: str = "a message") -> list[Any]:
@@ -155,25 +165,8 @@ class SimulatedControl(Control):
     def __init__(self) -> None:
         self.world, self.rank, self._peers = dist.get_world_size(), dist.get_rank(), []
 
-    @property
-    def broken(self) -> bool:
-        return False
-
     def new_group(self, members: list[int], backend: str, name: str) -> Any:
         return dist.new_group(members, group_desc=name)
-
-    def set_timeout(self, seconds: float) -> None:
-        pass
-
-    @contextmanager
-    def without_timeout(self) -> Iterator[None]:
-        yield
-
-    def guarding(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def transfer(self, operation: str, sends: Transfers = (), receives: Transfers = ()) -> None:
-        pass
 
     def exchange(self, message: Any, action: str = "a message") -> list[Any]:
         return [json.loads(json.dumps(message))] * self.world
@@ -198,6 +191,19 @@ def connect() -> Control:
         simulated = dist.is_initialized() and dist.get_backend() == "fake"
         _latest = dist.group.WORLD, SimulatedControl() if simulated else Control()
     return _latest[1]
+
+
+@contextmanager
+def _without_nccl_watchdog() -> Iterator[None]:
+    """For groups made inside. torch would end the process at NCCL's first error, with no cause given."""
+    before, os.environ[_NCCL_HANDLING] = os.environ.get(_NCCL_HANDLING), "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_NCCL_HANDLING]
+        else:
+            os.environ[_NCCL_HANDLING] = before
 
 
 def _await_everyone() -> None:

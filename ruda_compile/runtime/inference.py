@@ -60,7 +60,10 @@ class Inference:
             return made[0].pieces if made else []
 
         opened = self._coordinator.open(action, planned, False, self._buffers)
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+        control = self._coordinator.control
+        with control.guarding(), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             results = [current.forward(self._buffers, None) for current in opened.rounds]
             opened.traffic.finish()
+            control.settle(self._device)
+        with torch.no_grad():
             return (made[0].result(results, self._device) if made else None), bool(opened.rounds)

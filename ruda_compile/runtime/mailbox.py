@@ -7,6 +7,9 @@ from typing import Any
 import numpy
 import torch
 
+# The tag of each kind of message on gloo.
+DATA, NOTICE, QUESTION, ANSWER, NEVER_SENT, ADDRESSES, RECEIPT = range(7)
+
 
 class Mailbox:
     """One slot for each peer on a gloo group, which gloo's own thread fills.

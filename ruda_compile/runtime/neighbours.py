@@ -24,7 +24,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ruda_compile.runtime.control import Control
-from ruda_compile.runtime.watch import ADDRESSES, RECEIPT, Posts, Transfers
+from ruda_compile.runtime.mailbox import ADDRESSES, RECEIPT
+from ruda_compile.runtime.watch import Posts, Transfers
 
 # Below this, the receipt's round trip costs more than the copies that are saved.
 LEAST_BYTES = 128 << 10

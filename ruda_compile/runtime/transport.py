@@ -73,10 +73,14 @@ class Collectives(Transport):
     stream; `wait` makes the current stream follow it in turn, and does not block the host.
     """
 
+    def __init__(self, group: Any, kernels: KernelLibrary) -> None:
+        super().__init__(group, kernels)
+        self._watch = connect().watch
+
     def all_gather(self, wholes: Sequence[Tensor]) -> Callable[[], None]:
         raw = [whole.view(torch.uint8) for whole in wholes if whole.numel()]
         pairs = [(whole, whole.view(self.size, -1)[self.index]) for whole in raw]
-        return self._together(_all_gather, pairs, None)
+        return self._together("all-gather", _all_gather, pairs, None)
 
     def reduce_scatter(self, wholes: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         pieces = [empty((self.piece_size(whole),), whole.dtype, whole.device) for whole in wholes]
@@ -85,28 +89,54 @@ class Collectives(Transport):
             if piece.numel():
                 padding = piece.numel() * self.size - whole.numel()
                 pairs.append((piece, torch.nn.functional.pad(whole, (0, padding)) if padding else whole))
-        return self._together(_reduce_scatter, pairs, pieces)
+        return self._together("reduce-scatter", _reduce_scatter, pairs, pieces)
 
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
         result = empty((sum(received), rows.shape[1]), rows.dtype, rows.device)
-        work = dist.all_to_all_single(result, rows, list(received), list(sent), self.group, async_op=True)
-        return _finisher([work], rows, result)
+
+        def launch() -> list[Any]:
+            return [dist.all_to_all_single(result, rows, [*received], [*sent], self.group, async_op=True)]
+
+        return self._start("all-to-all", launch, [rows], result)
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        dist.all_reduce(values, group=self.group, async_op=True).wait()
+        def launch() -> list[Any]:
+            return [dist.all_reduce(values, group=self.group, async_op=True)]
+
+        self._start("all-reduce", launch, [values], None)()
+        if self._watch and values.is_floating_point():
+            return self._watch.device_queue.vouch_for(values)
         return values
 
     def _together(
-        self, collective: Any, pairs: list[tuple[Tensor, Tensor]], result: Any
+        self, operation: str, collective: Any, pairs: list[tuple[Tensor, Tensor]], result: Any
     ) -> Callable[[], Any]:
-        works = []
-        for dtype in dict.fromkeys(source.dtype for _, source in pairs):
-            with coalesced(self.group) as work:
-                for destination, source in pairs:
-                    if source.dtype == dtype:
-                        collective(destination, source, group=self.group, async_op=True)
-            works.append(work)
-        return _finisher(works, pairs, result)
+        def launch() -> list[Any]:
+            works = []
+            for dtype in dict.fromkeys(source.dtype for _, source in pairs):
+                with coalesced(self.group) as joined:
+                    for destination, source in pairs:
+                        if source.dtype == dtype:
+                            collective(destination, source, group=self.group, async_op=True)
+                works += joined.works
+            return works
+
+        return self._start(operation, launch, [tensor for pair in pairs for tensor in pair], result)
+
+    def _start(
+        self, operation: str, launch: Callable[[], list[Any]], operands: list[Tensor], result: Any
+    ) -> Callable[[], Any]:
+        if self._watch and operands:
+            waits = [self._watch.queue(self.group, operation, operands[0].device, launch)]
+        else:
+            waits = [work.wait for work in launch()]
+
+        def finish(operands: object = operands) -> Any:
+            for wait in waits:
+                wait()
+            return result
+
+        return finish
 
 
 class PointToPoint(Transport):
@@ -117,7 +147,9 @@ class PointToPoint(Transport):
 
     def __init__(self, group: Any, kernels: KernelLibrary) -> None:
         super().__init__(group, kernels)
-        self._watch, self._neighbours = connect().watch, find_neighbours(connect())
+        control = connect()
+        assert control.watch is not None
+        self._watch, self._neighbours = control.watch, find_neighbours(control)
 
     def all_gather(self, wholes: Sequence[Tensor]) -> Callable[[], None]:
         pieces = [whole.view(self.size, whole.numel() // self.size).unbind() for whole in wholes]
@@ -189,12 +221,3 @@ class PointToPoint(Transport):
                 place.copy_(host)
 
         return finish
-
-
-def _finisher(works: list[Any], operands: object, result: Any) -> Callable[[], Any]:
-    def finish(operands: object = operands) -> Any:
-        for work in works:
-            work.wait()
-        return result
-
-    return finish

@@ -18,11 +18,14 @@ from ruda_compile.driver import Compiler
 from ruda_compile.errors import CommunicationError, MeshError
 from ruda_compile.runtime.launch import launch
 from ruda_compile.runtime.shards import Shards
+from ruda_compile.runtime.waits import DeviceQueue
 from tests.eager import assert_matches_eager
 from tests.models import Regressor, causal_model, feature_batch, token_batch
+from tests.ranks.like_nccl import fail_like_nccl
 from tests.ranks.pool import process_context
 
 PROMPT_SECONDS = 30
+BACKENDS = ["gloo", "like NCCL"]
 
 
 def before(patch, owner, method, action):
@@ -30,10 +33,12 @@ def before(patch, owner, method, action):
     patch.setattr(owner, method, lambda *args, **options: (action(), original(*args, **options))[1])
 
 
-def step_with_fault(fault, timeout=math.inf):
+def step_with_fault(fault, backend, timeout=math.inf):
     """The last rank meets the fault between its forward and its first reduction."""
     program = rc.compile(Regressor(), feature_batch(2), timeout=timeout)
     with pytest.MonkeyPatch.context() as patch:
+        if backend == "like NCCL" and not torch.cuda.is_available():
+            fail_like_nccl(program, patch)
         if dist.get_rank() == dist.get_world_size() - 1:
             before(patch, Shards, "reduce", fault)
         began = time.monotonic()
@@ -52,34 +57,53 @@ def run_out_of_memory():
     raise MemoryError("out of memory")
 
 
-def raise_and_catch():
-    program, message = step_with_fault(run_out_of_memory)
+def raise_and_catch(backend):
+    program, message = step_with_fault(run_out_of_memory, backend)
     with pytest.raises(CommunicationError, match=r"rank 2 raised MemoryError.*compile again"):
         program.step(feature_batch(2))
     assert_a_new_program_works()
     return message
 
 
-def test_a_rank_that_raises_and_catches_stops_the_others(ranks):
-    *others, own = ranks.run(3, raise_and_catch)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_rank_that_raises_and_catches_stops_the_others(ranks, backend):
+    *others, own = ranks.run(3, raise_and_catch, backend)
     assert own == "out of memory"
     for message in others:
         assert message.startswith("rank 2 raised MemoryError: out of memory.")
         assert "of group 'all' (ranks 0, 1, 2)" in message
 
 
-def stall():
+def raise_in_inference():
+    model, batch = causal_model("llama", num_hidden_layers=1), token_batch(2, 6)
+    program = rc.compile(model, batch)
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank():
+            before(patch, Shards, "gather", run_out_of_memory)
+        with pytest.raises((CommunicationError, MemoryError)) as caught:
+            program.generate(batch["input_ids"], max_new_tokens=2)
+    dist.barrier()
+    assert_a_new_program_works()
+    return str(caught.value)
+
+
+def test_a_rank_that_raises_in_inference_stops_the_others(ranks):
+    assert ranks.run(2, raise_in_inference)[0].startswith("rank 1 raised MemoryError: out of memory.")
+
+
+def stall(backend):
     # Rank 2 stays stuck until both others have given up.
     waits = [lambda: dist.barrier()]
-    _, message = step_with_fault(lambda: waits and waits.pop()(), timeout=1)
+    _, message = step_with_fault(lambda: waits and waits.pop()(), backend, timeout=1)
     if waits:
         dist.barrier()
     assert_a_new_program_works()
     return message
 
 
-def test_a_stalled_rank_is_named_after_the_timeout(ranks):
-    for message in ranks.run(3, stall):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_stalled_rank_is_named_after_the_timeout(ranks, backend):
+    for message in ranks.run(3, stall, backend):
         assert message.startswith(
             "rank 2 stalled, and kept the others waiting for longer than the timeout of 1 s"
         )
@@ -122,6 +146,30 @@ def test_one_rank_may_compile_for_longer_than_the_timeout(ranks):
     assert ranks.run(2, compile_slowly) == [0, 1]
 
 
+def compile_slowly_in_mid_step():
+    program, batch = rc.compile(Regressor(), feature_batch(2), timeout=1), feature_batch(2)
+    builds = [lambda: cached_file([uuid.uuid4().hex], ".txt", lambda path: (time.sleep(3), path.touch()))]
+    with pytest.MonkeyPatch.context() as patch:
+        fail_like_nccl(program, patch)
+        if dist.get_rank():
+            before(patch, Shards, "reduce", lambda: builds and builds.pop()())
+        loss = program.step(batch)
+    assert_matches_eager(program, loss, Regressor(), [batch] * 2)
+    return len(builds)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it stands in for NCCL")
+def test_a_queued_collective_waits_for_a_rank_that_builds_a_kernel(ranks):
+    assert ranks.run(2, compile_slowly_in_mid_step) == [1, 0]
+
+
+def test_a_sum_that_the_device_reaches_after_a_fault_is_nan():
+    queue = DeviceQueue()
+    assert queue.vouch_for(torch.tensor([3.0])) == 3
+    queue.taint()
+    assert queue.vouch_for(torch.tensor([3.0])).isnan()
+
+
 def end_this_rank(how):
     return {
         "exit": lambda: os._exit(0),
@@ -130,10 +178,10 @@ def end_this_rank(how):
     }[how]
 
 
-def unsupervised_rank(rank, store, how, connection):
+def unsupervised_rank(rank, store, how, backend, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=3)
-    connection.send(step_with_fault(end_this_rank(how), timeout=2 if how == "freeze" else math.inf)[1])
+    connection.send(step_with_fault(end_this_rank(how), backend, 2 if how == "freeze" else math.inf)[1])
 
 
 @pytest.mark.parametrize(
@@ -144,12 +192,13 @@ def unsupervised_rank(rank, store, how, connection):
         pytest.param("freeze", "rank 2 stalled", marks=pytest.mark.slow),
     ],
 )
-def test_the_others_raise_and_can_exit_when_a_rank_is_gone(tmp_path, how, cause):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_others_raise_and_can_exit_when_a_rank_is_gone(tmp_path, how, cause, backend):
     """No launcher watches these ranks, as when they are on different machines."""
     context = process_context()
     pipes = [context.Pipe() for _ in range(3)]
     processes = [
-        context.Process(target=unsupervised_rank, args=(rank, tmp_path / "store", how, theirs))
+        context.Process(target=unsupervised_rank, args=(rank, tmp_path / "store", how, backend, theirs))
         for rank, (_, theirs) in enumerate(pipes)
     ]
     try:
