@@ -123,7 +123,7 @@ class _Autodiff:
         sources = joint.inputs
         outputs, widener = joint.outputs, Widener()
         gradient_nodes = [
-            widener.widen(node) if is_parameter(sources[at]) else node
+            _shaped_as(widener.widen(node) if is_parameter(sources[at]) else node, sources[at])
             for at, node in zip(found, outputs[len(results) :], strict=True)
         ]
         joint.outputs = (*outputs[: len(results)], *gradient_nodes)
@@ -131,6 +131,15 @@ class _Autodiff:
         forward, backward = _split(joint, forward_nodes, len(results))
         backward.result_names = tuple(f"d_{sources[position].name}" for position in found)
         return _Pair(forward, backward, list(found))
+
+
+def _shaped_as(gradient: fx.Node, value: fx.Node) -> fx.Node:
+    """Autograd accepts a size that equals the input's only under a guard, such as a count of blocks of 1."""
+    spec, graph = TensorSpec(spec_of(value).shape, spec_of(gradient).dtype), gradient.graph
+    if spec == spec_of(gradient):
+        return gradient
+    with graph.inserting_before(graph.output_node()):
+        return add_node(graph, torch.ops.aten.view.default, (gradient, list(spec.shape)), spec, gradient)
 
 
 class _CallReplay(Replay):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ruda_compile.analysis.meaning import Outcome
+from ruda_compile.capture.python_state import without_graphs
 
 TOLERANCE = 1e-4
 # Some true gradients are zero, so none is measured against less than this share of the model's largest.
@@ -31,7 +32,7 @@ class Comparison(NamedTuple):
 def eager_outcome(model: nn.Module, batch: Mapping[str, Any]) -> Outcome:
     """The model's own loss and autograd's gradients. Its `.grad` and its buffers are left as they are."""
     parameters = dict(model.named_parameters())
-    model = copy.deepcopy(model, {id(value): value for value in parameters.values()})
+    model = copy.deepcopy(model, without_graphs(model) | {id(value): value for value in parameters.values()})
     with torch.enable_grad():
         output = model(**batch)
     loss = output["loss"] if isinstance(output, Mapping) else getattr(output, "loss", output)

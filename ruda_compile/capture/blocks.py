@@ -119,8 +119,8 @@ class Blocks:
                 updated = [at for at, value in enumerate(values) if recorder.node_of(value) is not nodes[at]]
                 leaves, structure = pytree.tree_flatten((result, added, [values[at] for at in updated]))
                 function = recorder.finish([leaf for leaf in leaves if isinstance(leaf, Tensor)])
-        except ForeignTensorError:
-            raise NotABlockError(block) from None
+        except ForeignTensorError as error:
+            raise NotABlockError(block) from error
         for name, found in recorded.items():
             del found[earlier[name] :]
         opaque = not all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in leaves)

@@ -1,7 +1,7 @@
 """Traces a model on one kind of batch."""
 
-import copy
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from ruda_compile.capture import experts, huggingface
+from ruda_compile.capture import experts, huggingface, python_state
 from ruda_compile.capture.blocks import Blocks, NotABlockError
 from ruda_compile.capture.masks import whole_causal_masks
 from ruda_compile.capture.session import Session
@@ -35,6 +35,8 @@ from ruda_compile.tracing.intercepts import Intercepts
 from ruda_compile.tracing.recorder import ForeignTensorError, Recorder
 from ruda_compile.tracing.shapes import GENERIC_SIZE, SymbolicSizes
 from ruda_compile.tracing.source import last_model_line
+
+_DRAWS = "draws from Python's or NumPy's random generator"
 
 
 def capture(
@@ -101,20 +103,43 @@ class _Capture:
 
     def _trace_stateless(self) -> tuple[Step, BatchForm]:
         """Python state is not part of the graph, so a loss that follows it is refused."""
-        with _restored(self.model):
-            before = _numbers(self.model)
-            step, form = self._trace()
-            changed = [
-                name for name, value in _numbers(self.model).items() if before.get(name, value) != value
-            ]
-            if changed and list_step(self._trace()[0]) != list_step(step):
+        with python_state.restored(self.model):
+            before, generators = python_state.attributes(self.model), python_state.generator_states()
+            step, form, session = self._trace()
+            after, drew = python_state.attributes(self.model), generators != python_state.generator_states()
+            fixed = [] if step.updated_buffers else session.buffers
+            caches: set[int] = set()
+            carried = []
+            for name in python_state.changed(before, after):
+                own = {
+                    id(leaf) for leaf in after[name] if session.is_cached(leaf, before.get(name, []), fixed)
+                }
+                caches |= own
+                carried += [name] if not own or not own >= set(map(id, after[name])) else []
+            if (carried or drew) and not self._repeats(step, caches):
                 raise CaptureError(
-                    f"The model changes its attribute {changed[0]} on each call, and its loss depends on it. "
-                    "Keep that value in a buffer (register_buffer)."
+                    f"The model {_DRAWS}, and its loss depends on the result. Draw with torch.rand instead."
+                    if drew
+                    else f"The model changes its attribute {carried[0]} on each call, and its loss depends "
+                    "on it. Keep that value in a buffer (register_buffer)."
                 )
+        if drew:
+            warnings.warn(
+                f"The model {_DRAWS}. A compiled step keeps the path that one draw took, so draw with "
+                "torch.rand if the result matters.",
+                stacklevel=2,
+            )
         return step, form
 
-    def _trace(self) -> tuple[Step, BatchForm]:
+    def _repeats(self, step: Step, caches: set[int]) -> bool:
+        """Whether a second call does what the first did. It may reuse the tensors with ids in `caches`."""
+        try:
+            return list_step(self._trace()[0]) == list_step(step)
+        except (ForeignTensorError, NotABlockError) as error:
+            cause = error.__cause__ if isinstance(error, NotABlockError) else error
+            return isinstance(cause, ForeignTensorError) and id(cause.tensor) in caches
+
+    def _trace(self) -> tuple[Step, BatchForm, Session]:
         sizes = SymbolicSizes(self.hints, self.actual)
         session = Session(self.model, sizes)
         with ExitStack() as stack:
@@ -124,6 +149,7 @@ class _Capture:
             recorder = stack.enter_context(session.recording("forward", self.model))
             batch = {key: self._batch_entry(recorder, key) for key in self.form.entries}
             parameters, buffers = stack.enter_context(self._fake_state(recorder))
+            session.buffers = list(buffers.values())
             nodes = {name: recorder.node_of(value) for name, value in (*parameters.items(), *buffers.items())}
             with (
                 sizes.watching_branches(huggingface.shortcuts()),
@@ -141,7 +167,7 @@ class _Capture:
             updates = self._buffer_updates(recorder, buffers, nodes)
             forward = recorder.finish([*outputs, *updates.values()])
         step = Step(forward, self.layout, self.trainable, updated_buffers=list(updates), results=outline)
-        return step, self._settle_sizes(step, sizes)
+        return step, self._settle_sizes(step, sizes), session
 
     def _batch_entry(self, recorder: Recorder, key: str) -> Any:
         entry = self.form.entries[key]
@@ -239,26 +265,3 @@ def _explained(error: Exception) -> CaptureError:
         f"The model cannot be traced{place}: {type(error).__name__}: {error}. "
         "Check that model(**batch) runs in eager PyTorch on this batch, and uses only torch operators."
     )
-
-
-@contextmanager
-def _restored(model: nn.Module) -> Iterator[None]:
-    """Undo the attributes and hooks that the forward sets, which would hold tensors of this trace."""
-    tables: list[Any] = [vars(module) for module in model.modules()]
-    tables += [value for table in tables for value in table.values() if isinstance(value, dict | list)]
-    saved = [(table, copy.copy(table)) for table in tables]
-    try:
-        yield
-    finally:
-        for table, before in saved:
-            table.clear()
-            table.update(before) if isinstance(table, dict) else table.extend(before)
-
-
-def _numbers(model: nn.Module) -> dict[str, Any]:
-    return {
-        f"{path}.{name}".lstrip("."): value
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if isinstance(value, int | float) and value == value
-    }

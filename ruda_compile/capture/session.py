@@ -1,7 +1,7 @@
 """The state of one trace of a model, and what stands in for the parts that are not traced through."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from ruda_compile import ops
+from ruda_compile.torch_private import pytree
 from ruda_compile.tracing.recorder import Differentiable, Recorder
 from ruda_compile.tracing.rules import CAPTURE_RULES
 from ruda_compile.tracing.shapes import SymbolicSizes
@@ -23,7 +24,9 @@ class Session:
         self.paths = {id(module): name for name, module in model.named_modules()}
         # The ids of the functions that stand in for `forward` methods.
         self.wrappers: set[int] = set()
+        self.buffers: list[Tensor] = []
         self._recorders: list[Recorder] = []
+        self._finished: list[Recorder] = []
 
     @property
     def recorder(self) -> Recorder:
@@ -43,7 +46,21 @@ class Session:
             with recorder.active():
                 yield recorder
         finally:
-            self._recorders.pop()
+            self._finished.append(self._recorders.pop())
+
+    def is_cached(self, tensor: Any, earlier: Sequence[Any], fixed: Sequence[Tensor]) -> bool:
+        """Whether the model could keep `tensor` only to save time.
+
+        It must follow from sizes, constants and `fixed` buffers, and not from `earlier` values in its place.
+        """
+        for recorder in self._finished:
+            if sources := recorder.made_from(tensor):
+                sources -= {node for value in fixed for node in recorder.made_from(value)}
+                olds = [old for old in earlier if isinstance(old, Tensor) and old.dtype == tensor.dtype]
+                return not any(
+                    node.op == "placeholder" or node.target is ops.draw_seed for node in sources
+                ) and not any(sources & recorder.made_from(old) for old in olds)
+        return False
 
     def apply_autograd_function(self, function: Any, apply: Callable[..., Any], *args: Any) -> Any:
         """Keep a model's own autograd function whole until autodiff, which then runs its backward."""
@@ -52,13 +69,16 @@ class Session:
         if function is CheckpointFunction:
             return args[0](*args[2:])
 
-        def meaning(*args: Any) -> Any:
-            return apply(*args)
+        # A graph would give back its own kinds of list and dict.
+        leaves, outline = pytree.tree_flatten(args)
+
+        def meaning(*leaves: Any) -> Any:
+            return apply(*pytree.tree_unflatten(leaves, outline))
 
         meaning.__name__ = "autograd_function"
         op = ops.Op(meaning, composite=True)
-        op.shape(lambda *args: _fresh(apply(*args)))
-        return op(*args)
+        op.shape(lambda *leaves: _fresh(meaning(*leaves)))
+        return op(*leaves)
 
     def _origin(self, root: str) -> dict[str, str]:
         self.sizes.note_fixed_symbols()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ruda_compile.capture.ownership import owned_parameters
+from ruda_compile.capture.python_state import without_graphs
 from ruda_compile.errors import CaptureError, UnsupportedError
 from ruda_compile.ir.layout import Bucket, Layout, ParameterInfo
 from ruda_compile.mesh import Mesh
@@ -29,7 +30,7 @@ def weightless_copy(model: nn.Module, precision: str) -> nn.Module:
             raise UnsupportedError(
                 f"{name or 'The model'} has backward hooks, which would never run. Remove them."
             )
-    replacements: dict[int, torch.Tensor] = {}
+    replacements = without_graphs(model)
     exact = _exact_parameters(model)
     for parameter in model.parameters():
         kept = id(parameter) in exact or (precision == "bf16" and not parameter.requires_grad)

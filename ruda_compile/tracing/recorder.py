@@ -36,6 +36,8 @@ _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 class ForeignTensorError(CaptureError):
     """A tensor reached this graph from another one by some way other than arguments and results."""
 
+    tensor: Tensor
+
 
 @dataclass(eq=False)
 class _Storage:
@@ -82,6 +84,7 @@ class Recorder(TorchDispatchMode):
         self.origin: Callable[[], dict[str, str]] = dict
         self._values: dict[int, _Value] = {}
         self._constants: list[Tensor] = []
+        self._operands: dict[fx.Node, list[fx.Node]] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -116,8 +119,18 @@ class Recorder(TorchDispatchMode):
 
     def finish(self, outputs: Sequence[Any]) -> Function:
         self.function.graph.output(tuple(self.argument(output) for output in outputs))
+        self._operands = {node: node.all_input_nodes for node in self.function.graph.nodes}
         remove_dead_nodes(self.function.graph)
         return self.function
+
+    def made_from(self, tensor: Tensor) -> set[fx.Node]:
+        """After `finish`: the nodes behind a tensor, even a dead one. Empty if it is not from this graph."""
+        pending = [self._values[id(tensor)].storage.node] if id(tensor) in self._values else []
+        found: set[fx.Node] = set()
+        while pending:
+            found.add(node := pending.pop())
+            pending += set(self._operands.get(node, ())) - found
+        return found
 
     def node_of(self, owner: Any) -> fx.Node:
         """The node that holds a tensor's present value."""
@@ -193,7 +206,9 @@ class Recorder(TorchDispatchMode):
     def _value(self, owner: Any) -> _Value:
         if id(owner) not in self._values:
             if isinstance(owner, FakeTensor):
-                raise ForeignTensorError("A tensor left over from another call of the model was used.")
+                error = ForeignTensorError("A tensor left over from another call of the model was used.")
+                error.tensor = owner
+                raise error
             self._constants.append(owner)
             self._values[id(owner)] = self._values[id(self._constant(owner))]
         return self._values[id(owner)]

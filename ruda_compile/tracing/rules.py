@@ -69,6 +69,20 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.to(target.dtype).expand(target.shape).clone()
 
 
+@rule(aten.index_put.default)
+def _masked_write(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+    """`x[mask] = values`, where `values` are the same for every chosen place and so need no count of them."""
+    mask, before = indices[-1], len(indices) - 1
+    if mask is None or mask.dtype != torch.bool or any(index is not None for index in indices[:-1]):
+        return NotImplemented
+    after = x.dim() - before - mask.dim()
+    leading = values.shape[: max(values.dim() - after, 0)]
+    if mask.shape != x.shape[before : before + mask.dim()] or any(size != 1 for size in leading):
+        return NotImplemented
+    values = values.reshape(values.shape[len(leading) :]).to(x.dtype)
+    return torch.where(mask[(..., *[None] * after)], x + values if accumulate else values, x)
+
+
 @rule(aten.rand.default)
 def _rand(shape: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     return ops.uniform(ops.draw_seed(), list(shape)).to(dtype or torch.get_default_dtype())
@@ -102,6 +116,13 @@ def _uniform(x: Tensor, low: float = 0, high: float = 1, generator: Any = None) 
 @rule(aten.normal_functional.default)
 def _normal(x: Tensor, mean: float = 0, std: float = 1, generator: Any = None) -> Any:
     return NotImplemented if generator else _randn(x.shape, x.dtype) * std + mean
+
+
+@rule(aten.exponential.default)
+def _exponential(x: Tensor, rate: float = 1, generator: Any = None) -> Any:
+    # Never 0, since callers take its logarithm for Gumbel noise.
+    draws = _rand(x.shape, torch.float32).clamp(min=2**-25)
+    return NotImplemented if generator else (-draws.log() / rate).to(x.dtype)
 
 
 CAPTURE_RULES[aten.rand_like.default] = lambda x, dtype=None, **_: _rand(x.shape, dtype or x.dtype)

@@ -2,7 +2,9 @@
 
 import ast
 import copy
+import random
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -80,7 +82,50 @@ def update_buffer(layer, x):
     return x + layer.average
 
 
+def cache_a_table(layer, x):
+    if getattr(layer, "longest", 0) < x.shape[1]:
+        layer.longest, layer.cached = x.shape[1], torch.arange(x.shape[1])[:, None] + layer.average
+        layer.builds = getattr(layer, "builds", 0) + 1
+    return x * layer.cached[: x.shape[1]]
+
+
+def note_the_input(layer, x):
+    layer.latest, layer.calls = x.tanh(), getattr(layer, "calls", 0) + 1
+    return layer.latest
+
+
+def write_under_a_mask(layer, x):
+    x = x.clone()
+    x[x[..., 0] > 0] = layer.linear.bias
+    x[:, :, layer.table > 3] = layer.linear.weight[:1, 0]
+    return x.index_put((x < 0,), layer.linear.bias[0], accumulate=True)
+
+
+class Weighted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, options):
+        assert type(options) is dict and type(options["weights"]) is list
+        ctx.weight = options["weights"][0]
+        return x + 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.weight * gradient, None
+
+
+def in_blocks(layer, x):
+    blocks = nn.functional.pad(x, (0, 0, 0, -x.shape[1] % 8)).unflatten(1, (-1, 8))
+    bias = nn.functional.embedding(torch.arange(8) % 6, layer.linear.weight).T[None, None]
+    scores = blocks.transpose(2, 3) + bias
+    return scores.softmax(-1).transpose(2, 3).flatten(1, 2)[:, : x.shape[1]]
+
+
 BEHAVIOURS = {
+    "a table that it caches": cache_a_table,
+    "attributes that it only writes": note_the_input,
+    "writes under a mask": write_under_a_mask,
+    "containers for its own autograd function": lambda layer, x: Weighted.apply(x, {"weights": [3.0]}),
+    "one block of many": in_blocks,
     "writes through views": write_through_views,
     "no_grad and detach": cut_gradients,
     "an attribute that differs by layer": lambda layer, x: x * (layer.index + 1),
@@ -112,6 +157,27 @@ def count_calls(layer, x):
     return x * layer.index
 
 
+def count_in_a_new_attribute(layer, x):
+    layer.calls = getattr(layer, "calls", 0) + 1
+    return x * layer.calls
+
+
+def count_in_a_tensor(layer, x):
+    layer.table = layer.table + 1
+    return x * layer.table
+
+
+def count_in_a_list(layer, x):
+    vars(layer).setdefault("seen", []).append("call")
+    return x * len(layer.seen)
+
+
+def remember_the_first_batch(layer, x):
+    if not hasattr(layer, "first"):
+        layer.first = x.detach().mean()
+    return x - layer.first
+
+
 @pytest.mark.parametrize(
     ("code", "error", "message"),
     [
@@ -123,6 +189,12 @@ def count_calls(layer, x):
         (lambda layer, x: x[x > 0], CaptureError, "torch.where or a mask"),
         (lambda layer, x: torch.from_numpy(x.detach().numpy()), CaptureError, "cannot be traced"),
         (count_calls, CaptureError, "changes its attribute layers.0.index"),
+        (count_in_a_new_attribute, CaptureError, "changes its attribute layers.0.calls"),
+        (count_in_a_tensor, CaptureError, "changes its attribute layers.0.table"),
+        (count_in_a_list, CaptureError, "changes its attribute layers.0.seen"),
+        (remember_the_first_batch, CaptureError, "changes its attribute layers.0.first"),
+        (lambda layer, x: x * random.random(), CaptureError, "Draw with torch.rand"),
+        (lambda layer, x: x * numpy.random.rand(), CaptureError, "Draw with torch.rand"),
         (lambda layer, x: (x.register_hook(print), x)[1], UnsupportedError, "hooks"),
         (lambda layer, x: x + layer.table.add_(1), UnsupportedError, "Register it as a buffer"),
         (lambda layer, x: x + layer.linear.bias.data.mul_(2), UnsupportedError, "hidden from autograd"),
@@ -131,6 +203,35 @@ def count_calls(layer, x):
 def test_what_cannot_be_traced_is_refused_with_the_way_out(code, error, message):
     with pytest.raises(error, match=message):
         rc.compile(Stack(code), batch(2, 5))
+
+
+def test_a_python_draw_that_changed_nothing_is_a_warning():
+    with pytest.warns(UserWarning, match="keeps the path that one draw took"):
+        rc.compile(Stack(lambda layer, x: x if random.random() < 1e-9 else -x), batch(2, 5))
+
+
+def test_a_model_that_has_run_in_eager_compiles():
+    model = Stack(note_the_input)
+    model(**batch(3, 4))
+    program = rc.compile(model, batch(2, 5))
+    assert_matches_eager(program, program.step(batch(2, 5)), Stack(note_the_input), [batch(2, 5)])
+
+
+def test_exponential_draws_have_their_mean():
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return (torch.empty_like(x).exponential_(4) + 0 * super().forward(x)).mean()
+
+    torch.manual_seed(0)
+    example = {"x": torch.zeros(20000, 1)}
+    assert float(rc.compile(Noisy(1, 1), example).step(example).global_mean()) == pytest.approx(
+        0.25, rel=0.03
+    )
+
+
+def test_transformers_models_are_traced_once(monkeypatch):
+    monkeypatch.setattr("ruda_compile.capture.model._Capture._repeats", None)
+    assert blocks_of(causal_model("mixtral", output_router_logits=True), token_batch(2, 8))
 
 
 def blocks_of(model, example):
