@@ -12,14 +12,16 @@ import torch
 from torch.nn import functional
 
 from ruda_compile.codegen.cpu.products import Products
+from ruda_compile.codegen.library import AdamWStep
 from ruda_compile.codegen.targets import target_named
+from ruda_compile.ops.packed import dequantize_awq, dequantize_nf4
 from tests.fusion.support import B, T, TargetInterpreter, fused, left_to_torch, spec
 from tests.gpu.conftest import device
 
 __all__ = ["device"]
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the fences are in the host's memory")
 
-TARGETS = ["cpu", *(pytest.param(name, marks=pytest.mark.slow) for name in ("triton", "cuda"))]
+TARGETS = ["cpu", "triton", "cuda"]
 WILD = torch.tensor([-(2**63), -(2**31), -1, 0, 1, 2, 4, 5, 23, 2**31, 2**32 + 1, 2**63 - 1])
 
 
@@ -117,6 +119,89 @@ def test_attention(fences, target):
         )
         gradients = library.attention_backward(args[0], *library.attention(*args), *args)
         assert [part.shape for part in gradients] == [args[0].shape] * 3
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_top_k_of_rows_with_nan_and_infinity(fences, target):
+    library = target_named(target).library
+    for rows in fences.layouts(5, 23):
+        torch.testing.assert_close(library.topk(rows, 3)[0], rows.topk(3).values)
+    for value in torch.nan, torch.inf, -torch.inf:
+        positions = library.topk(fences.floats(5, 23).fill_(value), 23)[1]
+        assert positions.sort().values.tolist() == [list(range(23))] * 5
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("size", [1, 37, 4099])
+def test_sums_and_updates_of_shards(fences, target, size):
+    library = target_named(target).library
+    first, second, narrow = fences.floats(size), fences.floats(size), fences.empty((size,), torch.bfloat16)
+    library.sum_into(narrow, [first, second])
+    assert torch.equal(narrow, (first + second).bfloat16())
+    assert float(library.sum_squares([first, second])) == pytest.approx(
+        float(first @ first + second @ second)
+    )
+    assert library.rescale(narrow, fences.floats(1)[0]).isfinite().all()
+    moments = fences.floats(size), fences.floats(size).abs_()
+    library.adamw(first, second, *moments, AdamWStep(1, 0.1, 0.9, 0.99, 1e-8, 0.1))
+    assert first.isfinite().all()
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+def test_sinkhorn(fences, target):
+    library = target_named(target).library
+    for shape in (1, 1, 1), (7, 3, 5), (37, 4, 4):
+        args = fences.floats(*shape), 5, -2, 0.0, True
+        assert library.sinkhorn_backward(library.sinkhorn(*args), *args).isfinite().all()
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+def test_attention_over_chosen_rows(fences, target):
+    library, chosen = target_named(target).library, fences.indices(2, 3, 11)
+    queries, table = fences.floats(2, 3, 5, 22), fences.floats(2, 5, 22)
+    weights = library.chosen_dots(queries, table, chosen)
+    assert library.chosen_sum(weights, table, chosen).isfinite().all()
+    assert library.chosen_outer(weights, queries, chosen, 5).isfinite().all()
+    filled = fences.empty((2, 5), torch.bool).fill_(True)
+    for k in 2, 9:
+        best = library.choose_rows(queries, fences.floats(2, 3, 5), table, filled, fences.indices(3), k)
+        assert best.min() >= -1 and best.max() < 5
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_unpacking_4_bit_weights(fences, device, target):
+    """The NF4 matrix ends within a byte and within a block."""
+
+    def unpack(codes, scales, words, zeros, group_scales):
+        nf4 = dequantize_nf4.meaning(codes, scales, (7, 9), 6, torch.float32)
+        return nf4, dequantize_awq.meaning(words, zeros, group_scales, torch.float32)
+
+    def bits(dtype, *shape):
+        return fences.empty(shape, dtype).random_(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+    parts = [bits(torch.uint8, 2, 32), fences.floats(2, 11)]
+    parts += [bits(torch.int32, 2, 12, 3), bits(torch.int32, 2, 3, 3), fences.floats(2, 3, 24)]
+    function = fused(unpack, [spec(B, *part.shape[1:], dtype=part.dtype) for part in parts])
+    assert not left_to_torch(function)
+    results = TargetInterpreter(target, device, function).results(function, parts)
+    torch.testing.assert_close(list(results), list(unpack(*parts)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_rows_that_lie_past_32_bit_offsets(device, target):
+    """Only the pages that are touched take memory."""
+    library = target_named(target).library
+    rows = torch.empty(2**31 + 2**30 + 64).as_strided((4, 32), (2**30, 1)).normal_()
+    near, place = rows.contiguous(), torch.tensor([[3], [2], [1], [0]])
+    for kernel in (
+        lambda rows: library.permute_rows(rows, place[:, 0], place),
+        lambda rows: library.combine_rows(rows, place[:, 0], place),
+        lambda rows: library.embedding_gradient(rows, place[:, 0], 4, -1, None),
+        lambda rows: library.topk(rows, 2),
+        lambda rows: library.grouped_matmul(rows, near.T[None], torch.tensor([0, 4])),
+        lambda rows: library.grouped_outer(rows, rows, torch.tensor([0, 4])),
+    ):
+        torch.testing.assert_close(kernel(rows), kernel(near))
 
 
 def look_up(table, ids):

@@ -40,6 +40,18 @@ def produce(path):
 print(*(path.read_text() for path in cached_files([Entry([key], ".txt", produce) for key in "abcd"])))
 """
 
+# As on a network disk, where a file that another process has open cannot be removed.
+BUSY_DISK = """
+def unlink(path, real=os.unlink, **options):
+    if str(path).startswith(os.environ["RUDA_CACHE_DIR"]):
+        raise OSError(16, "Device or resource busy")
+    real(path, **options)
+
+os.unlink = unlink
+entry = cached_file(["key"], ".txt", lambda path: (time.sleep(0.2), path.write_text(str(os.getpid()))))
+print(entry.read_text())
+"""
+
 KILLED_WRITER = """
 Path.replace = lambda *_: os.kill(os.getpid(), 9)
 cached_file(["key"], ".txt", lambda path: path.write_text("never published"))
@@ -106,6 +118,13 @@ def test_two_processes_share_the_work_and_build_each_entry_once(folder):
     assert first == second
     assert set(first) == {str(builder.pid) for builder in builders}
     assert len((folder.parent / "builds").read_text().split()) == 4
+
+
+def test_eight_processes_on_a_cold_key_survive_a_failing_clean_up(folder):
+    builders = [start(BUSY_DISK, folder) for _ in range(8)]
+    answers = {builder.communicate(timeout=60)[0] for builder in builders}
+    assert [builder.returncode for builder in builders] == [0] * 8
+    assert len(answers) == 1 and int(answers.pop()) in {builder.pid for builder in builders}
 
 
 def test_a_writer_killed_with_the_lock_held_does_no_harm(folder):

@@ -118,8 +118,9 @@ def test_generated_attention_uses_tensor_cores(architecture, width):
     assert len(codes) == 3 and all(code.uses_tensor_cores and code.has_vector_loads for code in codes)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize(
+    "width", [64, *(pytest.param(width, marks=pytest.mark.slow) for width in (128, 256))]
+)
 def test_attention_within_spans_fits_hopper(dtype, width):
     _, *codes = compiled(90, run_attention, 3, width, dtype, True)
     assert [code.uses_tensor_cores for code in codes] == [dtype == torch.bfloat16] * 3
