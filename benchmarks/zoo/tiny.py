@@ -42,10 +42,13 @@ _SIZES = {
 _DEPTH = re.compile(r"(num|n)_(\w+_)?layers?|(en|de)coder_layers|depth|num_blocks")
 _NEEDED = re.compile(r"head_dim|num_key_value_heads|n_(routed|shared)_experts|num_experts_per_tok")
 _MIXED = ["linear_attention", "full_attention"]
+_SECTIONED_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 # What a default configuration leaves open, or what the patterns would break.
 _OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
+    "blt": {"encoder_hash_byte_group_vocab": 101, "use_cache": False},
     "codegen": {"n_head": 4},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _SECTIONED_ROPE}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "falcon_h1": {"mamba_d_head": 16},
     "granitemoehybrid": {"layer_types": _MIXED},
@@ -53,7 +56,24 @@ _OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "longcat_flash": {"qk_head_dim": 16, "head_dim": 8},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_attention_heads": 4},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 4,
+        "indexer_compress_ratio": 2,
+    },
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "lsh"], "hash_seed": 0},
+    "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
+    "vibevoice_asr": {"acoustic_tokenizer_chunk_size": 3200},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "use_cache": False},
     "xmod": {"default_language": "en_XX"},
+    "zamba": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["hybrid", "linear_attention", "hybrid"],
+        "attention_hidden_size": 64,
+        "attention_head_dim": 32,
+    },
 }
 _NOISE = re.compile(r".*(drop|jitter).*")
 
@@ -84,7 +104,7 @@ def tiny_model(name: str, batch: dict[str, Tensor]) -> nn.Module:
     failures = []
     for depth in (2, 4, None):
         try:
-            config = _shrunk(transformers.AutoConfig.for_model(kind), depth)
+            config = _shrunk(_default_config(kind), depth)
             with torch.device("meta"):
                 size = FAMILIES[family][1].from_config(copy.deepcopy(config)).num_parameters()
             if size > _MOST_PARAMETERS:
@@ -92,7 +112,7 @@ def tiny_model(name: str, batch: dict[str, Tensor]) -> nn.Module:
             torch.manual_seed(0)
             model = FAMILIES[family][1].from_config(config, dtype=torch.float32).train()
             _stir(model)
-            first, second = (model(**batch).loss for _ in range(2))
+            first, second = (model(**copy.deepcopy(batch)).loss for _ in range(2))
             if first is None or not first.isfinite():
                 raise NoInstanceError(f"its loss is {first}")
             first.backward()
@@ -103,9 +123,16 @@ def tiny_model(name: str, batch: dict[str, Tensor]) -> nn.Module:
     raise NoInstanceError(failures[0])
 
 
+def _default_config(kind: str) -> Any:
+    if kind == "encoder-decoder":
+        sides = transformers.BertConfig(), transformers.BertConfig()
+        return transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*sides)
+    return transformers.AutoConfig.for_model(kind)
+
+
 def _shrunk(config: Any, depth: int | None) -> Any:
     """Without a `depth`, it keeps all its layers."""
-    names = [field.name for field in dataclasses.fields(config)]
+    names = [*(field.name for field in dataclasses.fields(config)), *config.sub_configs]
     settings = {key: value for key, value in vars(config).items() if key in names}
     old_depths = {value for key, value in settings.items() if _DEPTH.fullmatch(key) and type(value) is int}
     for key, value in settings.items():
@@ -128,6 +155,9 @@ def _shrunk(config: Any, depth: int | None) -> Any:
         settings.setdefault("decoder_start_token_id", 1)
     elif "is_decoder" in settings and config.model_type in FAMILIES["causal"][0]:
         settings["is_decoder"] = True
+    if config.model_type == "encoder-decoder":
+        settings |= {side: settings[side].to_dict() for side in config.sub_configs} | {"pad_token_id": 0}
+        settings["encoder"]["is_decoder"] = False
     return type(config)(**settings | _OWN_SETTINGS.get(config.model_type, {}))
 
 

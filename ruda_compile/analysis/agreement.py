@@ -30,11 +30,11 @@ class Comparison(NamedTuple):
 
 
 def eager_outcome(model: nn.Module, batch: Mapping[str, Any]) -> Outcome:
-    """The model's own loss and autograd's gradients. Its `.grad` and its buffers are left as they are."""
+    """The model's own loss and autograd's gradients. `.grad`, buffers and batch are left as they are."""
     parameters = dict(model.named_parameters())
     model = copy.deepcopy(model, without_graphs(model) | {id(value): value for value in parameters.values()})
     with torch.enable_grad():
-        output = model(**batch)
+        output = model(**copy.deepcopy(batch))
     loss = output["loss"] if isinstance(output, Mapping) else getattr(output, "loss", output)
     loss = (loss[0] if isinstance(loss, tuple | list) else loss).reshape(())
     leaves = {name: value for name, value in parameters.items() if value.requires_grad and loss.requires_grad}

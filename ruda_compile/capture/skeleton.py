@@ -16,6 +16,7 @@ from ruda_compile.ir.layout import Bucket, Layout, ParameterInfo
 from ruda_compile.mesh import Mesh
 from ruda_compile.quantization.layers import Packed
 from ruda_compile.torch_private import has_backward_hooks, own_parameters
+from ruda_compile.tracing.recorder import as_input
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _ADAPTER_PATH = re.compile(r"\.(base_layer|lora_\w+)(\..*)?$")
@@ -32,14 +33,15 @@ def weightless_copy(model: nn.Module, precision: str) -> nn.Module:
             )
     replacements = without_graphs(model)
     exact = _exact_parameters(model)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         kept = id(parameter) in exact or (precision == "bf16" and not parameter.requires_grad)
         dtype = parameter.dtype if kept else _widened(parameter.dtype)
         weightless = torch.empty(parameter.shape, dtype=dtype, device="meta")
-        replacements[id(parameter)] = nn.Parameter(weightless, parameter.requires_grad)
-    for buffer in model.buffers():
+        replacements[id(parameter)] = as_input(nn.Parameter(weightless, parameter.requires_grad), name)
+    for name, buffer in model.named_buffers():
         device = buffer.device if buffer.is_meta else "cpu"
-        replacements[id(buffer)] = buffer.detach().to(device, _widened(buffer.dtype), copy=True).contiguous()
+        values = buffer.detach().to(device, _widened(buffer.dtype), copy=True).contiguous()
+        replacements[id(buffer)] = as_input(values, name)
     try:
         twin = copy.deepcopy(model, replacements)
     except Exception as error:

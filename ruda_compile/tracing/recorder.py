@@ -31,12 +31,19 @@ from ruda_compile.tracing.views import ViewStep, is_view_op, view_steps, write_t
 
 aten = torch.ops.aten
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
+_INPUT_NAME = "_ruda_compile_input"
 
 
 class ForeignTensorError(CaptureError):
     """A tensor reached this graph from another one by some way other than arguments and results."""
 
     tensor: Tensor
+
+
+def as_input(tensor: Tensor, name: str) -> Tensor:
+    """Mark a tensor that a placeholder will stand for, so that its present value is never baked in."""
+    vars(tensor)[_INPUT_NAME] = name
+    return tensor
 
 
 @dataclass(eq=False)
@@ -219,6 +226,12 @@ class Recorder(TorchDispatchMode):
     def _constant(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, FakeTensor):
             return tensor
+        if name := vars(tensor).get(_INPUT_NAME):
+            raise CaptureError(
+                f"The model reaches {name} in a way that cannot be traced: through a list or another alias, "
+                "or inside an autograd.Function that is not given it. Read it from its module in `forward`, "
+                "and pass it as an argument."
+            )
         if tensor.requires_grad and torch.is_grad_enabled():
             raise CaptureError("A tensor needs a gradient but is no parameter of the model. Register it.")
         with real_tensors():

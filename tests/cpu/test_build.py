@@ -45,6 +45,14 @@ def test_builds_are_reused_until_the_flags_change(empty_cache, tmp_path, monkeyp
     assert len(list(empty_cache.rglob("*.so"))) == (tmp_path / "builds").read_text().count("\n") == 2
 
 
+def test_a_build_that_a_signal_ended_is_repeated(empty_cache, tmp_path, monkeypatch):
+    count = f'echo "$1" >> {tmp_path}/builds; [ $(wc -l < {tmp_path}/builds) = 1 ] && kill -TERM $$'
+    wrap_compiler(tmp_path, monkeypatch, f'[ "$1" = --version ] || {{ {count}; }}')
+    monkeypatch.setenv("RUDA_CXXFLAGS", "-DVALUE=7")
+    assert load_libraries([ANSWER])[0].answer() == 7
+    assert (tmp_path / "builds").read_text().split() == ["-fopenmp", "-fopenmp"]
+
+
 def test_no_compiler_is_reported_with_the_way_out(tmp_path, monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))

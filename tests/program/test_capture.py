@@ -172,6 +172,16 @@ def count_in_a_list(layer, x):
     return x * len(layer.seen)
 
 
+class Hiding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, read):
+        return x + read()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
 def remember_the_first_batch(layer, x):
     if not hasattr(layer, "first"):
         layer.first = x.detach().mean()
@@ -193,6 +203,12 @@ def remember_the_first_batch(layer, x):
         (count_in_a_tensor, CaptureError, "changes its attribute layers.0.table"),
         (count_in_a_list, CaptureError, "changes its attribute layers.0.seen"),
         (remember_the_first_batch, CaptureError, "changes its attribute layers.0.first"),
+        (
+            lambda layer, x: Hiding.apply(x, lambda: layer.linear.bias),
+            CaptureError,
+            r"reaches .*linear\.bias",
+        ),
+        (lambda layer, x: Hiding.apply(x, lambda: layer.average), CaptureError, r"reaches .*\.average"),
         (lambda layer, x: x * random.random(), CaptureError, "Draw with torch.rand"),
         (lambda layer, x: x * numpy.random.rand(), CaptureError, "Draw with torch.rand"),
         (lambda layer, x: (x.register_hook(print), x)[1], UnsupportedError, "hooks"),

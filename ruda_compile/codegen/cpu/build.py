@@ -5,6 +5,7 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
@@ -91,8 +92,13 @@ def _compile(compiler: _Compiler, source: str, library: Path) -> None:
 
 
 def _run(command: Sequence[str], text: str = "") -> subprocess.CompletedProcess[str]:
+    run = partial(
+        subprocess.run, command, input=text, capture_output=True, encoding="utf-8", errors="replace"
+    )
     try:
-        return subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
+        answer = run()
+        # Ctrl-C reaches the compiler too. If this process lives on, it means to finish its step and save.
+        return run() if -answer.returncode in (signal.SIGINT, signal.SIGTERM) else answer
     except OSError as error:
         raise BuildError(
             f"The C++ compiler `{command[0]}` cannot be run: {error.strerror}. {_WAY_OUT}"
