@@ -8,12 +8,13 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.errors import DocumentsMixError
+from ruda_compile.ir.axes import worked_dims
 from ruda_compile.ir.batch import DOCUMENT_STARTS, LOSS_WEIGHTS
 from ruda_compile.ir.graph import Function, arguments, is_tensor, spec_of, symbols_of, where
 from ruda_compile.ir.listing import target_name
 from ruda_compile.ir.sizes import evaluate, product, symbols_in
 from ruda_compile.ir.step import Step, batch_input, input_of
-from ruda_compile.torch_private import OpOverload, schema_of
+from ruda_compile.torch_private import OpOverload
 
 aten = torch.ops.aten
 
@@ -73,31 +74,19 @@ def _keeps_positions_apart(node: fx.Node, rows: set[str], length: set[str]) -> b
         args[0] if kind is not aten.cat else args[0][0]
     ):
         return False
-    if torch.Tag.pointwise in target.tags or kind is aten.native_layer_norm:
+    if torch.Tag.pointwise in target.tags:
         return True
     if kind in _PRODUCTS:
         return not length & symbols_in(spec_of(args[_PRODUCTS[kind]]).shape[-1])
     shape = spec_of(args[0][0] if kind is aten.cat else args[0]).shape
-    dims = _named_dims(node)
-    return bool(dims) and not any(length & symbols_in(shape[dim]) for dim in dims)
+    dims = worked_dims(node)
+    return dims is not None and not any(length & symbols_in(shape[dim]) for dim in dims)
 
 
 def _outer_size(shape: Any, length: set[str]) -> Any:
     """The fixed size that comes before the positions. A reshape that keeps it keeps each position whole."""
     first, *others = [dim for dim, size in enumerate(shape) if length & symbols_in(size)] or [0]
     return object() if others else evaluate(product(shape[:first]), lambda _: 1)
-
-
-def _named_dims(node: fx.Node) -> list[int]:
-    for position, formal in enumerate(schema_of(node.target).arguments):  # type: ignore[arg-type]
-        if formal.name in ("dim", "dims"):
-            given: Any = (
-                node.args[position]
-                if position < len(node.args)
-                else node.kwargs.get(formal.name, formal.default_value)
-            )
-            return [given] if isinstance(given, int) else list(given or ())
-    return []
 
 
 def _is_next_label(node: fx.Node, ignore_index: int) -> bool:

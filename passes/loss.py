@@ -16,10 +16,11 @@ from ruda_compile.ir.graph import (
     spec_of,
 )
 from ruda_compile.ir.host import compute_on_host, known_on_host
-from ruda_compile.ir.rows import Scope, counts_rows, refusal, row_scopes
+from ruda_compile.ir.row_order import check_row_order
+from ruda_compile.ir.rows import Scope, counts_rows, influences, refusal, row_scopes
 from ruda_compile.ir.sizes import Expr, Size, product, symbols_in
 from ruda_compile.ir.statistics import Statistics
-from ruda_compile.ir.step import Step, Term
+from ruda_compile.ir.step import Step, Term, input_of
 
 aten = torch.ops.aten
 
@@ -70,6 +71,8 @@ def complete_loss(step: Step) -> None:
     loss, *updates = step.forward.outputs
     graph = step.forward.graph
     splitter = _Splitter(step, loss)
+    _hold_buffers(step, loss, dict(zip(step.updated_buffers, updates, strict=True)))
+    check_row_order(step, [loss])
     late_totals = []
     with graph.inserting_before(graph.output_node()):
         sums = dict(sorted(splitter.split(loss).items(), key=lambda item: item[0] == _SHARED))
@@ -86,6 +89,19 @@ def complete_loss(step: Step) -> None:
                 late_totals += [splitter.as_tensor(count, loss), splitter.as_tensor(weight or count, loss)]
     step.forward.outputs = (*sums.values(), *late_totals, *updates)
     remove_dead_nodes(graph)
+
+
+def _hold_buffers(step: Step, loss: fx.Node, updates: dict[str, fx.Node]) -> None:
+    """A buffer that the loss reads has to change once a window, and in the same way on every rank."""
+    pending = [loss] if updates else []
+    while pending:
+        feeds = filter(None, map(input_of, influences(pending.pop(), {})))
+        for name in sorted({feed.key for feed in feeds if feed.kind == "buffer"} & updates.keys()):
+            update = updates.pop(name)
+            if row_scopes(step.forward.graph, update, step.row_symbols)[update] is not Scope.SHARED:
+                raise refusal(update, f"updates {name}, which the loss reads, from this rank's rows")
+            step.held_buffers.append(name)
+            pending.append(update)
 
 
 def _free_name(wanted: str, terms: list[Term]) -> str:

@@ -96,6 +96,7 @@ class Plan:
             Itinerary.of(step),
             step.checks,
             step.updated_buffers,
+            step.held_buffers,
             step.differentiated,
         )
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
@@ -101,6 +102,22 @@ def intercepted_autograd_functions(hook: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         del base.apply
+
+
+@contextmanager
+def plain_transformer_layers() -> Iterator[None]:
+    """Keep `nn.Transformer` from reading its masks' values in search of a faster kernel."""
+    was_on = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with mock.patch.object(
+            torch.nn.modules.transformer,
+            "_detect_is_causal_mask",
+            lambda mask, is_causal=None, size=None: is_causal is True,
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_on)
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:

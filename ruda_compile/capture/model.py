@@ -10,9 +10,10 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from ruda_compile.capture import experts, huggingface, python_state
+from ruda_compile.capture import experts, huggingface
 from ruda_compile.capture.blocks import Blocks, NotABlockError
 from ruda_compile.capture.masks import whole_causal_masks
+from ruda_compile.capture.repetition import Traced, trace_repeatably
 from ruda_compile.capture.session import Session
 from ruda_compile.capture.skeleton import repeated_blocks
 from ruda_compile.capture.tasks import LossTask, Task
@@ -20,9 +21,8 @@ from ruda_compile.errors import BatchError, CaptureError, RudaError, Unsupported
 from ruda_compile.ir.batch import BatchForm
 from ruda_compile.ir.graph import TensorSpec, map_sizes
 from ruda_compile.ir.layout import Layout
-from ruda_compile.ir.listing import list_step
 from ruda_compile.ir.simplify import simplify
-from ruda_compile.ir.sizes import substitute, symbol
+from ruda_compile.ir.sizes import substitute, symbol, symbols_in
 from ruda_compile.ir.step import Guard, Input, Step
 from ruda_compile.quantization.layers import refuse_trained_parts
 from ruda_compile.torch_private import (
@@ -30,13 +30,12 @@ from ruda_compile.torch_private import (
     intercepted_autograd_functions,
     own_buffers,
     own_parameters,
+    plain_transformer_layers,
 )
 from ruda_compile.tracing.intercepts import Intercepts
 from ruda_compile.tracing.recorder import ForeignTensorError, Recorder
 from ruda_compile.tracing.shapes import GENERIC_SIZE, SymbolicSizes
-from ruda_compile.tracing.source import last_model_line
-
-_DRAWS = "draws from Python's or NumPy's random generator"
+from ruda_compile.tracing.source import is_library, last_model_line
 
 
 def capture(
@@ -58,15 +57,30 @@ def capture(
     # The true number of rows might equal a width by chance, so a generic one is tried first.
     for attempt in ({**hints, "batch": GENERIC_SIZE}, hints):
         try:
-            step, settled = _Capture(
+            step, settled, session = _Capture(
                 model, layout, form, trainable, task or LossTask(), attempt, actual
             ).run()
         except (CaptureError, UnsupportedError) as error:
             failure = error
             continue
         if all(guard.holds({**step.hints, **actual}) for guard in step.guards):
+            _warn_of_branches_on_rows(step, session.sizes)
             return step, settled
     raise failure or BatchError(f"The model cannot run on a batch of these sizes: {found}.")
+
+
+def _warn_of_branches_on_rows(step: Step, sizes: SymbolicSizes) -> None:
+    """Most only choose between equal ways, so this is no refusal."""
+    for guard, line in sizes.branches if step.results is None else ():
+        names = symbols_in(guard.size)
+        if len(names) == 1 and names <= step.row_symbols:
+            counts = (2**power + odd for power in range(24) for odd in (0, 1))
+            if not all(guard.holds(dict.fromkeys(names, count)) for count in counts):
+                warnings.warn(
+                    f"The model branches on the number of rows at {line}. Each rank and micro-batch takes "
+                    "the branch for its own rows, so the branches must give the same result.",
+                    stacklevel=2,
+                )
 
 
 class _Capture:
@@ -84,10 +98,10 @@ class _Capture:
         self.task, self.hints, self.actual = task, hints, actual
         self.blocks = repeated_blocks(model)
 
-    def run(self) -> tuple[Step, BatchForm]:
+    def run(self) -> Traced:
         while True:
             try:
-                return self._trace_stateless()
+                return trace_repeatably(self.model, self._trace, self._has_own_code())
             except NotABlockError as error:
                 self.blocks = {
                     name: block for name, block in self.blocks.items() if type(block) is not error.kind
@@ -101,49 +115,19 @@ class _Capture:
             except Exception as error:
                 raise _explained(error) from error
 
-    def _trace_stateless(self) -> tuple[Step, BatchForm]:
-        """Python state is not part of the graph, so a loss that follows it is refused."""
-        with python_state.restored(self.model):
-            before, generators = python_state.attributes(self.model), python_state.generator_states()
-            step, form, session = self._trace()
-            after, drew = python_state.attributes(self.model), generators != python_state.generator_states()
-            fixed = [] if step.updated_buffers else session.buffers
-            caches: set[int] = set()
-            carried = []
-            for name in python_state.changed(before, after):
-                own = {
-                    id(leaf) for leaf in after[name] if session.is_cached(leaf, before.get(name, []), fixed)
-                }
-                caches |= own
-                carried += [name] if not own or not own >= set(map(id, after[name])) else []
-            if (carried or drew) and not self._repeats(step, caches):
-                raise CaptureError(
-                    f"The model {_DRAWS}, and its loss depends on the result. Draw with torch.rand instead."
-                    if drew
-                    else f"The model changes its attribute {carried[0]} on each call, and its loss depends "
-                    "on it. Keep that value in a buffer (register_buffer)."
-                )
-        if drew:
-            warnings.warn(
-                f"The model {_DRAWS}. A compiled step keeps the path that one draw took, so draw with "
-                "torch.rand if the result matters.",
-                stacklevel=2,
-            )
-        return step, form
+    def _has_own_code(self) -> bool:
+        """The libraries keep no state in globals, and so need not pay for a second trace."""
+        if not isinstance(self.task, LossTask):
+            return False
+        parts = [*map(type, self.model.modules()), *filter(None, [self.task.objective])]
+        return not all(is_library(getattr(part, "__module__", None)) for part in parts)
 
-    def _repeats(self, step: Step, caches: set[int]) -> bool:
-        """Whether a second call does what the first did. It may reuse the tensors with ids in `caches`."""
-        try:
-            return list_step(self._trace()[0]) == list_step(step)
-        except (ForeignTensorError, NotABlockError) as error:
-            cause = error.__cause__ if isinstance(error, NotABlockError) else error
-            return isinstance(cause, ForeignTensorError) and id(cause.tensor) in caches
-
-    def _trace(self) -> tuple[Step, BatchForm, Session]:
+    def _trace(self) -> Traced:
         sizes = SymbolicSizes(self.hints, self.actual)
         session = Session(self.model, sizes)
         with ExitStack() as stack:
             stack.enter_context(huggingface.traceable(self.model))
+            stack.enter_context(plain_transformer_layers())
             stack.enter_context(self._standing_in(session))
             stack.enter_context(torch.set_grad_enabled(bool(self.trainable)))
             recorder = stack.enter_context(session.recording("forward", self.model))
@@ -167,7 +151,7 @@ class _Capture:
             updates = self._buffer_updates(recorder, buffers, nodes)
             forward = recorder.finish([*outputs, *updates.values()])
         step = Step(forward, self.layout, self.trainable, updated_buffers=list(updates), results=outline)
-        return step, self._settle_sizes(step, sizes), session
+        return Traced(step, self._settle_sizes(step, sizes), session)
 
     def _batch_entry(self, recorder: Recorder, key: str) -> Any:
         entry = self.form.entries[key]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from ruda_compile import ops
+from ruda_compile.ir.step import Step
 from ruda_compile.torch_private import pytree
 from ruda_compile.tracing.recorder import Differentiable, Recorder
 from ruda_compile.tracing.rules import CAPTURE_RULES
@@ -48,11 +49,12 @@ class Session:
         finally:
             self._finished.append(self._recorders.pop())
 
-    def is_cached(self, tensor: Any, earlier: Sequence[Any], fixed: Sequence[Tensor]) -> bool:
+    def is_cached(self, tensor: Tensor, earlier: Sequence[Any], step: Step) -> bool:
         """Whether the model could keep `tensor` only to save time.
 
-        It must follow from sizes, constants and `fixed` buffers, and not from `earlier` values in its place.
+        It must follow from sizes, constants and buffers that stay, and not from its own `earlier` values.
         """
+        fixed = [] if step.updated_buffers else self.buffers
         for recorder in self._finished:
             if sources := recorder.made_from(tensor):
                 sources -= {node for value in fixed for node in recorder.made_from(value)}

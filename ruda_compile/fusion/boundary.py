@@ -12,6 +12,7 @@ from ruda_compile.fusion.indexing import Shape, matching_runs, strides_of
 from ruda_compile.fusion.lowering import LoweredGraph, is_fusible, is_view
 from ruda_compile.ir.graph import Function, TensorSpec, add_node, arguments, spec_of
 from ruda_compile.ir.sizes import Size
+from ruda_compile.torch_private import OpOverload
 
 aten = torch.ops.aten
 
@@ -73,7 +74,9 @@ def plan_routes(graph: LoweredGraph) -> dict[fx.Node, dict[fx.Node, Route]]:
 
 
 def _needs_contiguous(node: fx.Node) -> bool:
-    """These hand tensors to another function, which takes them for buffers."""
+    """Another function takes its arguments for buffers. So do ATen's inner kernels, whose wrappers copy."""
+    if isinstance(node.target, OpOverload):
+        return node.target.__name__.startswith(("_", "native_", "view_as_complex")) and not is_fusible(node)
     return node.op == "output" or isinstance(node.target, Function) or node.target is ops.save
 
 

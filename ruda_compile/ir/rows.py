@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from ruda_compile import ops
 from ruda_compile.errors import UnsupportedError
+from ruda_compile.ir.axes import worked_dims
 from ruda_compile.ir.graph import (
     Function,
     ancestors,
@@ -21,7 +23,7 @@ from ruda_compile.ir.graph import (
 )
 from ruda_compile.ir.listing import target_name
 from ruda_compile.ir.sizes import Size, symbols_in, terms_of
-from ruda_compile.torch_private import OpOverload, schema_of
+from ruda_compile.torch_private import OpOverload
 
 aten = torch.ops.aten
 
@@ -67,7 +69,7 @@ def row_scopes(graph: fx.Graph, results: Any, rows: frozenset[str]) -> dict[fx.N
     """The scope of each node that `results` depend on. Only reduced values may be made from several rows."""
     scopes: dict[fx.Node, Scope] = {}
     checked: set[tuple[Function, int]] = set()
-    influential = _influences(results, {})
+    influential = influences(results, {})
     for node in in_order(graph, ancestors(results)):
         if node not in influential:
             scopes[node] = Scope.SHARED
@@ -93,7 +95,7 @@ def row_scopes(graph: fx.Graph, results: Any, rows: frozenset[str]) -> dict[fx.N
     return scopes
 
 
-def _influences(results: Any, known: dict[fx.Node, set[fx.Node]]) -> set[fx.Node]:
+def influences(results: Any, known: dict[fx.Node, set[fx.Node]]) -> set[fx.Node]:
     """The ancestors, less what only a call's other results read, such as the buffer that it counts in."""
     pending, found = list(ancestors(results, stop=lambda _: True)), set()
     while pending:
@@ -106,7 +108,7 @@ def _influences(results: Any, known: dict[fx.Node, set[fx.Node]]) -> set[fx.Node
             continue
         found.add(call)
         if (result := call.target.outputs[arguments(node)[1]]) not in known:
-            known[result] = _influences(result, known)
+            known[result] = influences(result, known)
         pending += [
             arg for own, arg in zip(call.target.inputs, call.args, strict=True) if own in known[result]
         ]
@@ -123,19 +125,22 @@ def _check_row_by_row(node: fx.Node, rows: frozenset[str]) -> None:
     for spec in tensor_specs(node.meta["spec"]):
         if rows & symbols_in(spec.numel) and not counts_rows(spec.numel, rows):
             raise refusal(node, "pairs rows with each other, or leaves some out")
+    args = arguments(node)
+    if node.target is ops.attention and rows & symbols_in(spec_of(args[1]).shape[1]):
+        raise refusal(node, "works across rows")
     if not isinstance(node.target, OpOverload):
         return
     if torch.Tag.pointwise in node.target.tags and rows & symbols_of(node.args):
         raise refusal(node, "uses the number of rows on this rank")
-    args = arguments(node)
-    if node.target.overloadpacket in _ROW_MOVES or not args or not is_tensor(args[0]):
-        return
-    shape = spec_of(args[0]).shape
-    for position, formal in enumerate(schema_of(node.target).arguments):
-        if formal.name in ("dim", "dims") and shape:
-            given: Any = (
-                args[position] if position < len(args) else node.kwargs.get(formal.name, formal.default_value)
-            )
-            dims = [given] if isinstance(given, int) else given or range(len(shape))
-            if any(rows & symbols_in(shape[dim]) for dim in dims):
-                raise refusal(node, "works across rows")
+    if node.target is aten.full.default and rows & symbols_of(args[1]):
+        raise refusal(node, "uses the number of rows on this rank")
+    searches = node.target.overloadpacket in (aten.isin, aten.bucketize) and is_tensor(args[1])
+    if searches and rows & symbols_of(spec_of(args[1])):
+        raise refusal(node, "compares each row with all the others")
+    if node.target is aten.embedding.default and args[3:4] == (True,):
+        raise refusal(node, "scales its gradient by how often each token is in the batch")
+    # A convolution with a group for each row is how a row gets weights of its own.
+    by_group = node.target is aten.convolution.default and rows & symbols_of(args[-1])
+    dims = None if by_group or node.target.overloadpacket in _ROW_MOVES else worked_dims(node)
+    if dims and is_tensor(args[0]) and any(rows & symbols_in(spec_of(args[0]).shape[dim]) for dim in dims):
+        raise refusal(node, "works across rows")

@@ -79,6 +79,8 @@ class IndexCheck(NamedTuple):
 class Step:
     """`forward` returns the loss, then the new values of `updated_buffers`.
 
+    `held_buffers` are those of them that the loss reads. All micro-batches of a window see the same values.
+
     An inference step returns the tensors that `results` arranges, in place of a loss.
 
     After the loss pass the loss is one sum per term, followed by each late term's count and weight.
@@ -97,6 +99,7 @@ class Step:
     hints: dict[str, int] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
     updated_buffers: list[str] = field(default_factory=list)
+    held_buffers: list[str] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
     checks: list[IndexCheck] = field(default_factory=list)
     differentiated: list[str] = field(default_factory=list)

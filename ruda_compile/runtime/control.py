@@ -138,14 +138,14 @@ class Control:
                 )
         return result, [message for _, _, message in replies]
 
-    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of rank 0's tensor, on the host."""
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
+        """A copy of rank `source`'s tensor, on the host."""
         copy = tensor.detach().to("cpu", copy=True).contiguous()
         raw = copy.view(-1).view(torch.uint8) if copy.numel() else copy
-        if self.rank == 0:
+        if self.rank == source:
             self.transfer("broadcast", sends=[(peer, raw) for peer in self._peers])
         else:
-            self.transfer("broadcast", receives=[(0, raw)])
+            self.transfer("broadcast", receives=[(source, raw)])
         return copy
 
     def _all_gather(self, action: str, data: bytes, sizes: list[int]) -> list[bytearray]:

@@ -24,14 +24,16 @@ class Executable:
     itinerary: Itinerary
     checks: list[IndexCheck]
     updated_buffers: list[str]
+    held_buffers: list[str]
     differentiated: list[str]
 
     def prepare(
         self, batch: Mapping[str, Any], sizes: dict[str, int], buffers: Mapping[str, Tensor]
     ) -> "Prepared":
         """Count and check a batch on the host."""
+        held = {name: buffers[name] for name in self.held_buffers}
         if "prepare" not in self.inputs:
-            return Prepared(self, batch, sizes, [], [])
+            return Prepared(self, batch, sizes, [], [], held)
         sources: dict[str, Mapping[str, Any]] = {"batch": batch, "buffer": buffers}
         feeds = filter(None, self.inputs["prepare"])
         values = [sources[feed.kind][feed.key].cpu().contiguous() for feed in feeds]
@@ -39,17 +41,21 @@ class Executable:
         totals = [checked_total(next(results), next(results)) for _ in self.itinerary.terms]
         for check in self.checks:
             _check_indices(check, next(results), sizes)
-        return Prepared(self, batch, sizes, totals, list(results))
+        return Prepared(self, batch, sizes, totals, list(results), held)
 
 
 class Prepared(NamedTuple):
-    """A checked micro-batch. `totals` holds each loss term's count and weight."""
+    """A checked micro-batch. `totals` holds each loss term's count and weight.
+
+    `held` has the buffers that it must see as they were when its window began.
+    """
 
     executable: Executable
     batch: Mapping[str, Any]
     sizes: dict[str, int]
     totals: list[tuple[int, float]]
     values: list[Tensor | None]
+    held: dict[str, Tensor]
 
 
 def checked_total(count: Any, weight: Any) -> tuple[int, float]:

@@ -6,7 +6,7 @@ adds zeros. A rank with no rows has no program, and stands in at all of them.
 """
 
 import random
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -58,7 +58,7 @@ class Round(ExchangeContext):
             prepared = self.prepared.values
             sources: dict[str, Any] = {
                 "batch": batch,
-                "buffer": buffers,
+                "buffer": ChainMap(self.prepared.held, buffers),
                 "prepared": prepared,
                 "host": prepared,
             }

@@ -1,9 +1,9 @@
 """Agrees on a window of micro-batches with the other ranks, before any state changes."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,6 +42,8 @@ class Window:
     control: Control
     # Whether a round's loss depends on the forward of the other rounds.
     interdependent: bool
+    # Buffers that the loss reads and that some rank has no rows to update, each with a rank that has.
+    lagging: dict[str, int]
 
     def forwards(
         self, buffers: MutableMapping[str, Tensor], scalar: Callable[[float], Tensor]
@@ -64,6 +66,8 @@ class Window:
             if index == 0:
                 self._complete_late_totals()
             yield current, parts
+        for name, rank in self.lagging.items():
+            buffers[name] = self.control.broadcast(buffers[name], rank).to(buffers[name].device)
 
     def _complete_late_totals(self) -> None:
         def own_totals() -> tuple[None, Any]:
@@ -97,10 +101,7 @@ class Coordinator:
         """One message a rank carries its faults, the itinerary of each micro-batch, and its counts."""
         shards = self.shards.parameters
         trainable = frozenset(name for name, shard in shards.items() if gradients and shard.requires_grad)
-
-        @cache
-        def planned() -> list[Planned]:
-            return plan(trainable)
+        planned = cache(partial(plan, trainable))
 
         def needs_at(level: int) -> Needs:
             models = [(own.plan.at_level(level).memory, own.sizes) for own in planned()]
@@ -122,6 +123,7 @@ class Coordinator:
             return batches, [
                 [batch.executable.itinerary.digest for batch in batches],
                 _sum_totals([batch.totals for batch in batches]),
+                sorted({name for batch in batches for name in batch.held}),
             ]
 
         if self.budget is not None:
@@ -129,7 +131,8 @@ class Coordinator:
             self.level, spare, count = fit_budget(self.control, action, self.budget, levels, needs_at)
             self.residency = spend(self.shards.layout, spare, count, trainable)
         batches, messages = self.control.agree(action, announce)
-        mixes = [frozenset(digests) for digests in zip_longest(*(digests for digests, _ in messages))]
+        digests_by_rank, by_rank, held = zip(*messages, strict=True)
+        mixes = [frozenset(digests) for digests in zip_longest(*digests_by_rank)]
         if any(mix not in self._agreed for mix in mixes):
             self._agree_on(mixes, batches)
         itineraries = [self._itineraries[digest] for mix in mixes for digest in mix if digest]
@@ -141,7 +144,6 @@ class Coordinator:
             )
         agreed_terms = terms.pop()
         self._terms = agreed_terms or self._terms
-        by_rank = [sums for _, sums in messages]
         totals = [_totals(term, by_rank, index, self.control.rank) for index, term in enumerate(agreed_terms)]
         # One draw a step from torch's generator, so ranks that share a seed stay in step with each other.
         draws = any(itinerary.draws_random for itinerary in itineraries)
@@ -153,7 +155,7 @@ class Coordinator:
             for index, (mix, batch) in enumerate(zip_longest(mixes, batches))
         ]
         interdependent = any(term.late or (term.statistics and not per_round) for term in agreed_terms)
-        return Window(rounds, totals, traffic, sums, self.control, interdependent)
+        return Window(rounds, totals, traffic, sums, self.control, interdependent, _lagging(held))
 
     def _agree_on(self, mixes: list[frozenset[str | None]], batches: list[Prepared]) -> None:
         own = {batch.executable.itinerary.text for batch in batches}
@@ -173,12 +175,17 @@ class Coordinator:
         return agreed, servers
 
 
+def _lagging(held_by_rank: Sequence[list[str]]) -> dict[str, int]:
+    holders = {name: rank for rank, names in enumerate(held_by_rank) for name in names}
+    return {name: rank for name, rank in holders.items() if not all(name in own for own in held_by_rank)}
+
+
 def _sum_totals(batches: list[list[tuple[int, float]]]) -> list[tuple[int, float]]:
     by_term = zip(*batches, strict=False)
     return [(sum(count for count, _ in pairs), sum(weight for _, weight in pairs)) for pairs in by_term]
 
 
-def _totals(term: Term, by_rank: list[Any], index: int, rank: int) -> Totals:
+def _totals(term: Term, by_rank: Sequence[Any], index: int, rank: int) -> Totals:
     counts, weights = zip(*(own[index] if own else (0, 0) for own in by_rank), strict=True)
     total_weight = math.fsum(weights) if term.divided_by == "weight" else sum(counts)
     return Totals(term, counts[rank], sum(counts), weights[rank], total_weight)

@@ -23,7 +23,13 @@ rule = registering(_OWN)
 
 @cache
 def decompositions() -> Rules:
-    kept = (aten.sum.default, aten.arange.default, aten.arange.start, aten.floor_divide.default)
+    kept: tuple[Any, ...] = (
+        aten.sum.default,
+        aten.arange.default,
+        aten.arange.start,
+        aten.floor_divide.default,
+    )
+    kept += (aten.isin.Tensor_Tensor,)  # whose rule chooses by size
     core = {op: rule for op, rule in core_decompositions().items() if hasattr(op, "is_view")}
     wanted = {op: rule for op, rule in core.items() if not is_view_op(op) and op not in kept}
     own = {**CAPTURE_RULES, **_OWN}

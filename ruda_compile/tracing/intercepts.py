@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from ruda_compile import ops
 from ruda_compile.errors import BatchError, UnsupportedError
 from ruda_compile.objectives import cross_entropy_terms
+from ruda_compile.tracing.source import model_line
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -75,6 +77,8 @@ def _cross_entropy(
     unusual = size_average is not None or reduce is not None
     if input.dim() == target.dim() + 1:
         _check_classes(input, target)
+    if not unusual and input.dim() == target.dim() >= 2 and target.is_floating_point():
+        return _soft_cross_entropy(input, target, weight, reduction, label_smoothing)
     if unusual or input.dim() < 2 or input.dim() != target.dim() + 1:
         return NotImplemented
     logits = input.movedim(1, -1)
@@ -87,11 +91,58 @@ def _cross_entropy(
     return terms.mean() if reduction == "mean" else terms.values.sum()
 
 
+def _soft_cross_entropy(
+    logits: Tensor, chances: Tensor, weight: Tensor | None, reduction: str, smoothing: float
+) -> Tensor:
+    """ATen's own fixes the number of rows in torch 2.11."""
+    if logits.shape != chances.shape:
+        raise ValueError(f"the target {list(chances.shape)} is not shaped as the logits {list(logits.shape)}")
+    chances = chances * (1 - smoothing) + smoothing / logits.shape[1] if smoothing else chances
+    terms = (logits.log_softmax(1) * chances).movedim(1, -1)
+    values = -(terms if weight is None else terms * weight).sum(-1)
+    return values if reduction == "none" else values.mean() if reduction == "mean" else values.sum()
+
+
 def _check_classes(input: Tensor, target: Tensor, *_: Any, **__: Any) -> Any:
     """Eager's kernels check this, but the rules that tracing follows would round the labels."""
     if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
         raise BatchError(f"The labels are {target.dtype}, but classes are whole numbers. Make them int64.")
     return NotImplemented
+
+
+def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    """A mode does not see what a torch function calls, so the calls that matter are replaced by hand."""
+
+    def linear(*args: Any, real: Any = functional.linear) -> Any:
+        return real(*args) if (result := _linear(*args)) is NotImplemented else result
+
+    with mock.patch.multiple(functional, scaled_dot_product_attention=_attention, linear=linear):
+        return functional.multi_head_attention_forward(*args, **kwargs)
+
+
+def _instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """ATen would make it a batch norm over one row."""
+    if not use_input_stats or running_mean is not None:
+        return NotImplemented
+    result, shape = functional.layer_norm(input, input.shape[2:], eps=eps), [-1] + [1] * (input.dim() - 2)
+    result = result if weight is None else result * weight.view(shape)
+    return result if bias is None else result + bias.view(shape)
+
+
+def _refuse_gradient(*_: Any, **__: Any) -> Any:
+    raise UnsupportedError(
+        f"The forward takes a gradient itself at {model_line()}, and a compiled step has only first "
+        "derivatives of its loss. Write that gradient out as a formula."
+    )
 
 
 def _refuse_hook(*_: Any) -> Any:
@@ -103,6 +154,11 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.scaled_dot_product_attention: _attention,
     functional.cross_entropy: _cross_entropy,
     functional.nll_loss: _check_classes,
+    functional.multi_head_attention_forward: _multi_head_attention,
+    functional.instance_norm: _instance_norm,
+    torch.autograd.grad: _refuse_gradient,
+    torch.autograd.backward: _refuse_gradient,
+    Tensor.backward: _refuse_gradient,
     Tensor.register_hook: _refuse_hook,
 }
 

@@ -69,6 +69,14 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.to(target.dtype).expand(target.shape).clone()
 
 
+@rule(aten.embedding.default)
+def _dense_embedding(table: Tensor, ids: Tensor, *options: Any) -> Any:
+    """Shards have dense gradients, so `sparse=True` is dropped."""
+    if ids.dtype not in (torch.int32, torch.int64):  # torch 2.11 only finds this when the step runs
+        raise TypeError(f"an embedding takes int64 or int32 ids, not {ids.dtype}")
+    return aten.embedding.default(table, ids, *options[:2]) if options[2:] == (True,) else NotImplemented
+
+
 @rule(aten.index_put.default)
 def _masked_write(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
     """`x[mask] = values`, where `values` are the same for every chosen place and so need no count of them."""

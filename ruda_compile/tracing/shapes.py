@@ -25,7 +25,7 @@ from ruda_compile.torch_private import (
     unreplaced_expression,
 )
 from ruda_compile.tracing import layouts
-from ruda_compile.tracing.source import is_model_code, model_line
+from ruda_compile.tracing.source import is_library, is_model_code, model_line
 
 # Unlikely to equal a width by chance, which would make torch take the size for a constant.
 GENERIC_SIZE = 1009
@@ -60,6 +60,8 @@ class SymbolicSizes:
         self.fake_mode = fake_mode(self.environment)
         self._templates: dict[layouts.Strided, torch.Tensor] = {}
         self.fixed_at: dict[str, str] = {}
+        # The comparisons in the user's own code, each with its line.
+        self.branches: list[tuple[Guard, str]] = []
         self._symints: dict[str, Any] = {}
         self._names: dict[sympy.Expr, str] = {}
         self._converted: dict[sympy.Expr, Size] = {}
@@ -131,7 +133,10 @@ class SymbolicSizes:
             if not is_model_code(caller) or caller.f_code in shortcuts:
                 return bool(decide(condition))
             expression = unreplaced_expression(condition)
-            self._own_guards += self._facts(expression, self.actual)
+            facts = self._facts(expression, self.actual)
+            self._own_guards += facts
+            if not is_library(caller.f_globals.get("__name__")):
+                self.branches += [(fact, f"{caller.f_code.co_filename}:{caller.f_lineno}") for fact in facts]
             truth = self._value(expression, self.actual)
             # torch learns from the branch too, when its hints lead the same way.
             return bool(decide(condition) if truth == self._value(expression, self.hints) else truth)

@@ -33,6 +33,11 @@ def _is_model_file(path: str) -> bool:
     return not (standard or path.startswith(_MACHINERY) or path.startswith("<frozen"))
 
 
+def is_library(module_name: str | None) -> bool:
+    """Whether a Python module is none of the user's own code."""
+    return str(module_name).partition(".")[0] in ("torch", "transformers", "peft", "ruda_compile")
+
+
 def is_model_code(frame: FrameType) -> bool:
     return _is_model_file(frame.f_code.co_filename)
 

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import itertools
 import random
 
 import numpy
@@ -15,6 +16,8 @@ from ruda_compile.driver import plan
 from ruda_compile.errors import CaptureError, UnsupportedError
 from tests.eager import assert_matches_eager
 from tests.models import Regressor, causal_model, feature_batch, token_batch
+
+CALLS = itertools.count(2)
 
 
 class Layer(nn.Module):
@@ -209,6 +212,9 @@ def remember_the_first_batch(layer, x):
             r"reaches .*linear\.bias",
         ),
         (lambda layer, x: Hiding.apply(x, lambda: layer.average), CaptureError, r"reaches .*\.average"),
+        (lambda layer, x: x * next(CALLS), CaptureError, "such as a global counter"),
+        (lambda layer, x: x * torch.tensor([next(CALLS)] * 6), CaptureError, "such as a global counter"),
+        (lambda layer, x: torch.autograd.grad(x.sum(), x)[0], UnsupportedError, "takes a gradient itself"),
         (lambda layer, x: x * random.random(), CaptureError, "Draw with torch.rand"),
         (lambda layer, x: x * numpy.random.rand(), CaptureError, "Draw with torch.rand"),
         (lambda layer, x: (x.register_hook(print), x)[1], UnsupportedError, "hooks"),
@@ -224,6 +230,13 @@ def test_what_cannot_be_traced_is_refused_with_the_way_out(code, error, message)
 def test_a_python_draw_that_changed_nothing_is_a_warning():
     with pytest.warns(UserWarning, match="keeps the path that one draw took"):
         rc.compile(Stack(lambda layer, x: x if random.random() < 1e-9 else -x), batch(2, 5))
+
+
+def test_a_branch_on_the_number_of_rows_is_a_warning(recwarn):
+    rc.compile(Stack(lambda layer, x: x if x.shape[0] > 0 and x.shape[1] > 2 else -x), batch(2, 5))
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"branches on the number of rows at .*test_capture\.py"):
+        rc.compile(Stack(lambda layer, x: x if x.shape[0] > 40 else -x), batch(2, 5))
 
 
 def test_a_model_that_has_run_in_eager_compiles():
@@ -246,7 +259,7 @@ def test_exponential_draws_have_their_mean():
 
 
 def test_transformers_models_are_traced_once(monkeypatch):
-    monkeypatch.setattr("ruda_compile.capture.model._Capture._repeats", None)
+    monkeypatch.setattr("ruda_compile.capture.repetition._repeats", None)
     assert blocks_of(causal_model("mixtral", output_router_logits=True), token_batch(2, 8))
 
 

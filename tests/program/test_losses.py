@@ -39,6 +39,9 @@ EXACT = {
     "class weights": lambda m, out, y, labels, mask: F.cross_entropy(out, labels, m.class_weights),
     "nll": lambda m, out, y, labels, mask: F.nll_loss(out.log_softmax(1), labels),
     "soft targets": lambda m, out, y, labels, mask: F.cross_entropy(out, y.softmax(1)),
+    "weighted soft targets": lambda m, out, y, labels, mask: F.cross_entropy(
+        out, y.softmax(1), m.class_weights, label_smoothing=0.2
+    ),
     "binary": lambda m, out, y, labels, mask: F.binary_cross_entropy_with_logits(out, y.sigmoid()),
     "absolute": lambda m, out, y, labels, mask: F.l1_loss(out, y) + F.huber_loss(out, y),
     "plain sum": lambda m, out, y, labels, mask: errors(out, y).sum(),

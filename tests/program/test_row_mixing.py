@@ -1,0 +1,158 @@
+"""Layers that keep rows apart are exact over micro-batches. Those that mix them are refused at their line."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
+
+import ruda_compile as rc
+from ruda_compile.errors import UnsupportedError
+from tests.eager import assert_matches_eager
+
+
+class Around(nn.Module):
+    """`code(layer, hidden, tokens)` gives new hidden states, [rows, length, 6]."""
+
+    def __init__(self, make_layer, code):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.layer, self.code = nn.Linear(6, 6), make_layer(), code
+
+    def forward(self, x, tokens):
+        hidden = self.code(self.layer, self.first(x), tokens)
+        return F.cross_entropy(hidden.flatten(0, 1), tokens.flatten())
+
+
+def batch(rows):
+    generator = torch.Generator().manual_seed(rows)
+    return {
+        "x": torch.randn(rows, 4, 6, generator=generator),
+        "tokens": torch.randint(6, (rows, 4), generator=generator),
+    }
+
+
+def transformer():
+    return nn.Transformer(6, 2, 1, 1, 8, dropout=0.0, batch_first=True)
+
+
+def translate(layer, h, tokens):
+    causal = nn.Transformer.generate_square_subsequent_mask(h.shape[1])
+    padding = (tokens > 3) & (torch.arange(h.shape[1]) > 0)
+    return layer(h, h.tanh(), tgt_mask=causal, src_key_padding_mask=padding, memory_key_padding_mask=padding)
+
+
+def by_head(repeat):
+    def code(layer, h, tokens):
+        heads = h.unflatten(2, (2, 3)).transpose(1, 2).flatten(0, 1)
+        return (heads * repeat(tokens)[..., None]).unflatten(0, (-1, 2)).transpose(1, 2).flatten(2)
+
+    return code
+
+
+def in_channels(layer, h, tokens):
+    return layer(h.mT).mT
+
+
+def time_first(layer, h, tokens):
+    h = h.transpose(0, 1)
+    return layer(h, h, h, need_weights=False)[0].transpose(0, 1)
+
+
+APART = {
+    "nn.Transformer": (transformer, translate),
+    "attention with the length first": (lambda: nn.MultiheadAttention(6, 2), time_first),
+    "a group norm on a transposed input": (lambda: nn.GroupNorm(2, 6), in_channels),
+    "an instance norm": (lambda: nn.InstanceNorm1d(6, affine=True), in_channels),
+    "heads merged with rows": (nn.Identity, by_head(lambda tokens: tokens.repeat_interleave(2, 0))),
+    "two passes joined": (nn.Tanh, lambda layer, h, tokens: sum(layer(torch.cat([h, h * 2])).chunk(2))),
+    "two passes interleaved": (
+        nn.Tanh,
+        lambda layer, h, tokens: layer(torch.stack([h, h * 2], 1).flatten(0, 1))[1::2],
+    ),
+    "a token of each row": (
+        nn.Identity,
+        lambda layer, h, tokens: h * h[torch.arange(h.shape[0]), tokens[:, 0] % 4, None],
+    ),
+    "a set of tokens": (nn.Identity, lambda _, h, tokens: h * torch.isin(tokens, torch.arange(3))[..., None]),
+}
+
+MIXING = [
+    ("place on this rank", lambda _, h, tokens: h * torch.arange(h.shape[0])[:, None, None]),
+    ("place on this rank", lambda _, h, tokens: h + torch.eye(6)[torch.arange(h.shape[0]) % 6, None]),
+    ("number of rows", lambda _, h, tokens: h * torch.full_like(h, h.shape[0])),
+    ("lines up entries", lambda _, h, tokens: h.transpose(0, 1).flatten(0, 1)[None]),
+    ("lines up entries", by_head(lambda tokens: tokens.repeat(2, 1))),
+    ("deals each row's", lambda _, h, tokens: h.reshape(h.shape[1], -1, 6).transpose(0, 1)),
+    ("deals each row's", lambda _, h, tokens: h.repeat(2, 1, 1).unflatten(0, (-1, 2)).prod(1)),
+    ("deals each row's", lambda _, h, tokens: torch.cat([h, h * 2])[::2]),
+    ("deals each row's", lambda _, h, tokens: torch.stack([h, h * 2], 1).flatten(0, 1).chunk(2)[0]),
+    ("across rows", lambda _, h, tokens: F.conv1d(h.permute(1, 2, 0), torch.ones(6, 6, 3), padding=1).mT),
+    ("across rows", lambda _, h, tokens: F.avg_pool1d(h.permute(1, 2, 0), 3, 1, 1).permute(2, 0, 1)),
+    ("across rows", lambda _, h, tokens: F.layer_norm(h, h.shape)),
+    ("across rows", lambda _, h, tokens: F.pad(h, (0, 0, 0, 0, 1, -1))),
+    ("across rows", lambda _, h, tokens: h * h[..., 0].tril()[..., None]),
+    ("across rows", lambda _, h, tokens: F.scaled_dot_product_attention(*[h.transpose(0, 1)[None]] * 3)[0]),
+    ("all the others", lambda _, h, tokens: h * torch.isin(tokens, tokens[:, 0])[..., None]),
+    ("how often", lambda _, h, tokens: h + F.embedding(tokens, torch.eye(6), scale_grad_by_freq=True)),
+]
+
+
+@pytest.mark.parametrize("name", APART)
+def test_micro_batches_match_the_whole(name):
+    model, window = Around(*APART[name]), [batch(1), batch(4), batch(2)]
+    program = rc.compile(model, batch(3))
+    assert_matches_eager(program, program.step(window), model, window)
+
+
+@pytest.mark.parametrize(("cause", "code"), MIXING, ids=[cause for cause, _ in MIXING])
+def test_mixing_is_refused(cause, code):
+    with pytest.raises(UnsupportedError, match=rf"test_row_mixing\.py:\d+ .*{cause}"):
+        rc.compile(Around(nn.Identity, code), batch(3))
+
+
+def test_a_sparse_embedding_gets_a_dense_gradient():
+    model = Around(lambda: nn.Embedding(6, 6, sparse=True), lambda layer, h, tokens: h + layer(tokens))
+    program = rc.compile(model, batch(3))
+    model.layer.sparse = False
+    assert_matches_eager(program, program.step(batch(2)), model, [batch(2)])
+
+
+class Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(6))
+
+    def forward(self, h):
+        centred = h - self.centre.clone()
+        self.centre.lerp_(h.detach().mean((0, 1)), 0.1)
+        return centred
+
+
+def test_a_running_mean_that_the_loss_reads_is_refused():
+    with pytest.raises(UnsupportedError, match=r"updates layer\.centre, which the loss reads"):
+        rc.compile(Around(Centring, lambda layer, h, tokens: layer(h)), batch(3))
+
+
+class Warming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6))
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, h):
+        self.steps += 1
+        return self.linear(h) * self.steps
+
+
+def steps_with_a_counter():
+    model = Around(Warming, lambda layer, h, tokens: layer(h))
+    program = rc.compile(model, batch(3))
+    for windows in ([[], [batch(1), batch(2)]], [[batch(4), batch(2)], [batch(3)]]):
+        program.zero_grad()
+        assert_matches_eager(program, program.step(windows[dist.get_rank()]), model, windows[0] + windows[1])
+    return float(program.get_buffer("layer.steps"))
+
+
+def test_a_buffer_that_the_loss_reads_changes_once_a_window_on_every_rank(ranks):
+    assert ranks.run(2, steps_with_a_counter) == [2, 2]
