@@ -43,6 +43,7 @@ _RESERVED = {
     "inside",
     "profiled",
 }
+_LITERALS = (bool, int, float, complex, str, Expr, torch.dtype, torch.memory_format)
 _LINE_WIDTH = 106
 _UP_TO_COMMA = re.compile(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^,'"])+(?:, ?)?""")
 
@@ -220,7 +221,7 @@ class _FunctionWriter:
         if isinstance(value, ops.Constant):
             self.program.constants.append(value)
             return f"constants[{len(self.program.constants) - 1}]"
-        if value is None or isinstance(value, bool | int | float | complex | str | Expr | torch.dtype):
+        if value is None or isinstance(value, _LITERALS):
             return repr(value)
         raise GraphError(f"{self.function.name} has an argument that cannot be written as code: {value!r}.")
 

@@ -138,6 +138,17 @@ def _instance_norm(
     return result if bias is None else result + bias.view(shape)
 
 
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """ATen raises the norms to `eps` in place, unseen by autograd."""
+
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        return x / (norm + (norm.clamp(min=eps) - norm).detach())
+
+    first, second = map(unit, torch.broadcast_tensors(x1, x2))
+    return (first * second).sum(dim)
+
+
 def _refuse_gradient(*_: Any, **__: Any) -> Any:
     raise UnsupportedError(
         f"The forward takes a gradient itself at {model_line()}, and a compiled step has only first "
@@ -156,6 +167,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.nll_loss: _check_classes,
     functional.multi_head_attention_forward: _multi_head_attention,
     functional.instance_norm: _instance_norm,
+    functional.cosine_similarity: _cosine_similarity,
     torch.autograd.grad: _refuse_gradient,
     torch.autograd.backward: _refuse_gradient,
     Tensor.backward: _refuse_gradient,

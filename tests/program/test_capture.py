@@ -143,6 +143,7 @@ BEHAVIOURS = {
     "a slice past length 1": lambda layer, x: x + x[:, :2].sum(1, keepdim=True),
     "a float made from the length": lambda layer, x: x * x.shape[1] ** -0.5,
     "an operator with no template": lambda layer, x: x.cumsum(1).sort(-1).values,
+    "complex values, transposed": lambda layer, x: torch.fft.fft(torch.fft.fft(x).mT).mT.real / 9,
 }
 
 

@@ -42,6 +42,7 @@ EXACT = {
     "weighted soft targets": lambda m, out, y, labels, mask: F.cross_entropy(
         out, y.softmax(1), m.class_weights, label_smoothing=0.2
     ),
+    "cosine": lambda m, out, y, labels, mask: F.cosine_similarity(out, y * mask[:, None], eps=0.3).mean(),
     "binary": lambda m, out, y, labels, mask: F.binary_cross_entropy_with_logits(out, y.sigmoid()),
     "absolute": lambda m, out, y, labels, mask: F.l1_loss(out, y) + F.huber_loss(out, y),
     "plain sum": lambda m, out, y, labels, mask: errors(out, y).sum(),
