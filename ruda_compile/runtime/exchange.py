@@ -17,7 +17,7 @@ class ExchangePlan(NamedTuple):
     group: Transport
     sent: list[int]
     received: list[int]
-    received_pairs: list[int]
+    received_pairs: Tensor
 
 
 class ExchangeContext(Context):
@@ -34,10 +34,10 @@ class ExchangeContext(Context):
         arrived = group.all_to_all(counts, one_each, one_each)()
         # The layer's one wait for the device: buffers and splits must be known on the host.
         sent, _, received, pairs = torch.cat([counts, arrived], 1).T.tolist()
-        return ExchangePlan(group, sent, received, pairs), sum(sent), sum(received), sum(pairs)
+        return ExchangePlan(group, sent, received, arrived[:, 1]), sum(sent), sum(received), sum(pairs)
 
     def received_pairs(self, plan: ExchangePlan, counts: Tensor) -> Tensor:
-        return counts.new_tensor(plan.received_pairs)
+        return plan.received_pairs.contiguous()
 
     def start_all_to_all(self, rows: Tensor, plan: ExchangePlan, phase: str) -> Callable[[], Tensor]:
         outward = phase in ("dispatch", "return gradient")
