@@ -122,7 +122,7 @@ class Calls:
             for key, value in options.items()
             if value is not None
         }
-        if huggingface.is_pretrained(self._model) and "generation_config" not in placed:
+        if huggingface.is_pretrained_or_wraps_one(self._model) and "generation_config" not in placed:
             placed.setdefault("do_sample", False)
         result = remote_model(self._model, call, device).generate(input_ids.to(device), **placed)
         return result.to(input_ids.device) if isinstance(result, Tensor) else result

@@ -32,7 +32,8 @@ class Packing:
             and (objective is None or isinstance(objective, CausalLM))
         )
         # Only a loss that is known to leave padding out may be given any.
-        known_model = huggingface.is_pretrained(model) or type(model).__module__.startswith("ruda_compile.nn")
+        is_ours = type(model).__module__.startswith("ruda_compile.nn")
+        known_model = is_ours or huggingface.is_pretrained_or_wraps_one(model)
         built_in = isinstance(objective, CrossEntropyObjective)
         self._paddable = self._masked and (built_in or (objective is None and known_model))
 

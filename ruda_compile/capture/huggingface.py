@@ -10,6 +10,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from ruda_compile.capture.bare import is_pretrained
+
 # Attributes of a key-value cache that grow with each token.
 CACHE_COUNTERS = frozenset({"cumulative_length"})
 
@@ -56,14 +58,14 @@ def unwrapped(model: Any) -> nn.Module:
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
-def is_pretrained(model: nn.Module) -> bool:
-    return unwrapped(model) in _pretrained_models(model)
+def is_pretrained_or_wraps_one(model: nn.Module) -> bool:
+    return is_pretrained(unwrapped(model))
 
 
 def counts_positions_from_zero(model: nn.Module) -> bool:
     """RoBERTa and its kin start theirs after the padding token's id."""
     own_rule = any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules())
-    return is_pretrained(model) and not own_rule
+    return is_pretrained_or_wraps_one(model) and not own_rule
 
 
 def padding_token(model: nn.Module) -> int:
@@ -73,7 +75,7 @@ def padding_token(model: nn.Module) -> int:
 
 def encoder_of(model: nn.Module) -> Any:
     inner: Any = unwrapped(model)
-    return inner.get_encoder() if is_pretrained(model) and inner.config.is_encoder_decoder else None
+    return inner.get_encoder() if is_pretrained(inner) and inner.config.is_encoder_decoder else None
 
 
 def as_encoder_output(value: Any) -> Any:
@@ -89,5 +91,4 @@ def shortcuts() -> list[CodeType]:
 
 
 def _pretrained_models(model: nn.Module) -> list[Any]:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return [part for part in model.modules() if modeling and isinstance(part, modeling.PreTrainedModel)]
+    return list(filter(is_pretrained, model.modules()))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ruda_compile.codegen.compression import COMPRESSION_METHODS, CompressionKernels
+from ruda_compile.codegen.fused_tiling import power_of_two
 from ruda_compile.codegen.gpu_tiling import ceil_div
 from ruda_compile.codegen.render import render
 from ruda_compile.codegen.triton.build import TritonKernel
@@ -35,8 +36,8 @@ class TritonCompression(CompressionKernels):
     ) -> None:
         _refuse_double(matrices)
         side, other = out.shape[first_dim], out.shape[-3 - first_dim]
-        padded = {"PADDED_SIDE": _power_of_two(side), "PADDED_OTHER": _power_of_two(other)}
-        block = _SINKHORN_ENTRIES // (_power_of_two(side) * _power_of_two(other))
+        padded = {"PADDED_SIDE": power_of_two(side), "PADDED_OTHER": power_of_two(other)}
+        block = _SINKHORN_ENTRIES // (power_of_two(side) * power_of_two(other))
         sizes = {"STEPS": steps, "IN_LOGS": in_logs, "SIDE": side, "OTHER": other, "COUNT": block, **padded}
         sizes["COLUMNS_FIRST"] = first_dim == -2
         count = out.numel() // (side * other)
@@ -60,7 +61,7 @@ class TritonCompression(CompressionKernels):
         self, out: Tensor, queries: Tensor, weights: Tensor, table: Tensor, filled: Tensor, counts: Tensor
     ) -> None:
         operands = out, queries, weights, table, filled.view(torch.uint8), counts
-        _Tiles(queries, table, out).launch("choose_rows", (), *operands, KEPT=_power_of_two(out.shape[2]))
+        _Tiles(queries, table, out).launch("choose_rows", (), *operands, KEPT=power_of_two(out.shape[2]))
 
 
 class _Tiles:
@@ -70,7 +71,7 @@ class _Tiles:
         _refuse_double(table)
         (batch, length, slots), (_, rows, width), heads = chosen.shape, table.shape, by_head.shape[2]
         head_block, width_block = (
-            min(max(_power_of_two(size), _SMALLEST_DOT), _LARGEST_BLOCK) for size in (heads, width)
+            min(max(power_of_two(size), _SMALLEST_DOT), _LARGEST_BLOCK) for size in (heads, width)
         )
         self._tokens, self._lengths = batch * length, (length, slots, rows)
         self._blocks = {
@@ -85,10 +86,6 @@ class _Tiles:
         grid = self._tokens, *(self._blocks[axis] for axis in axes)
         sizes |= self._sizes
         _kernel("sparse", name).launch(grid, *operands, *self._lengths, SLOT_BLOCK=_SLOT_BLOCK, **sizes)
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
 
 
 def _refuse_double(tensor: Tensor) -> None:
