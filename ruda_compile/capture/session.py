@@ -73,6 +73,9 @@ class Session:
 
         # A graph would give back its own kinds of list and dict.
         leaves, outline = pytree.tree_flatten(args)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+            return apply(*args)  # it has no backward to keep
 
         def meaning(*leaves: Any) -> Any:
             return apply(*pytree.tree_unflatten(leaves, outline))

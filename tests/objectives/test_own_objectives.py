@@ -157,17 +157,19 @@ def test_the_extra_pass_repeats_dropout_and_counts_buffers_once():
         def __init__(self):
             super().__init__()
             self.gain = torch.nn.Parameter(torch.tensor(2.0))
+            self.register_buffer("steps", torch.tensor(0))
             self.register_buffer("calls", torch.tensor(0))
 
         def forward(self, x):
+            self.steps += 1
             self.calls += 1
-            return (functional.dropout(x, 0.5) * self.gain * self.calls).mean().square()
+            return (functional.dropout(x, 0.5) * self.gain * self.steps).mean().square()
 
     program = rc.compile(Noisy(), {"x": torch.ones(4, 5)})
     loss = program.step([{"x": torch.ones(rows, 5)} for rows in (4, 3, 6)])
     # The loss is c * gain^2 only if both passes saw the same values.
     torch.testing.assert_close(program.full_gradients()["gain"], loss.global_mean())
-    assert program.calls == 3
+    assert (program.steps, program.calls) == (1, 3)
 
 
 def classify(mesh):
