@@ -1,7 +1,8 @@
 """Derives a forward and a backward for each distinct function, by tracing torch's own autograd."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +50,7 @@ def differentiate(step: Step) -> None:
         for node, feed in zip(function.inputs, feeds, strict=True)
     )
     results = len(step.terms) or len(function.outputs) - len(step.updated_buffers)
-    try:
+    with explaining_failures():
         step.prepare = step.prepare and autodiff.lowered(step.prepare)
         if any(needs):
             pair = autodiff.pair(
@@ -60,6 +61,14 @@ def differentiate(step: Step) -> None:
             step.differentiated = [getattr(feeds[position], "key", "") for position in pair.positions]
         else:
             step.forward = autodiff.lowered(function)
+    step.substitute(autodiff.sizes.replacements())
+    step.guards += [guard for guard in autodiff.sizes.guards() if guard not in step.guards]
+
+
+@contextmanager
+def explaining_failures() -> Iterator[None]:
+    try:
+        yield
     except RudaError:
         raise
     except Exception as error:
@@ -68,8 +77,6 @@ def differentiate(step: Step) -> None:
             "model(**batch).loss.backward() runs in eager PyTorch, and that no gradient's shape depends "
             "on values."
         ) from error
-    step.substitute(autodiff.sizes.replacements())
-    step.guards += [guard for guard in autodiff.sizes.guards() if guard not in step.guards]
 
 
 class _Autodiff:

@@ -31,7 +31,7 @@ def keep_documents_apart(step: Step) -> None:
     if starts is None:
         return
     rows, length = map(symbols_in, spec_of(starts).shape)
-    if not length:
+    if not length or any(guard.relation == "==" and length & symbols_in(guard.size) for guard in step.guards):
         raise DocumentsMixError("The model fixes the length of a row.")
     targets = _made_from_targets(step)
     for function in step.functions():

@@ -17,26 +17,16 @@ from ruda_compile.ir.graph import (
 )
 from ruda_compile.ir.host import compute_on_host, known_on_host
 from ruda_compile.ir.row_order import check_row_order
-from ruda_compile.ir.rows import Scope, counts_rows, influences, refusal, row_scopes
+from ruda_compile.ir.rows import LINEAR, Scope, counts_rows, influences, refusal, row_scopes
 from ruda_compile.ir.sizes import Expr, Size, product, symbols_in
 from ruda_compile.ir.statistics import Statistics
 from ruda_compile.ir.step import Step, Term, input_of
+from ruda_compile.passes.own_gradients import check_own_functions
 
 aten = torch.ops.aten
 
 _SAME_VALUES = {aten.view, aten.permute, aten.clone, aten.detach, aten._to_copy}
 _DIVISOR_STEPS = {aten.add, aten.mul, aten.clamp, aten.clamp_min}
-_LINEAR = {
-    aten.view,
-    aten.permute,
-    aten.expand,
-    aten.slice,
-    aten.clone,
-    aten.detach,
-    aten.neg,
-    aten.sum,
-    aten.mean,
-}
 
 
 @dataclass(frozen=True)
@@ -73,6 +63,7 @@ def complete_loss(step: Step) -> None:
     splitter = _Splitter(step, loss)
     _hold_buffers(step, loss, dict(zip(step.updated_buffers, updates, strict=True)))
     check_row_order(step, [loss])
+    check_own_functions(step)
     late_totals = []
     with graph.inserting_before(graph.output_node()):
         sums = dict(sorted(splitter.split(loss).items(), key=lambda item: item[0] == _SHARED))
@@ -160,7 +151,7 @@ class _Splitter:
             return self._shared(node)
         if kind is aten._to_copy and spec_of(node).dtype.is_floating_point:
             return self.split(args[0])
-        if kind in _LINEAR and node.all_input_nodes:
+        if kind in LINEAR and node.all_input_nodes:
             return self._each(node, args[0], lambda part: (part, *args[1:]))
         if kind in (aten.mul, aten.div) and self._is_shared(args[1]) and not node.kwargs:
             return self._each(node, args[0], lambda part: (part, args[1]))
@@ -245,6 +236,8 @@ class _Splitter:
             return _Divisor("rows", value), 1
         kind = getattr(getattr(value, "target", None), "overloadpacket", None)
         args = arguments(value) if kind else ()
+        if kind is aten.full and not args[0]:
+            return self._divisor(args[1])
         if kind is aten.sum and self.scopes[args[0]] is Scope.ROW and spec_of(value).numel == 1:
             amount = _before_casts(args[0])
             return None if not detached and may_need_gradient(amount) else (_Divisor("rows", amount), 1)

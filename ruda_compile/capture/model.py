@@ -18,7 +18,7 @@ from ruda_compile.capture.session import Session
 from ruda_compile.capture.skeleton import repeated_blocks
 from ruda_compile.capture.tasks import LossTask, Task
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
-from ruda_compile.ir.batch import BatchForm
+from ruda_compile.ir.batch import BatchForm, is_row_symbol
 from ruda_compile.ir.graph import TensorSpec, map_sizes
 from ruda_compile.ir.layout import Layout
 from ruda_compile.ir.simplify import simplify
@@ -213,10 +213,9 @@ class _Capture:
     def _settle_sizes(self, step: Step, sizes: SymbolicSizes) -> BatchForm:
         """Apply what the trace learnt about the symbols, such as that a width is fixed by a weight."""
         replacements = sizes.replacements()
-        if isinstance(replacements.get("batch"), int) and step.results is None:
-            sizes.note_fixed_symbols()
+        if step.results is None and (line := sizes.rows_fixed_at()):
             raise UnsupportedError(
-                f"The model fixes the number of rows (near {sizes.fixed_at.get('batch') or 'its end'}), "
+                f"The model fixes the number of rows (near {line}), "
                 "so its loss cannot be completed over ranks. Use x.shape[0] rather than len(x) or "
                 "int(...), and do not loop over rows in Python."
             )
@@ -231,7 +230,7 @@ class _Capture:
         step.hints = dict(sizes.hints)
         step.guards = [Guard(settled(guard.size), guard.relation) for guard in sizes.guards()]
         step.guards = [guard for guard in step.guards if guard.size != 0]
-        firsts = [symbol(name) for name in self.actual if name.startswith(("batch", "rows"))]
+        firsts = [symbol(name) for name in self.actual if is_row_symbol(name)]
         step.row_symbols = frozenset(str(size) for size in firsts if settled(size) == size)
         return form
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ruda_compile import ops
 from ruda_compile.ir.step import Step
+from ruda_compile.ops.base import OwnFunction
 from ruda_compile.torch_private import pytree
 from ruda_compile.tracing.recorder import Differentiable, Recorder
 from ruda_compile.tracing.rules import CAPTURE_RULES
@@ -81,12 +82,12 @@ class Session:
             return apply(*pytree.tree_unflatten(leaves, outline))
 
         meaning.__name__ = "autograd_function"
-        op = ops.Op(meaning, composite=True)
+        op = OwnFunction(meaning, composite=True)
         op.shape(lambda *leaves: _fresh(meaning(*leaves)))
         return op(*leaves)
 
     def _origin(self, root: str) -> dict[str, str]:
-        self.sizes.note_fixed_symbols()
+        self.sizes.note_new_guards()
         frame: FrameType | None = sys._getframe(1)
         path = root
         while frame is not None:

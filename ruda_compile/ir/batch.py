@@ -23,6 +23,11 @@ def row_count(batch: Mapping[str, Any]) -> int:
     return next((len(value) for value in tensors if isinstance(value, Tensor) and value.dim()), 0)
 
 
+def is_row_symbol(name: str) -> bool:
+    """Whether `BatchForm` gives this name to a first dimension."""
+    return name.startswith(("batch", "rows"))
+
+
 @dataclass(frozen=True)
 class BatchForm:
     """A `TensorSpec` for each tensor, and the value itself for each other entry."""

@@ -18,19 +18,16 @@ class Interpreter:
 
     def run(self, function: Function, inputs: Sequence[Any]) -> tuple[Any, ...]:
         values: dict[fx.Node, Any] = dict(zip(function.inputs, inputs, strict=True))
-
-        def resolve(argument: Any) -> Any:
-            if isinstance(argument, Expr):
-                return self.size(argument)
-            return values[argument] if isinstance(argument, fx.Node) else argument
-
         for node in function.graph.nodes:
             if node.op == "call_function":
-                args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)
-                values[node] = self.call(node, args, kwargs)
+                values[node] = self.apply(node, values)
             if node.op != "output":
                 self._bind_sizes(node.meta["spec"], values[node])
-        return tuple(fx.node.map_aggregate(function.outputs, resolve))
+        return tuple(self._resolved(function.outputs, values))
+
+    def apply(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+        """Run one node on the `values` of its operands."""
+        return self.call(node, *self._resolved((node.args, node.kwargs), values))
 
     def size(self, size: Expr) -> Any:
         return evaluate(size, self.sizes.__getitem__)
@@ -42,6 +39,14 @@ class Interpreter:
         if target is torch.ops.aten.view.default:
             return args[0].reshape(args[1])
         return target(*args, **kwargs)
+
+    def _resolved(self, arguments: Any, values: Mapping[fx.Node, Any]) -> Any:
+        def resolve(argument: Any) -> Any:
+            if isinstance(argument, Expr):
+                return self.size(argument)
+            return values[argument] if isinstance(argument, fx.Node) else argument
+
+        return fx.node.map_aggregate(arguments, resolve)
 
     def _bind_sizes(self, spec: Any, value: Any) -> None:
         if isinstance(spec, tuple):

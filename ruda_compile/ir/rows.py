@@ -27,6 +27,17 @@ from ruda_compile.torch_private import OpOverload
 
 aten = torch.ops.aten
 
+LINEAR = {
+    aten.view,
+    aten.permute,
+    aten.expand,
+    aten.slice,
+    aten.clone,
+    aten.detach,
+    aten.neg,
+    aten.sum,
+    aten.mean,
+}
 # These name a dimension without making its entries depend on each other.
 _ROW_MOVES = {
     aten.permute,

@@ -45,6 +45,10 @@ class Op:
         return f"ruda.{self.__name__}"
 
 
+class OwnFunction(Op):
+    """A call of a `torch.autograd.Function` of the model's."""
+
+
 def composite(meaning: Callable[..., Any]) -> Op:
     return Op(meaning, composite=True)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from ruda_compile.torch_private import (
     schema_of,
     symbolic_kernels,
 )
+from ruda_compile.tracing.row_counts import takes_float_of_rows, with_float_as_tensor
 from ruda_compile.tracing.shapes import SymbolicSizes
 from ruda_compile.tracing.values import fixed_value
 from ruda_compile.tracing.views import ViewStep, is_view_op, view_steps, write_through
@@ -177,6 +179,8 @@ class Recorder(TorchDispatchMode):
         ):
             return value
         rule = self.rules.get(op) or (op.decompose if is_composite(op) else None)
+        if self.keep_detach and takes_float_of_rows(self.sizes, op, args):
+            rule = partial(with_float_as_tensor, self.sizes, op)
         if rule is not None:
             with self:
                 result = rule(*args, **kwargs)

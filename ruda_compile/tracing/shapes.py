@@ -14,6 +14,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ruda_compile.ir import sizes
+from ruda_compile.ir.batch import is_row_symbol
 from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.sizes import Size
 from ruda_compile.ir.step import Guard
@@ -42,7 +43,7 @@ _FOLDS = {
 }
 
 
-class _NotPolynomialError(Exception):
+class NotPolynomialError(Exception):
     pass
 
 
@@ -59,7 +60,7 @@ class SymbolicSizes:
         self.environment = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.fake_mode = fake_mode(self.environment)
         self._templates: dict[layouts.Strided, torch.Tensor] = {}
-        self.fixed_at: dict[str, str] = {}
+        self._guard_lines: list[str] = []
         # The comparisons in the user's own code, each with its line.
         self.branches: list[tuple[Guard, str]] = []
         self._symints: dict[str, Any] = {}
@@ -74,8 +75,8 @@ class SymbolicSizes:
         """The graph's form of a size. One that has no such form is fixed at its present value."""
         if isinstance(value, torch.SymInt):
             try:
-                return self._convert(value.node.expr)
-            except _NotPolynomialError:
+                return self.convert(value.node.expr)
+            except NotPolynomialError:
                 return int(value)
         if isinstance(value, torch.SymFloat):
             return float(value)
@@ -91,7 +92,7 @@ class SymbolicSizes:
         """`op` on fake tensors."""
         found = None
         if layouts.has_rule(op):
-            with suppress(_NotPolynomialError):
+            with suppress(NotPolynomialError):
                 options = {key: self._plain(value) for key, value in kwargs.items()}
                 found = layouts.result_of(op, self._plain(args), options)
         return self._fake(found) if found else op(*args, **kwargs)
@@ -112,10 +113,29 @@ class SymbolicSizes:
             found += [fact for fact in self._facts(guard.expr, self.hints) if fact.relation != "!="]
         return [guard for guard in dict.fromkeys(found) if not _always_holds(guard)]
 
-    def note_fixed_symbols(self) -> None:
-        """Remember where the model first forced each symbol to a constant."""
-        for expression in self.environment.replacements:
-            self.fixed_at.setdefault(self._names[expression], model_line())
+    def note_new_guards(self) -> None:
+        """Remember the model's line at which torch's latest guards were found."""
+        if new := len(self.environment.guards) - len(self._guard_lines):
+            self._guard_lines += [model_line()] * new
+
+    def counts_rows(self, expression: sympy.Expr) -> bool:
+        """Whether it follows the main tensor's first dimension. Another's may be that of a shared table."""
+        if "batch" not in self._symints:
+            return False
+        own = {key for key, name in self._names.items() if name == "batch"}
+        return bool(expression.free_symbols & (own | self._symints["batch"].node.expr.free_symbols))
+
+    def rows_fixed_at(self) -> str | None:
+        """The line near which a number made from the rows became a constant, as by `len(x.flatten())`."""
+        self.note_new_guards()
+        more = {
+            name: hint * (GENERIC_SIZE if is_row_symbol(name) else 1) for name, hint in self.hints.items()
+        }
+        for guard, line in zip(self.environment.guards, self._guard_lines, strict=True):
+            equal = isinstance(guard.expr, sympy.Eq) and self.counts_rows(guard.expr)
+            if equal and not self._value(guard.expr, more):
+                return line or "its end"
+        return None
 
     @contextmanager
     def watching_branches(self, shortcuts: Container[CodeType] = ()) -> Iterator[None]:
@@ -150,8 +170,8 @@ class SymbolicSizes:
         if isinstance(value, torch.Tensor):
             return layouts.Strided(self._plain(value.shape), self._plain(value.stride()), value.dtype)
         if isinstance(value, torch.SymFloat | torch.SymBool):
-            raise _NotPolynomialError
-        return self._convert(value.node.expr) if isinstance(value, torch.SymInt) else value
+            raise NotPolynomialError
+        return self.convert(value.node.expr) if isinstance(value, torch.SymInt) else value
 
     def _fake(self, layout: layouts.Strided) -> torch.Tensor:
         if layout not in self._templates:
@@ -169,7 +189,7 @@ class SymbolicSizes:
             self._names[self._symints[name].node.expr] = name
         return self._symints[name]
 
-    def _convert(self, expression: sympy.Expr) -> Size:
+    def convert(self, expression: sympy.Expr) -> Size:
         if expression not in self._converted:
             self._converted[expression] = self._convert_anew(expression)
         return self._converted[expression]
@@ -180,11 +200,11 @@ class SymbolicSizes:
         if expression in self._names:
             return sizes.symbol(self._names[expression])
         if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
-            return sizes.product([self._convert(expression.base)] * int(expression.exp))
+            return sizes.product([self.convert(expression.base)] * int(expression.exp))
         fold = _FOLDS.get(type(expression).__name__)
         if fold is None:
-            raise _NotPolynomialError
-        return functools.reduce(fold, map(self._convert, expression.args))
+            raise NotPolynomialError
+        return functools.reduce(fold, map(self.convert, expression.args))
 
     def _value(self, expression: sympy.Expr, values: Mapping[str, int]) -> Any:
         known = {**self.hints, **values}
@@ -198,8 +218,8 @@ class SymbolicSizes:
             if not self._value(comparison, values):
                 comparison = comparison.negated
             try:
-                gap = self._convert(comparison.lhs) - self._convert(comparison.rhs)
-            except _NotPolynomialError:
+                gap = self.convert(comparison.lhs) - self.convert(comparison.rhs)
+            except NotPolynomialError:
                 names = [self._names[key] for key in comparison.free_symbols]
                 facts += [Guard(sizes.symbol(name) - known[name], "==") for name in sorted(names)]
                 continue

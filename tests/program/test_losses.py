@@ -1,5 +1,7 @@
 """Each way of writing a loss is completed exactly over uneven micro-batches, or refused by name."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -47,6 +49,9 @@ EXACT = {
     "absolute": lambda m, out, y, labels, mask: F.l1_loss(out, y) + F.huber_loss(out, y),
     "plain sum": lambda m, out, y, labels, mask: errors(out, y).sum(),
     "sum over shape": lambda m, out, y, labels, mask: errors(out, y).sum() / out.shape[0],
+    "one over shape": lambda m, out, y, labels, mask: errors(out, y).sum() * (1 / out.shape[0]),
+    "shape plus a float": lambda m, out, y, labels, mask: errors(out, y).sum() / (0.5 * out.numel() + 0.1),
+    "root of shape": lambda m, out, y, labels, mask: errors(out, y).sum() * out.shape[0] ** -0.5,
     "rows first": lambda m, out, y, labels, mask: ((out - y).square().mean(0) * m.class_weights).mean(),
     "weights": lambda m, out, y, labels, mask: (errors(out, y) * mask / 8).sum() / (mask / 8).sum(),
     "clamped": lambda m, out, y, labels, mask: (errors(out, y) * mask).sum() / (mask / 64).sum().clamp(min=1),
@@ -82,6 +87,30 @@ def test_a_loss_that_would_depend_on_the_split_is_refused_at_its_line(cause):
     with pytest.raises(UnsupportedError, match=cause) as refusal:
         rc.compile(WithLoss(REFUSED[cause]), batch(4))
     assert "test_losses.py:" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda values: len(values),
+        lambda values: float(values.numel()),
+        lambda values: values.shape.numel(),
+        lambda values: torch.tensor(values.numel()),
+        lambda values: math.log(values.numel()),
+        lambda values: int(values.numel() // 2),
+        lambda values: math.ceil(values.numel() / 5),
+        lambda values: 2 ** values.numel(),
+    ],
+)
+def test_a_count_of_tokens_that_python_holds_is_refused(count):
+    """Unlike `len(rows)`, these fix no single size, only a product of two."""
+
+    def objective(model, batch):
+        values = model.predict(batch["x"]).flatten(0, 1).square().sum(1)
+        return values.sum() / count(values)
+
+    with pytest.raises(UnsupportedError, match=r"fixes the number of rows \(near .*test_losses\.py"):
+        rc.compile(Regressor(), {"x": torch.randn(3, 4, 5)}, objective=objective)
 
 
 def test_each_reduction_has_its_own_count():

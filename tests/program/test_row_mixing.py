@@ -59,7 +59,35 @@ def time_first(layer, h, tokens):
     return layer(h, h, h, need_weights=False)[0].transpose(0, 1)
 
 
+def own(forward=torch.mul, for_rows=lambda g, h, w: g * w, for_weight=lambda g, h, w: (g * h).sum((0, 1))):
+    """Scales the features, with a backward written by hand."""
+
+    class Scaling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, h, weight):
+            ctx.save_for_backward(h, weight)
+            return forward(h, weight)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return for_rows(gradient, *ctx.saved_tensors), for_weight(gradient, *ctx.saved_tensors)
+
+    return lambda layer, h, tokens: Scaling.apply(h, layer.bias)
+
+
+def linear():
+    return nn.Linear(6, 6)
+
+
+def diagonal(g, h, w):
+    return (g.flatten(0, 1).T @ h.flatten(0, 1) * torch.eye(6)).sum(0).float() / 2 + g.sum(0).sum(0) * w
+
+
 APART = {
+    "an autograd function": (linear, own()),
+    "one that clips each gradient": (linear, own(for_rows=lambda g, h, w: g.clamp(-0.01, 0.01))),
+    "one that norms each row's gradient": (linear, own(for_rows=lambda g, h, w: F.normalize(g, dim=2))),
+    "one with a product over rows": (linear, own(for_weight=diagonal)),
     "nn.Transformer": (transformer, translate),
     "attention with the length first": (lambda: nn.MultiheadAttention(6, 2), time_first),
     "a group norm on a transposed input": (lambda: nn.GroupNorm(2, 6), in_channels),
@@ -81,6 +109,7 @@ MIXING = [
     ("place on this rank", lambda _, h, tokens: h * torch.arange(h.shape[0])[:, None, None]),
     ("place on this rank", lambda _, h, tokens: h + torch.eye(6)[torch.arange(h.shape[0]) % 6, None]),
     ("number of rows", lambda _, h, tokens: h * torch.full_like(h, h.shape[0])),
+    ("back into its rows", lambda _, h, tokens: h * h.shape[0] ** -0.5),
     ("lines up entries", lambda _, h, tokens: h.transpose(0, 1).flatten(0, 1)[None]),
     ("lines up entries", by_head(lambda tokens: tokens.repeat(2, 1))),
     ("deals each row's", lambda _, h, tokens: h.reshape(h.shape[1], -1, 6).transpose(0, 1)),
@@ -95,6 +124,15 @@ MIXING = [
     ("across rows", lambda _, h, tokens: F.scaled_dot_product_attention(*[h.transpose(0, 1)[None]] * 3)[0]),
     ("all the others", lambda _, h, tokens: h * torch.isin(tokens, tokens[:, 0])[..., None]),
     ("how often", lambda _, h, tokens: h + F.embedding(tokens, torch.eye(6), scale_grad_by_freq=True)),
+    ("back into its rows", own(forward=lambda h, w: h / h.abs().max())),
+    ("across rows", own(forward=lambda h, w: h.flip(0))),
+    ("back into its rows", own(for_rows=lambda g, h, w: g / g.norm())),
+    ("number of rows", own(for_rows=lambda g, h, w: g / g.shape[0])),
+    ("number of rows", own(for_rows=lambda g, h, w: g / len(g))),
+    ("not their sum", own(for_weight=lambda g, h, w: g.mean((0, 1)))),
+    ("not their sum", own(for_weight=lambda g, h, w: g.sum((0, 1)).clamp(-1, 1))),
+    ("not their sum", own(for_weight=lambda g, h, w: g.sum((0, 1)) + w)),
+    ("number of rows", own(for_weight=lambda g, h, w: g.sum((0, 1)) * h.numel() ** -0.5)),
 ]
 
 
@@ -108,7 +146,7 @@ def test_micro_batches_match_the_whole(name):
 @pytest.mark.parametrize(("cause", "code"), MIXING, ids=[cause for cause, _ in MIXING])
 def test_mixing_is_refused(cause, code):
     with pytest.raises(UnsupportedError, match=rf"test_row_mixing\.py:\d+ .*{cause}"):
-        rc.compile(Around(nn.Identity, code), batch(3))
+        rc.compile(Around(linear, code), batch(3))
 
 
 def test_a_sparse_embedding_gets_a_dense_gradient():
