@@ -76,7 +76,8 @@ def _convert(spec: TensorSpec, source: Array, *_: object, **_options: object) ->
     def element(scope: Scope, index: Index) -> Term:
         term = scope.read(source, index)
         if spec.dtype.is_floating_point:
-            return term.to(spec.dtype)
+            # A model may cast down for the rounding itself, as in quantisation-aware training.
+            return term.narrow(spec.dtype)
         # Truncation is not continuous, so it must start from the value that eager has.
         return term.narrow(source.dtype).narrow(spec.dtype)
 

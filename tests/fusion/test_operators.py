@@ -139,7 +139,7 @@ def test_uniform_is_bit_identical(runner):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_short_floats_are_rounded_only_when_stored(runner, dtype):
+def test_arithmetic_on_short_floats_is_rounded_only_when_stored(runner, dtype):
     def chain(x, y):
         return (x * y + x) * y, x * y == (x * y).amax(-1, keepdim=True), x.sum(0).float()
 
@@ -148,6 +148,15 @@ def test_short_floats_are_rounded_only_when_stored(runner, dtype):
     assert torch.equal(result, chain(x.float(), y.float())[0].to(dtype))
     assert torch.equal(is_largest, chain(x, y)[1])
     assert_matches([total], x.float().sum(0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cast_to_a_short_float_rounds(runner, dtype):
+    def error(x):
+        return (x.to(dtype).float() - x,)
+
+    x = torch.randn(40, 24)
+    assert torch.equal(*run(runner, error, [spec(T, 24)], [x]), *error(x))
 
 
 def test_buffers_need_no_alignment(runner):
