@@ -14,6 +14,7 @@ from ruda_compile.ir.graph import (
     may_need_gradient,
     remove_dead_nodes,
     spec_of,
+    symbols_of,
 )
 from ruda_compile.ir.host import compute_on_host, known_on_host
 from ruda_compile.ir.row_order import check_row_order
@@ -157,7 +158,7 @@ class _Splitter:
             return self._each(node, args[0], lambda part: (part, args[1]))
         if kind is aten.mul and self._is_shared(args[0]) and isinstance(args[1], fx.Node):
             return self._each(node, args[1], lambda part: (args[0], part))
-        if kind in (aten.add, aten.sub, aten.rsub):
+        if kind in (aten.add, aten.sub, aten.rsub) and not self.rows & symbols_of((args[2:], node.kwargs)):
             return self._combine(node, args[:2], lambda parts: (*parts, *args[2:]))
         if kind in (aten.cat, aten.stack):
             return self._combine(node, args[0], lambda parts: (parts, *args[1:]))

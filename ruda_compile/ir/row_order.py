@@ -14,7 +14,7 @@ from torch import fx
 
 from ruda_compile.ir.graph import Function, arguments, is_tensor, spec_of, symbols_of, tensor_specs
 from ruda_compile.ir.rows import refusal
-from ruda_compile.ir.sizes import Size, evaluate, symbol_name, symbols_in
+from ruda_compile.ir.sizes import Expr, Size, evaluate, symbol_name, symbols_in
 from ruda_compile.ir.step import Step
 
 aten = torch.ops.aten
@@ -98,11 +98,11 @@ class _Follower:
 
     def _apply(self, node: fx.Node, given: dict[fx.Node, _Order]) -> _Order | _Fault | None:
         kind, orders = getattr(node.target, "overloadpacket", None), list(given.values())
-        if kind is aten.arange and symbol_name(size := spec_of(node).shape[0]) in self._rows:
-            return _Order(size, 1, numbers=True)
         if not given:
-            return None
+            return self._begin(node)
         source: Any = arguments(node)[0] if node.args else None
+        if kind is aten.remainder and self._wraps_each_row(source, arguments(node)[1]):
+            return self.order_of(node, ())
         if kind in _INDEXING and (kind is aten._embedding_bag or self._rows & symbols_of(spec_of(source))):
             order = self.order_of(node, ())
             return order and order._replace(numbers=source in given and given[source].numbers)
@@ -122,6 +122,30 @@ class _Follower:
         return (
             _Fault(node, "deals each row's entries to other rows") if run == 0 else result._replace(run=run)
         )
+
+    def _begin(self, node: fx.Node) -> _Order | _Fault | None:
+        """For a node none of whose operands differs by row."""
+        kind, order = getattr(node.target, "overloadpacket", None), self.order_of(node, ())
+        operands = [source.meta["spec"] for source in node.all_input_nodes]
+        if (
+            order is None
+            or kind in (None, aten.full, aten.expand, aten.view)
+            or self._rows & symbols_of(operands)
+        ):
+            return None
+        if kind is aten.arange:
+            return order._replace(numbers=True)
+        if kind is aten.repeat:
+            dim, shape = self._shape(node)
+            run = shape[dim] // self._value(arguments(node)[1][dim])
+            return order._replace(run=run) if run > 1 else None
+        return _Fault(node, "uses each row's place on this rank")
+
+    def _wraps_each_row(self, source: Any, divisor: Any) -> bool:
+        """As `arange(rows * length) % length` does, which leaves nothing of the rows' numbers."""
+        if getattr(source, "target", None) is not aten.arange.default or not isinstance(divisor, int | Expr):
+            return False
+        return divisor != 0 and self._value(spec_of(source).numel) % (self._value(divisor) * _ROWS) == 0
 
     def _moved(self, node: fx.Node, source: fx.Node, run: int, unmoved: int | None) -> int | None:
         """The run in the result of a view, a slice or a repeat; 0 if the rows are torn apart."""

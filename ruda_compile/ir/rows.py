@@ -9,7 +9,7 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.errors import UnsupportedError
-from ruda_compile.ir.axes import worked_dims
+from ruda_compile.ir.axes import named_arguments, worked_dims
 from ruda_compile.ir.graph import (
     Function,
     ancestors,
@@ -141,10 +141,10 @@ def _check_row_by_row(node: fx.Node, rows: frozenset[str]) -> None:
         raise refusal(node, "works across rows")
     if not isinstance(node.target, OpOverload):
         return
-    if torch.Tag.pointwise in node.target.tags and rows & symbols_of(node.args):
+    if any(rows & symbols_of(given) and not _is_extent(formal) for formal, given in named_arguments(node)):
         raise refusal(node, "uses the number of rows on this rank")
-    if node.target is aten.full.default and rows & symbols_of(args[1]):
-        raise refusal(node, "uses the number of rows on this rank")
+    if node.target is aten.slice_scatter.default and not counts_rows(spec_of(args[1]).numel, rows):
+        raise refusal(node, "writes to some rows and not to others")
     searches = node.target.overloadpacket in (aten.isin, aten.bucketize) and is_tensor(args[1])
     if searches and rows & symbols_of(spec_of(args[1])):
         raise refusal(node, "compares each row with all the others")
@@ -155,3 +155,10 @@ def _check_row_by_row(node: fx.Node, rows: frozenset[str]) -> None:
     dims = None if by_group or node.target.overloadpacket in _ROW_MOVES else worked_dims(node)
     if dims and is_tensor(args[0]) and any(rows & symbols_in(spec_of(args[0]).shape[dim]) for dim in dims):
         raise refusal(node, "works across rows")
+
+
+def _is_extent(formal: Any) -> bool:
+    """Whether an argument says how large the result is, and not what its values are."""
+    if formal.name in ("start", "end"):
+        return True
+    return "int" in str(formal.type) and formal.name not in ("shifts", "diagonal", "offset")

@@ -108,9 +108,9 @@ class Statistics:
         args, kind = arguments(node), getattr(node.target, "overloadpacket", None)
         if not self.rows & symbols_of((args, node.kwargs)):
             return copy_node(self.graph, node, self.of_window)
-        if kind in _WITH_A_NUMBER and is_tensor(args[0]) and isinstance(args[1], Expr):
+        if kind in _WITH_A_NUMBER and is_tensor(args[0]) and isinstance(args[1], Expr) and not node.kwargs:
             operands, spec = (self.of_window(args[0]), self._count(node, args[1])), spec_of(node)
-            return self._add(kind.Tensor, operands, spec.shape, spec.dtype, node, **node.kwargs)
+            return self._add(kind.Tensor, operands, spec.shape, spec.dtype, node)
         if kind is aten.full and not args[0]:
             return self._count(node, args[1])
         raise refusal(node, "uses the number of rows on this rank")

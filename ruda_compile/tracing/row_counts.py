@@ -14,7 +14,7 @@ from ruda_compile.tracing.shapes import NotPolynomialError, SymbolicSizes
 aten = torch.ops.aten
 
 _WITH_A_NUMBER = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor}
-_FOLDS = {
+_FOLDS: dict[str, Any] = {
     "Add": operator.add,
     "Mul": operator.mul,
     "IntTrueDiv": operator.truediv,

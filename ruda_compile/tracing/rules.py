@@ -77,6 +77,11 @@ def _dense_embedding(table: Tensor, ids: Tensor, *options: Any) -> Any:
     return aten.embedding.default(table, ids, *options[:2]) if options[2:] == (True,) else NotImplemented
 
 
+@rule(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
+def _count_nonzero(x: Tensor, dim: Any = None) -> Tensor:
+    return (x != 0).sum(dim)
+
+
 @rule(aten.index_put.default)
 def _masked_write(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
     """`x[mask] = values`, where `values` are the same for every chosen place and so need no count of them."""

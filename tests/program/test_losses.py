@@ -52,6 +52,7 @@ EXACT = {
     "one over shape": lambda m, out, y, labels, mask: errors(out, y).sum() * (1 / out.shape[0]),
     "shape plus a float": lambda m, out, y, labels, mask: errors(out, y).sum() / (0.5 * out.numel() + 0.1),
     "root of shape": lambda m, out, y, labels, mask: errors(out, y).sum() * out.shape[0] ** -0.5,
+    "nonzero count": lambda m, out, y, labels, mask: (errors(out, y) * mask).sum() / mask.count_nonzero(),
     "rows first": lambda m, out, y, labels, mask: ((out - y).square().mean(0) * m.class_weights).mean(),
     "weights": lambda m, out, y, labels, mask: (errors(out, y) * mask / 8).sum() / (mask / 8).sum(),
     "clamped": lambda m, out, y, labels, mask: (errors(out, y) * mask).sum() / (mask / 64).sum().clamp(min=1),
@@ -71,6 +72,7 @@ REFUSED = {
     "pairs rows": lambda m, out, y, labels, mask: (out @ y.T).logsumexp(1).mean(),
     "leaves some out": lambda m, out, y, labels, mask: (out[1:] - y[:-1]).mean(),
     "uses the number of rows": lambda m, out, y, labels, mask: (out / out.shape[0]).sum(),
+    "number of rows on this rank": lambda m, out, y, labels, mask: out.sum().add(y.sum(), alpha=y.shape[0]),
     "fixes the number of rows": lambda m, out, y, labels, mask: out.sum() / len(out),
 }
 

@@ -83,7 +83,25 @@ def diagonal(g, h, w):
     return (g.flatten(0, 1).T @ h.flatten(0, 1) * torch.eye(6)).sum(0).float() / 2 + g.sum(0).sum(0) * w
 
 
+def token_numbers(h):
+    return torch.arange(h.shape[0] * h.shape[1])
+
+
+def without_the_first_tokens(layer, h, tokens):
+    flat = h.flatten(0, 1).clone()
+    flat[:2] = 0
+    return flat.view_as(h)
+
+
 APART = {
+    "positions from token numbers": (
+        nn.Identity,
+        lambda _, h, tokens: h * (token_numbers(h) % h.shape[1]).view(h.shape[0], -1, 1),
+    ),
+    "a table for each row": (
+        linear,
+        lambda layer, h, tokens: h + layer.bias.repeat(h.shape[0]).view(-1, 1, 6),
+    ),
     "an autograd function": (linear, own()),
     "one that clips each gradient": (linear, own(for_rows=lambda g, h, w: g.clamp(-0.01, 0.01))),
     "one that norms each row's gradient": (linear, own(for_rows=lambda g, h, w: F.normalize(g, dim=2))),
@@ -109,6 +127,15 @@ MIXING = [
     ("place on this rank", lambda _, h, tokens: h * torch.arange(h.shape[0])[:, None, None]),
     ("place on this rank", lambda _, h, tokens: h + torch.eye(6)[torch.arange(h.shape[0]) % 6, None]),
     ("number of rows", lambda _, h, tokens: h * torch.full_like(h, h.shape[0])),
+    ("place on this rank", lambda _, h, tokens: h * token_numbers(h).view(h.shape[0], -1, 1)),
+    ("place on this rank", lambda _, h, tokens: h * torch.eye(h.shape[0], 6)[:, None]),
+    ("place on this rank", lambda layer, h, tokens: h * layer.weight[: h.shape[0], None]),
+    ("deals each row's", lambda layer, h, tokens: h + layer.bias.repeat(h.shape[0]).view(6, -1).T[:, None]),
+    ("some rows", without_the_first_tokens),
+    ("number of rows", lambda _, h, tokens: torch.add(h, h, alpha=h.shape[0])),
+    ("number of rows", lambda _, h, tokens: h.roll(h.shape[0], 2)),
+    ("across rows", lambda _, h, tokens: h.renorm(2, 2, 0.5)),
+    ("across rows", lambda _, h, tokens: h * torch.searchsorted(tokens[:, 0], tokens[:, 1])[:, None, None]),
     ("back into its rows", lambda _, h, tokens: h * h.shape[0] ** -0.5),
     ("lines up entries", lambda _, h, tokens: h.transpose(0, 1).flatten(0, 1)[None]),
     ("lines up entries", by_head(lambda tokens: tokens.repeat(2, 1))),
