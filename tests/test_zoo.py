@@ -9,7 +9,14 @@ from benchmarks.zoo.check import check
 from benchmarks.zoo.table import page
 from benchmarks.zoo.tiny import architectures
 
-SLOW = ("causal/falcon", "causal/granitemoe", "causal/opt", "seq2seq/marian", "seq2seq/t5gemma2")
+SLOW = (
+    "causal/falcon",
+    "causal/granitemoe",
+    "causal/opt",
+    "causal/qwen3_5_text",
+    "seq2seq/marian",
+    "seq2seq/t5gemma2",
+)
 
 
 @pytest.mark.parametrize(

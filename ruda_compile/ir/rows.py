@@ -143,7 +143,8 @@ def _check_row_by_row(node: fx.Node, rows: frozenset[str]) -> None:
         return
     if any(rows & symbols_of(given) and not _is_extent(formal) for formal, given in named_arguments(node)):
         raise refusal(node, "uses the number of rows on this rank")
-    if node.target is aten.slice_scatter.default and not counts_rows(spec_of(args[1]).numel, rows):
+    written = spec_of(args[1]).numel if node.target is aten.slice_scatter.default else 0
+    if written != 0 and not counts_rows(written, rows):
         raise refusal(node, "writes to some rows and not to others")
     searches = node.target.overloadpacket in (aten.isin, aten.bucketize) and is_tensor(args[1])
     if searches and rows & symbols_of(spec_of(args[1])):

@@ -93,7 +93,18 @@ def without_the_first_tokens(layer, h, tokens):
     return flat.view_as(h)
 
 
+def overwrite(columns):
+    def code(layer, h, tokens):
+        out = h.clone()
+        out[..., columns] = h[..., columns].tanh()
+        return out
+
+    return code
+
+
 APART = {
+    "a write to some columns": (nn.Identity, overwrite(slice(1, 6, 3))),
+    "a write to no column": (nn.Identity, overwrite(slice(2, 0, 3))),
     "positions from token numbers": (
         nn.Identity,
         lambda _, h, tokens: h * (token_numbers(h) % h.shape[1]).view(h.shape[0], -1, 1),
