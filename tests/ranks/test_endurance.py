@@ -1,5 +1,6 @@
 """A long run of ever different batches settles: nothing more is compiled, and nothing piles up."""
 
+import ctypes
 import gc
 import random
 
@@ -15,13 +16,15 @@ STEPS, SETTLED = 2000, 400
 
 def footprint(program):
     gc.collect()
+    objects = len(gc.get_objects())
+    ctypes.CDLL(None).malloc_trim(0)  # that list takes megabytes, which malloc would keep resident
     process = psutil.Process()
     return {
         "sources": len(program.source()),
         "libraries": sum(mapping.path.endswith(".so") for mapping in process.memory_maps()),
         "threads": process.num_threads(),
         "files": process.num_fds(),
-        "objects": len(gc.get_objects()),
+        "objects": objects,
         "bytes": process.memory_info().rss,
     }
 
