@@ -43,7 +43,7 @@ def behaves_alike(traced: nn.Module, other: nn.Module, reads: dict[int, set[str]
             return twin is twins[id(mine)]
         if mine is twin or (id(mine) in ignored and id(twin) in ignored):
             return True
-        if type(mine) is not type(twin) or depth > _DEEPEST or isinstance(mine, nn.Module):
+        if type(mine) is not type(twin) or depth > _DEEPEST:
             return False
         if isinstance(mine, torch.Tensor):
             with real_tensors():
@@ -87,4 +87,7 @@ def _parts(value: Any) -> list[Any] | None:
         ]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
+    if isinstance(value, nn.Module):
+        # With `kernels` installed, transformers keeps a stateless module in each attention layer.
+        return None if any(vars(value)[table] for table in _TABLES) else list(vars(value).items())
     return list(vars(value).items()) if hasattr(value, "__dict__") and not callable(value) else None
