@@ -3,6 +3,7 @@ BIN := .venv/bin
 # Many tests use one core, so two files run at a time.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INSTALLED := .venv/.installed
+DEVELOPING := .venv/.developing
 
 .PHONY: demo test test-all lint bench gpu setup
 
@@ -15,24 +16,28 @@ test: lint
 test-all: lint
 	$(PYTEST)
 
-lint: $(INSTALLED)
+lint: $(DEVELOPING)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p ruda_compile
 
 # For example: make bench ARGS="--workload toy --no-startup"
-bench: $(INSTALLED)
+bench: $(DEVELOPING)
 	$(BIN)/python -m benchmarks.step $(ARGS)
 
 # Uses the Python that it is given, since a GPU machine has its own build of torch.
 gpu:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
-setup: $(INSTALLED)
+setup: $(DEVELOPING)
 
 # torch goes first and alone, so that no other package's range picks another release of it.
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install torch==2.13.0
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+$(DEVELOPING): $(INSTALLED)
 	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@

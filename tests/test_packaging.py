@@ -1,7 +1,9 @@
-"""What is shipped, and that it runs away from the checkout."""
+"""What is shipped, that it installs on other machines, and that it runs away from the checkout."""
 
+import ast
 import json
 import os
+import shlex
 import shutil
 import site
 import subprocess
@@ -14,6 +16,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+LINUX, ARM_LINUX, MAC = "x86_64-manylinux_2_28", "aarch64-manylinux_2_28", "aarch64-apple-darwin"
 
 
 def package_files():
@@ -37,6 +40,79 @@ def run(*command, cwd):
     result = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    for name in ("Makefile", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+    return tmp_path
+
+
+def installs(target, checkout):
+    """The arguments of each `pip install` that `make` would run."""
+    commands = run("make", "--dry-run", target, cwd=checkout).splitlines()
+    return [shlex.split(line.partition("pip install")[2]) for line in commands if "pip install" in line]
+
+
+def test_the_demo_leaves_the_development_tools_to_the_tests(checkout):
+    torch_alone, project = installs("demo", checkout)
+    assert project == ["-e", "."]
+    assert installs("test", checkout) == [torch_alone, project, ["-e", ".[dev]"]]
+
+    (checkout / ".venv").mkdir()
+    run("make", "--touch", "demo", cwd=checkout)
+    assert installs("demo", checkout) == []
+    assert installs("test", checkout) == [["-e", ".[dev]"]]
+
+
+def resolve(checkout, requirements, platform, python, *options):
+    """What uv makes of the project and `requirements`, from the metadata on pip's index.
+
+    pip itself reads markers as this machine's, downloads whole wheels, and may find a CPU build on disk.
+    """
+    uv = pytest.importorskip("uv").find_uv_bin()
+    listed = run(sys.executable, "-m", "pip", "config", "list", cwd=checkout).splitlines()
+    settings = {key: ast.literal_eval(value) for key, value in (line.split("=", 1) for line in listed)}
+    environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
+    for section in ("global", "install", ":env:"):
+        for setting, variable in (("index-url", "UV_DEFAULT_INDEX"), ("cert", "SSL_CERT_FILE")):
+            if value := settings.get(f"{section}.{setting}"):
+                environment[variable] = value
+    command = [uv, "pip", "compile", "pyproject.toml", "-", "--no-config", "--only-binary", ":all:", *options]
+    command += ["--python", sys.executable, "--python-platform", platform, "--python-version", python]
+    done = subprocess.run(
+        command, input="\n".join(requirements), cwd=checkout, env=environment, capture_output=True, text=True
+    )
+    if done.returncode and "Failed to fetch" in done.stderr:
+        pytest.skip(f"the package index did not answer: {done.stderr}")
+    return done
+
+
+@pytest.mark.parametrize(
+    "python", ["3.11", *(pytest.param(version, marks=pytest.mark.slow) for version in ("3.12", "3.13"))]
+)
+@pytest.mark.parametrize("platform", [LINUX, ARM_LINUX, MAC])
+def test_the_pins_resolve(checkout, platform, python):
+    torch_alone, *_ = installs("test", checkout)
+    done = resolve(checkout, torch_alone, platform, python, "--extra", "dev")
+
+    assert done.returncode == 0, done.stderr
+    # Otherwise the index gave a CPU build, which puts no limit on Triton.
+    assert ("nvidia-cudnn" in done.stdout) == (platform != MAC)
+
+
+def test_a_triton_that_torch_refuses_does_not_resolve(checkout):
+    torch_alone, *_ = installs("test", checkout)
+    done = resolve(checkout, [*torch_alone, "triton==3.6.0"], LINUX, "3.11")
+
+    assert "No solution" in done.stderr and "triton==3.6.0" in done.stderr
+
+
+def test_the_oldest_supported_releases_resolve(checkout):
+    done = resolve(checkout, ["torch==2.11.0", "transformers==5.17.0", "numpy==2.5.2"], LINUX, "3.12")
+
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.fixture(scope="module")
