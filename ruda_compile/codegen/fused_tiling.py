@@ -20,7 +20,7 @@ _ACCESS_BYTES = 16
 _LONGEST_RESIDENT_DYNAMIC_ROW = 2048
 _NARROWEST_TILE, _SUM_TILE = 128, 512
 _MOST_THREADS = 1024
-_PROCESSOR_REGISTERS, _BASE_REGISTERS = 65536, 36
+_PROCESSOR_REGISTERS, _THREAD_REGISTERS, _BASE_REGISTERS = 65536, 255, 36
 # Without a GPU, few blocks still cover the code that adds their sums.
 _STAND_IN_PROCESSORS = 1
 
@@ -38,6 +38,11 @@ class Tiling:
     columns: int
     resident_blocks: int = 0
     stages: int = 1
+
+    @property
+    def registers(self) -> int:
+        """The most that a thread may take if all the resident blocks are to fit. They come in eights."""
+        return min(_PROCESSOR_REGISTERS // (self.threads * self.resident_blocks) // 8 * 8, _THREAD_REGISTERS)
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,7 @@ class Specialization:
         triton = require_triton()
         function = triton.JITFunction(getattr(load_module(self.source), self.name).fn)
         options = {name: value for name, value in self.constants if name in _OPTIONS}
+        options.setdefault("enable_fp_fusion", True)  # Triton is changing its default, and warns of it
         constants = {name: value for name, value in self.constants if name not in _OPTIONS}
         signature = dict.fromkeys(function.arg_names, "constexpr")
         signature.update(zip(function.arg_names, self.kinds, strict=False))

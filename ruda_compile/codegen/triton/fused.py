@@ -40,7 +40,7 @@ def load(kernels: Sequence[Kernel]) -> dict[str, Callable[..., None]]:
 class TritonLauncher:
     def __init__(self, plan: GpuPlan, tiling: Tiling) -> None:
         text = _text(plan, tiling)
-        self.plan, self.warps = plan, tiling.threads // 32
+        self.plan, self.options = plan, _options(tiling)
         self.main, self.finisher = TritonKernel(text, plan.kernel.name), TritonKernel(text, "finish_sums")
 
     def compile(self, device: torch.device) -> None:
@@ -49,13 +49,19 @@ class TritonLauncher:
         dtypes = (*kernel.input_dtypes, *kernel.output_dtypes, *[self.plan.sums_dtype] * bool(self.plan.sums))
         args = (*(torch.empty(0, dtype=dtype) for dtype in dtypes), *[0] * kernel.size_count)
         with torch.cuda.device(device):
-            self.main.specialization(args, {"num_warps": self.warps}).compile()
+            self.main.specialization(args, self.options).compile()
 
     def launch(self, blocks: int, args: Sequence[Any]) -> None:
-        self.main.launch((blocks,), *args, num_warps=self.warps)
+        self.main.launch((blocks,), *args, **self.options)
 
     def finish(self, blocks: int, args: Sequence[Any]) -> None:
         self.finisher.launch((blocks,), *args, num_warps=_FINISH_WARPS)
+
+
+def _options(tiling: Tiling) -> dict[str, int]:
+    # Unless it is told how many blocks stay, ptxas spills to make room for more.
+    limit = {"maxnreg": tiling.registers} if tiling.resident_blocks else {}
+    return {"num_warps": tiling.threads // 32, **limit}
 
 
 def _text(plan: GpuPlan, tiling: Tiling) -> str:
@@ -68,6 +74,7 @@ def _text(plan: GpuPlan, tiling: Tiling) -> str:
         "triton/fused.py.j2",
         plan=plan,
         tiling=tiling,
+        options=_options(tiling),
         tiles=plan.static_tiles(tiling),
         bodies={body: writer.body(body) for body in plan.bodies(tiling)},
         used=used,
