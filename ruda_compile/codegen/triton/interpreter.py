@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 
 _Builder = interpreter.InterpreterBuilder
 _plain_cast, _plain_dot = _Builder.cast_impl, _Builder.create_dot
+_plain_patch_tensor = interpreter._patch_lang_tensor
 _SCALARS = {
     "i1": (np.bool_, tl.int1),
     "i32": (np.int32, tl.int32),
@@ -46,6 +47,12 @@ def _dot(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
     return _plain_dot(builder, _widened(left), _widened(right), *rest)
 
 
+def _patch_tensor(tensor: Any, scope: Any) -> None:
+    """Triton 3.6 takes a loop's bound by `int` of an array, which numpy refuses from 2.4 on."""
+    _plain_patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
+
+
 @cache
 def _interpreted(function: Callable[..., Any]) -> Any:
     return interpreter.InterpretedFunction(function)
@@ -62,6 +69,7 @@ def _mended() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings(action="ignore", category=DeprecationWarning))
         stack.enter_context(patch.object(_Builder, "cast_impl", _cast))
         stack.enter_context(patch.object(_Builder, "create_dot", _dot))
+        stack.enter_context(patch.object(interpreter, "_patch_lang_tensor", _patch_tensor))
         # Helpers such as tl.sum then work even if Triton was imported before TRITON_INTERPRET was set,
         # and the language is patched once a launch rather than once a call.
         stack.enter_context(patch.object(JITFunction, "__call__", _call_helper))
