@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from ruda_compile.codegen.gpu_tiling import ceil_div
 from ruda_compile.codegen.render import render
 from ruda_compile.codegen.triton.build import TritonKernel
+from ruda_compile.codegen.triton.precision import uses_tf32
 from ruda_compile.codegen.tuning import Tuner
 
 HEAD_WIDTHS = (32, 64, 128, 256)
@@ -40,9 +41,8 @@ _SMALL_BLOCKS = {
 }
 
 
-@cache
 def attention_source() -> str:
-    return render("triton/attention.py.j2")
+    return _source(uses_tf32())
 
 
 def masked_attention(
@@ -112,7 +112,7 @@ def _shared_arguments(
     visible = None if key_mask is None else key_mask.expand(batch, keys).contiguous().view(torch.uint8)
     if starts is not None:
         starts = starts.int().expand(query.shape[:2]).contiguous()
-    _kernel("describe_mask").launch((batch,), key_bias, extents, visible, padded // 8, keys)
+    _kernel("describe_mask", False).launch((batch,), key_bias, extents, visible, padded // 8, keys)
     inputs = *_strided(query), *_strided(key), *_strided(value)
     return *inputs, key_bias, extents, starts, padded // 8, float(scale), query.shape[1], keys
 
@@ -120,7 +120,8 @@ def _shared_arguments(
 def _launch(name: str, query: Tensor, key: Tensor, causal: bool, *args: Any) -> None:
     (batch, queries, heads, width), (_, keys, key_heads, _) = query.shape, key.shape
     sizes = {"HEADS": heads, "GROUP": heads // key_heads, "D": width, "CAUSAL": int(causal)}
-    kernel, tuner = _kernel(name), _tuner(name, query.dtype, width, heads, key_heads, causal)
+    kernel = _kernel(name, uses_tf32(query.dtype))
+    tuner = _tuner(kernel, query.dtype, width, heads, key_heads, causal)
 
     def launch(blocks: Blocks) -> None:
         if name == "key_value_gradients":
@@ -134,12 +135,17 @@ def _launch(name: str, query: Tensor, key: Tensor, causal: bool, *args: Any) -> 
 
 
 @cache
-def _kernel(name: str) -> TritonKernel:
-    return TritonKernel(attention_source(), name)
+def _source(tf32: bool) -> str:
+    return render("triton/attention.py.j2", tf32=tf32)
 
 
 @cache
-def _tuner(name: str, dtype: torch.dtype, width: int, *static: object) -> Tuner[Blocks]:
+def _kernel(name: str, tf32: bool) -> TritonKernel:
+    return TritonKernel(_source(tf32), name)
+
+
+@cache
+def _tuner(kernel: TritonKernel, dtype: torch.dtype, width: int, *static: object) -> Tuner[Blocks]:
     is_large = dtype.itemsize > 2 or width > 128
-    candidates = [_SMALL_BLOCKS[width]] if is_large else CANDIDATES[name]
-    return Tuner([attention_source(), name, dtype, width, *static], candidates)
+    candidates = [_SMALL_BLOCKS[width]] if is_large else CANDIDATES[kernel.name]
+    return Tuner([kernel.source, kernel.name, dtype, width, *static], candidates)

@@ -12,6 +12,7 @@ from ruda_compile.codegen.fused_tiling import power_of_two
 from ruda_compile.codegen.gpu_tiling import ceil_div
 from ruda_compile.codegen.render import render
 from ruda_compile.codegen.triton.build import TritonKernel
+from ruda_compile.codegen.triton.precision import uses_tf32
 from ruda_compile.errors import UnsupportedError
 
 _SINKHORN_ENTRIES = 512  # of one program's block of matrices
@@ -20,7 +21,8 @@ _SMALLEST_DOT, _LARGEST_BLOCK, _SLOT_BLOCK = 16, 64, 32
 
 
 def compression_sources(methods: Sequence[str]) -> dict[str, str]:
-    return {f"{name}.py": _source(name) for name, own in COMPRESSION_METHODS.items() if own & set(methods)}
+    names = (name for name, own in COMPRESSION_METHODS.items() if own & set(methods))
+    return {f"{name}.py": _source(name, uses_tf32()) for name in names}
 
 
 class TritonCompression(CompressionKernels):
@@ -85,7 +87,8 @@ class _Tiles:
         """One program for each token and each block along `axes`."""
         grid = self._tokens, *(self._blocks[axis] for axis in axes)
         sizes |= self._sizes
-        _kernel("sparse", name).launch(grid, *operands, *self._lengths, SLOT_BLOCK=_SLOT_BLOCK, **sizes)
+        kernel = _kernel("sparse", name, uses_tf32())
+        kernel.launch(grid, *operands, *self._lengths, SLOT_BLOCK=_SLOT_BLOCK, **sizes)
 
 
 def _refuse_double(tensor: Tensor) -> None:
@@ -94,10 +97,10 @@ def _refuse_double(tensor: Tensor) -> None:
 
 
 @cache
-def _source(template: str) -> str:
-    return render(f"triton/{template}.py.j2")
+def _source(template: str, tf32: bool) -> str:
+    return render(f"triton/{template}.py.j2", tf32=tf32)
 
 
 @cache
-def _kernel(template: str, name: str) -> TritonKernel:
-    return TritonKernel(_source(template), name)
+def _kernel(template: str, name: str, tf32: bool = False) -> TritonKernel:
+    return TritonKernel(_source(template, tf32), name)

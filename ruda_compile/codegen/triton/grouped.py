@@ -11,6 +11,7 @@ from torch import Tensor
 from ruda_compile.codegen.gpu_tiling import ceil_div
 from ruda_compile.codegen.render import render
 from ruda_compile.codegen.triton.build import TritonKernel, require_triton
+from ruda_compile.codegen.triton.precision import uses_tf32
 from ruda_compile.codegen.tuning import Tuner
 from ruda_compile.errors import UnsupportedError
 
@@ -71,9 +72,9 @@ def hardware(device: torch.device) -> Hardware:
 
 
 def sources(name: str, dtype: torch.dtype) -> dict[str, str]:
-    texts = {f"{name}.py": _kernel(name, False, PLAIN[dtype.itemsize][0]).source}
+    texts = {f"{name}.py": _kernel(name, False, PLAIN[dtype.itemsize][0], uses_tf32(dtype)).source}
     if dtype.itemsize == 2:
-        texts[f"{name}_hopper.py"] = _kernel(name, True, DESCRIBED[name][0]).source
+        texts[f"{name}_hopper.py"] = _kernel(name, True, DESCRIBED[name][0], False).source
     if name == "grouped_matmul":
         texts["list_tiles.py"] = _tile_lister().source
     return texts
@@ -86,7 +87,8 @@ def grouped_matmul(rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     transposed = weights.stride(1) == 1 and weights.stride(2) != 1
     rows, weights = _dense(rows), _dense(weights.transpose(1, 2) if transposed else weights)
     out = rows.new_empty((count, width))
-    described, tuner = _plan("grouped_matmul", rows.dtype, (depth, width), hardware(device), transposed)
+    tf32 = uses_tf32(rows.dtype)
+    described, tuner = _plan("grouped_matmul", rows.dtype, (depth, width), hardware(device), transposed, tf32)
 
     def launch(blocks: Blocks) -> None:
         capacity = count // blocks.m + min(groups, count)
@@ -100,7 +102,7 @@ def grouped_matmul(rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
                 _descriptor(weights, [1, blocks.n, blocks.k] if transposed else [1, blocks.k, blocks.n]),
             )
         grid = _grid(capacity * ceil_div(width, blocks.n), blocks, device)
-        kernel = _kernel("grouped_matmul", described, blocks)
+        kernel = _kernel("grouped_matmul", described, blocks, tf32)
         kernel.launch(grid, *operands, tiles, K=depth, N=width, TRANSPOSED=transposed, **blocks.constants)
 
     launch(tuner.choose(device, launch))
@@ -113,7 +115,8 @@ def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
         return left.new_zeros((groups, height, width), dtype=torch.float32)
     left, right = _dense(left), _dense(right)
     out = left.new_empty((groups, height, width), dtype=torch.float32)
-    described, tuner = _plan("grouped_outer", left.dtype, (height, width), hardware(device), False)
+    tf32 = uses_tf32(left.dtype)
+    described, tuner = _plan("grouped_outer", left.dtype, (height, width), hardware(device), False, tf32)
 
     def launch(blocks: Blocks) -> None:
         operands: Sequence[Any] = out, left, right
@@ -124,7 +127,7 @@ def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
                 _ragged_descriptor(right, [blocks.k, blocks.n]),
             )
         grid = _grid(groups * ceil_div(height, blocks.m) * ceil_div(width, blocks.n), blocks, device)
-        kernel = _kernel("grouped_outer", described, blocks)
+        kernel = _kernel("grouped_outer", described, blocks, tf32)
         kernel.launch(grid, *operands, offsets, groups, count, M=height, N=width, **blocks.constants)
 
     launch(tuner.choose(device, launch))
@@ -133,7 +136,7 @@ def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
 
 @cache
 def _plan(
-    name: str, dtype: torch.dtype, sizes: tuple[int, int], machine: Hardware, transposed: bool
+    name: str, dtype: torch.dtype, sizes: tuple[int, int], machine: Hardware, transposed: bool, tf32: bool
 ) -> tuple[bool, Tuner[Blocks]]:
     """Whether to use descriptors, and the tuner of these static sizes."""
     if not dtype.is_floating_point or dtype.itemsize not in PLAIN:
@@ -143,13 +146,13 @@ def _plan(
     aligned = all(size * dtype.itemsize % 16 == 0 for size in sizes)
     described = aligned and dtype.itemsize == 2 and machine.has_descriptors
     candidates = DESCRIBED[name] if described else PLAIN[dtype.itemsize] if aligned else UNALIGNED
-    identity = _kernel(name, described, candidates[0]).source, dtype, sizes, transposed
+    identity = _kernel(name, described, candidates[0], tf32).source, dtype, sizes, transposed
     return described, Tuner(identity, candidates)
 
 
 @cache
-def _kernel(name: str, described: bool, blocks: Blocks) -> TritonKernel:
-    return TritonKernel(render(f"triton/{name}.py.j2", descriptors=described, blocks=blocks), name)
+def _kernel(name: str, described: bool, blocks: Blocks, tf32: bool) -> TritonKernel:
+    return TritonKernel(render(f"triton/{name}.py.j2", descriptors=described, blocks=blocks, tf32=tf32), name)
 
 
 @cache
