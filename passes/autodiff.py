@@ -41,7 +41,7 @@ def differentiate(step: Step) -> None:
     """
     autodiff = _Autodiff(SymbolicSizes(step.hints))
     function = step.forward
-    feeds = [input_of(node) for node in function.inputs]
+    feeds: list[Any] = [input_of(node) for node in function.inputs]
     needs = tuple(
         bool(
             node.meta.get("needs_gradient")
@@ -58,7 +58,11 @@ def differentiate(step: Step) -> None:
             )
             step.forward, step.backward = pair.forward, pair.backward
             step.forward.name, step.backward.name = "forward", "backward"
-            step.differentiated = [getattr(feeds[position], "key", "") for position in pair.positions]
+            found = list(zip((feeds[at] for at in pair.positions), pair.backward.outputs, strict=True))
+            found.sort(key=lambda item: item[0].kind != "parameter")
+            step.backward.outputs = tuple(gradient for _, gradient in found)
+            step.differentiated = [feed.key for feed, _ in found if feed.kind == "parameter"]
+            step.differentiated_inputs = [feed.key for feed, _ in found[len(step.differentiated) :]]
         else:
             step.forward = autodiff.lowered(function)
     step.substitute(autodiff.sizes.replacements())

@@ -51,7 +51,7 @@ def fuse_linear_cross_entropy(step: Step) -> None:
         _as_cross_entropy(picked)
     for loss in graph.find_nodes(op="call_function", target=ops.cross_entropy):
         head = _head_of(arguments(loss)[0])
-        if head is not None and not _needs_gradient(step, arguments(loss)[4]):
+        if head is not None and not _needs_gradient(arguments(loss)[4]):
             _fuse(step, loss, head)
     remove_dead_nodes(graph)
 
@@ -84,7 +84,7 @@ def _fuse(step: Step, loss: fx.Node, head: _Head) -> None:
         summed, row_weights = arguments(total)[0], None
         if any(node.target is not aten.view.default for node in ancestors(summed) - ancestors(loss)):
             row_weights = flat(summed, spec_of(loss).numel)
-        wanted = tuple(_needs_gradient(step, part) for part in operands)
+        wanted = tuple(_needs_gradient(part) for part in operands)
         gradients = spec_of(hidden), TensorSpec((classes, width), dtype), TensorSpec((classes,), dtype)
         specs = (
             spec_of(total),
@@ -135,7 +135,7 @@ def _weighted_sum_of(step: Step, node: fx.Node) -> fx.Node | None:
         if getattr(node.target, "overloadpacket", None) is aten.sum:
             return node if spec_of(node) == TensorSpec((), spec.dtype) else None
         others = [source for source in node.all_input_nodes if source is not value]
-        if not _scales(node, value) or _needs_gradient(step, others):
+        if not _scales(node, value) or _needs_gradient(others):
             break
         if (spec_of(node).numel, spec_of(node).dtype) != (spec.numel, spec.dtype):
             break
@@ -228,9 +228,6 @@ def _from_host(step: Step, labels: fx.Node) -> fx.Node:
     return add_input(step.forward.graph, "targets", spec_of(labels), Input("host", position))
 
 
-def _needs_gradient(step: Step, values: Any) -> bool:
+def _needs_gradient(values: Any) -> bool:
     sources = ancestors(values, stop=lambda node: node.target is aten.detach.default)
-    return any(
-        feed.kind == "parameter" and feed.key in step.trainable
-        for feed in filter(None, map(input_of, sources))
-    )
+    return any(source.meta.get("trainable") for source in sources)

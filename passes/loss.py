@@ -18,10 +18,10 @@ from ruda_compile.ir.graph import (
 )
 from ruda_compile.ir.host import compute_on_host, known_on_host
 from ruda_compile.ir.row_order import check_row_order
-from ruda_compile.ir.rows import LINEAR, Scope, counts_rows, influences, refusal, row_scopes
+from ruda_compile.ir.rows import LINEAR, Scope, counts_rows, refusal, row_scopes
 from ruda_compile.ir.sizes import Expr, Size, product, symbols_in
 from ruda_compile.ir.statistics import Statistics
-from ruda_compile.ir.step import Step, Term, input_of
+from ruda_compile.ir.step import Step, Term
 from ruda_compile.passes.own_gradients import check_own_functions
 
 aten = torch.ops.aten
@@ -62,7 +62,6 @@ def complete_loss(step: Step) -> None:
     loss, *updates = step.forward.outputs
     graph = step.forward.graph
     splitter = _Splitter(step, loss)
-    _hold_buffers(step, loss, dict(zip(step.updated_buffers, updates, strict=True)))
     check_row_order(step, [loss])
     check_own_functions(step)
     late_totals = []
@@ -83,19 +82,6 @@ def complete_loss(step: Step) -> None:
     remove_dead_nodes(graph)
 
 
-def _hold_buffers(step: Step, loss: fx.Node, updates: dict[str, fx.Node]) -> None:
-    """A buffer that the loss reads has to change once a window, and in the same way on every rank."""
-    pending = [loss] if updates else []
-    while pending:
-        feeds = filter(None, map(input_of, influences(pending.pop(), {})))
-        for name in sorted({feed.key for feed in feeds if feed.kind == "buffer"} & updates.keys()):
-            update = updates.pop(name)
-            if row_scopes(step.forward.graph, update, step.row_symbols)[update] is not Scope.SHARED:
-                raise refusal(update, f"updates {name}, which the loss reads, from this rank's rows")
-            step.held_buffers.append(name)
-            pending.append(update)
-
-
 def _free_name(wanted: str, terms: list[Term]) -> str:
     taken = {term.name for term in terms}
     names = (wanted, *(f"{wanted}_{number}" for number in range(2, len(taken) + 2)))
@@ -110,7 +96,7 @@ class _Splitter:
         self.rows = step.row_symbols
         self.scopes = row_scopes(step.forward.graph, loss, self.rows)
         self.dtype = ops.work_dtype(spec_of(loss).dtype)
-        self.summed_entries: Size = 1
+        self.summed_entries: Size | fx.Node = 1
         self.statistics = Statistics(step.forward.graph, self.scopes, self.rows)
         self._done: dict[fx.Node, _Sums] = {}
 
@@ -184,7 +170,7 @@ class _Splitter:
         return {_Divisor("rows", normalizers or counted, counted=normalizers and counted): total}
 
     def _reduce_rows(self, node: fx.Node) -> _Sums:
-        source, dims, keep = (*arguments(node), None, None)[:3]
+        source, (dims, keep) = arguments(node)[0], (*arguments(node), None, None)[1:3]
         shape = spec_of(source).shape
         dims = list(dims or range(len(shape)))
         total = self._like(node, aten.sum.dim_IntList, source, dims, bool(keep), dtype=self.dtype)
@@ -192,6 +178,9 @@ class _Splitter:
         if node.target.overloadpacket is aten.mean:  # type: ignore[union-attr]
             return {_Divisor("rows", entries): total}
         self.summed_entries = entries
+        if source.target is ops.cross_entropy and known_on_host(self.step, arguments(source)[1]):
+            targets = TensorSpec(shape, torch.bool)
+            self.summed_entries = add_node(node.graph, aten.ne.Scalar, arguments(source)[1:3], targets, node)
         return {_PLAIN_SUM: total}
 
     def _each(self, node: fx.Node, source: fx.Node, with_part: Any) -> _Sums:

@@ -30,7 +30,9 @@ def check_own_functions(step: Step) -> None:
             continue
         sizes = SymbolicSizes(step.hints)
         with explaining_failures():
-            opened = _with_gradients(node, sizes, bool(step.trainable))
+            opened = _with_gradients(
+                node, sizes, any(own.meta.get("trainable") for own in step.forward.inputs)
+            )
         if sizes.rows_fixed_at():
             raise refusal(node, "uses the number of rows on this rank")
         scopes = row_scopes(opened.graph, opened.outputs, rows)

@@ -6,6 +6,7 @@ from functools import partial
 from ruda_compile.ir.step import Step
 from ruda_compile.passes.autodiff import differentiate
 from ruda_compile.passes.batch_checks import check_batch_on_host
+from ruda_compile.passes.buffers import complete_buffers
 from ruda_compile.passes.causal_masks import fold_causal_masks
 from ruda_compile.passes.documents import keep_documents_apart
 from ruda_compile.passes.embedding_rows import reduce_embedding_rows
@@ -36,6 +37,7 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
 
     return {
         "loss_weights": apply_loss_weights,
+        "buffers": complete_buffers,
         "loss": complete_loss,
         "batch_checks": check_batch_on_host,
         "sinks": fold_sink_attention,

@@ -11,7 +11,7 @@ from ruda_compile.ir.step import Step, input_of, is_parameter
 
 
 def shard_parameters(step: Step) -> None:
-    """Afterwards neither entry function takes a parameter, and the backward returns nothing.
+    """Afterwards neither entry function takes a parameter, and the backward returns none's gradient.
 
     Each gathers a bucket before its first use of it, so that it is freed after the last. Each bucket's
     gradients, tied ones included, leave in one reduce-scatter as soon as all are known.
@@ -47,8 +47,8 @@ def _gather_parameters(function: Function, layout: Layout) -> None:
 
 def _reduce_gradients(backward: Function, names: list[str], layout: Layout) -> None:
     graph = backward.graph
-    gradients: dict[str, fx.Node] = dict(zip(names, backward.outputs, strict=True))
-    backward.outputs = ()
+    gradients: dict[str, fx.Node] = dict(zip(names, backward.outputs, strict=False))
+    backward.outputs = backward.outputs[len(names) :]
     for bucket in layout.buckets:
         present = [info.name for info in bucket.parameters if info.name in gradients]
         if not present:

@@ -27,7 +27,7 @@ def verify(step: Step, after: str) -> None:
                 raise GraphError(f"After pass {after}, {node.name} in {function.name} {fault}.")
             seen.add(node)
     verify_no_deadlock(step, after)
-    if step.backward is not None and not step.backward.outputs:
+    if step.backward is not None and len(step.backward.outputs) == len(step.differentiated_inputs):
         reductions = (
             node for node in step.backward.graph.nodes if node.target in (ops.reduce_scatter, ops.reduce_rows)
         )

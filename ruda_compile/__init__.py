@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ruda_compile.runtime.loss import Loss
     from ruda_compile.runtime.optimizer import AdamW
     from ruda_compile.runtime.program import Program
+    from ruda_compile.runtime.sharded_tensor import ShardedTensor
 
 __all__ = [
     "AdamW",
@@ -29,6 +30,7 @@ __all__ = [
     "RudaError",
     "Seq2SeqLM",
     "SequenceClassification",
+    "ShardedTensor",
     "compile",
     "pool",
     "quantize",
@@ -41,6 +43,7 @@ _LAZY = {
     "Loss": "runtime.loss",
     "AdamW": "runtime.optimizer",
     "Program": "runtime.program",
+    **dict.fromkeys(("ShardedTensor", "load_shard"), "runtime.sharded_tensor"),
     "pool": "pooling",
     "Pass": "passes.user",
     "quantize": "quantization.models",

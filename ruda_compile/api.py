@@ -20,6 +20,7 @@ from ruda_compile.quantization.models import packed_as_stored
 from ruda_compile.runtime.agreement import differing, require_equal
 from ruda_compile.runtime.batches import checked_batch
 from ruda_compile.runtime.control import SimulatedControl, connect
+from ruda_compile.runtime.left_behind import watch_optimizers
 from ruda_compile.runtime.program import Program
 from ruda_compile.runtime.ranks import join_mesh, own_device
 from ruda_compile.runtime.shards import Shards
@@ -101,6 +102,7 @@ def compile(
         for doubt in start.doubts if control.rank == 0 else ():
             warnings.warn(doubt, stacklevel=2)
         control.agree("compile", trace)
+        require_equal(control, {"passes": ", ".join(compiler.first_plan.pass_names)})
         with control.guarding():
             ranks = join_mesh(control, compiler.layout.mesh, device, compiler.target.library)
             parameters = dict(compiler.model.named_parameters())
@@ -108,6 +110,7 @@ def compile(
             if not isinstance(control, SimulatedControl):  # whose gathers give noise anyway
                 _fill(shards, compiler.model, start)
             program = Program(compiler, shards, None if memory_budget is None else int(memory_budget))
+    watch_optimizers(dict(model.named_parameters()), shards.parameters)
     control.set_timeout(timeout)
     return program
 
@@ -128,9 +131,9 @@ def _fill(shards: Shards, copy: nn.Module, start: StartingValues) -> None:
     control, shared = shards.ranks.control, differing(shards.ranks.control, start.local)
 
     def read_own() -> tuple[None, None]:
-        for name, shard in shards.parameters.items():
+        for name in shards.parameters:
             if name not in shared:
-                shards.fill(name, shard, start.values[name])
+                shards.fill(name, start.values[name])
         return None, None
 
     try:
@@ -141,7 +144,7 @@ def _fill(shards: Shards, copy: nn.Module, start: StartingValues) -> None:
                 own = torch.empty_like(like, device="cpu") if control.rank else start.values[name].whole()
                 values = control.broadcast(own.to(like.dtype))
                 if name in shards.parameters:
-                    shards.fill(name, shards.parameters[name], in_memory(values))
+                    shards.fill(name, in_memory(values))
                 else:
                     like.copy_(values)
     finally:

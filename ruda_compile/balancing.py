@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor, nn
 
 from ruda_compile.errors import MeshError, RudaError
@@ -29,15 +28,10 @@ def update_correction_bias(model: nn.Module, rate: float = 1e-3) -> dict[str, Te
     )
     if len(set(rates)) > 1:
         raise on_every_rank(MeshError(f"The ranks were given the rates {rates}. Give all the same."))
-    own = list(_take_counts(model, names).values())
-    with model._running():
-        totals = shards.ranks.groups["all"].all_reduce(torch.cat(own))
-        shards.ranks.control.settle(totals.device)
-    loads = dict(zip(names, totals.split(list(map(len, own))), strict=True))
+    loads = _take_counts(model, names)
     for name, load in loads.items():
-        key = _member(name, "correction_bias")
-        span = shards.span(key)
-        shards.parameters[key].data[: len(span)] += rate * _direction(load)[span.start : span.stop]
+        bias = shards.parameters[_member(name, "correction_bias")]
+        bias.local += rate * bias.cut.own_part(_direction(load))
     return loads
 
 

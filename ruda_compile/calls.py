@@ -18,7 +18,7 @@ from ruda_compile.ir.batch import DOCUMENT_STARTS, LOSS_WEIGHTS
 from ruda_compile.ir.graph import spec_of
 from ruda_compile.ir.sizes import Expr, evaluate, symbol, symbols_in
 from ruda_compile.ir.trees import holes, put_together, take_apart
-from ruda_compile.runtime.batches import as_mapping, is_empty
+from ruda_compile.runtime.batches import as_mapping, detached, is_empty
 from ruda_compile.runtime.documents import Packed
 from ruda_compile.runtime.window import Planned
 
@@ -155,7 +155,7 @@ class Calls:
         # The first tensor's rows are the batch's.
         first = sorted(tensors.items(), key=lambda item: not item[0].endswith("input_ids"))
         return self._compiler.planned(
-            {**dict(first), **hidden}, _NO_GRADIENTS, CallTask(module, method, outline)
+            detached({**dict(first), **hidden}), _NO_GRADIENTS, CallTask(module, method, outline)
         )
 
 

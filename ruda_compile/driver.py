@@ -1,6 +1,7 @@
 """Finds or makes the plan for each batch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,12 +12,16 @@ from torch import Tensor, nn
 from ruda_compile.calls import Calls
 from ruda_compile.capture.experts import capture_expert_layer
 from ruda_compile.capture.exporting import Export
+from ruda_compile.capture.guards import Guards
 from ruda_compile.capture.model import capture
-from ruda_compile.capture.skeleton import plan_layout, weightless_copy
+from ruda_compile.capture.model_copy import ModelCopy
+from ruda_compile.capture.skeleton import plan_layout
+from ruda_compile.capture.slots import Walk
 from ruda_compile.capture.tasks import LossTask, Task
 from ruda_compile.codegen.targets import Target, target_named
-from ruda_compile.errors import BatchError, CaptureError, UnsupportedError
+from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.ir.batch import BatchForm
+from ruda_compile.ir.equality import are_same
 from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.itinerary import Event
 from ruda_compile.ir.sizes import symbol
@@ -26,6 +31,7 @@ from ruda_compile.packing import Packing
 from ruda_compile.passes.pipeline import EXPERT_LAYER_PASSES
 from ruda_compile.passes.recompute import LEVELS
 from ruda_compile.plan import Plan, default_modes
+from ruda_compile.plans import Plans
 from ruda_compile.runtime.batches import checked_batch, is_empty
 from ruda_compile.runtime.documents import Packed
 from ruda_compile.runtime.executable import Executable
@@ -59,7 +65,8 @@ class Compiler:
                 f"The objective is {objective!r}. Give an instance, such as ruda_compile.CausalLM(), or a "
                 "function of (model, batch)."
             )
-        self.model = weightless_copy(model, precision)
+        self.copy = ModelCopy(model, precision)
+        self.model = self.copy.model
         self.statistics, self._loss_task = statistics, LossTask(objective)
         self.packing, self.calls = Packing(self.model, objective), Calls(self)
         self.layout = plan_layout(self.model, mesh, precision)
@@ -69,15 +76,15 @@ class Compiler:
             (dtype for dtype in (torch.float64, torch.bfloat16) if dtype in dtypes), torch.float32
         )
         self.loss_dtype = torch.promote_types(self._dtype, torch.float32)
-        self._layout_sizes = self.layout.sizes(rank)
-        self._modes = tuple(module.training for module in self.model.modules())
-        self._plans: list[tuple[Any, Plan]] = []
+        self._plans = Plans(self.layout.sizes(rank))
+        # The labels of changing numbers that the model uses in a way that a trace cannot follow.
+        self._unfollowed: set[str] = set()
         self.weights_source: str | None = None
-        self._servers: dict[Any, Executable] = {}
+        self._servers: dict[Any, Plan] = {}
 
     @property
     def first_plan(self) -> Plan:
-        return self._plans[0][1]
+        return next(iter(self._plans))
 
     @property
     def trainable(self) -> frozenset[str]:
@@ -91,16 +98,18 @@ class Compiler:
             return repr(objective)
         return str(getattr(objective, "__qualname__", type(objective).__qualname__))
 
-    def set_training(self, mode: bool) -> None:
-        self.model.train(mode)
-        self._modes = tuple(module.training for module in self.model.modules())
-
     def new_plan(self, example: Mapping[str, Any], trainable: frozenset[str]) -> Plan:
         """The plan of the loss on `example`, which may have no rows."""
+
+        def make(batch: Mapping[str, Any]) -> Plan:
+            self._plans.add(
+                (trainable, self._loss_task), made := self._trace(batch, trainable, self._loss_task)
+            )
+            return made
+
         packed = Packed.of(example)
         if packed is None:
-            return self._trace(example, trainable, self._loss_task)
-        make = partial(self._trace, trainable=trainable, task=self._loss_task)
+            return make(example)
         return self.packing.together(packed, "loss", make) or make(next(self.packing.apart(packed))[1])
 
     def plan_loss(self, batch: Mapping[str, Any], trainable: frozenset[str]) -> list[Planned]:
@@ -116,38 +125,72 @@ class Compiler:
 
     def planned(self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task) -> Planned:
         """`batch` with a plan that holds for it, and the values of its size symbols."""
-        for key, plan in self._plans:
-            if (
-                key == (self._modes, trainable, task)
-                and (sizes := plan.sizes_for(batch, self._layout_sizes)) is not None
-            ):
-                return Planned(batch, plan, sizes)
+        key = trainable, task
+        for plan in self._plans.of(key):
+            if (found := self._plans.bound(plan, batch)) is not None:
+                return found
         try:
-            plan = self._trace(batch, trainable, task)
+            plan = self._trace_following(batch, trainable, task, self._plans.changed_numbers(key, batch))
         except CaptureError as error:
-            known = next((plan.form for key, plan in self._plans if key[2] == task), None)
+            known = next((plan.form for plan in reversed(self._plans.of(key))), None)
             if known is not None and known.bind(batch) is None:
                 error.args = (f"This batch is unlike the first one: {known.contrast(batch)}. {error}",)
             raise
-        if (sizes := plan.sizes_for(batch, self._layout_sizes)) is None:
-            self._plans.pop()
+        if (found := self._plans.bound(plan, batch)) is None:
             shapes = {key: list(value.shape) for key, value in batch.items() if isinstance(value, Tensor)}
             raise BatchError(
                 f"The model needs {plan.form.entries} with {plan.step.guards}, but the batch has shapes "
                 f"{shapes}."
             )
-        return Planned(batch, plan, sizes)
+        self._plans.add(key, plan)
+        return found
+
+    def depends_on(self, planned: Planned, settings: Mapping[str, Any]) -> bool:
+        """Whether the loss's graph would be another with these settings, by their labels."""
+        guards, trainable = planned.outside.guards, planned.plan.captured.trainable
+        if not all(map(guards.is_setting, settings)) or guards.used & settings.keys():
+            return True
+        trace = partial(
+            capture, self.model, self.layout, planned.batch, trainable, self._loss_task, self.copy.known
+        )
+        with default_modes():
+            ours = trace().step
+            try:
+                with guards.set_to(settings):
+                    return not are_same(ours, trace().step)
+            except RudaError:
+                return True
+
+    def _trace_following(
+        self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task, changed: set[str]
+    ) -> Plan:
+        """Makes the `changed` numbers inputs of the graph from now on, if the model lets it."""
+        varying = self.copy.known.varying
+        varying |= changed - self._unfollowed
+        try:
+            return self._trace(batch, trainable, task)
+        except RudaError:
+            if not (followed := set(varying)):
+                raise
+        varying.clear()
+        try:
+            return self._trace(batch, trainable, task)
+        except RudaError:
+            changed = set()
+            raise
+        finally:
+            self._unfollowed |= changed
+            varying |= followed - changed
 
     def _trace(self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task) -> Plan:
         with default_modes():
-            step, form = capture(self.model, self.layout, batch, trainable, task)
+            step, form, guards = capture(self.model, self.layout, batch, trainable, task, self.copy.known)
         sizes = BatchForm.of(batch)[1]
-        made = Plan(step, form, sizes, self.target, self._dtype, user_passes=self._user_passes)
+        made = Plan(step, form, sizes, self.target, self._dtype, user_passes=self._user_passes, guards=guards)
         if not all(guard.holds({**step.hints, **sizes}) for guard in made.step.guards[len(step.guards) :]):
             # A gradient formula depends on the number of rows, for which capture chose a generic value.
             hints = step.hints | {name: max(size, 2) for name, size in sizes.items()}
             made = made.recaptured(replace(step, hints=hints))
-        self._plans.append(((self._modes, trainable, task), made))
         return made
 
     def expert_server(self, event: Event, trainable: frozenset[str]) -> Executable:
@@ -155,30 +198,32 @@ class Compiler:
         own = trainable & {info.name for info in self.layout.bucket_named[event.bucket].parameters}
         own = own if event.has_backward else frozenset()
         key = (event._replace(repeat=0), own)
-        if key not in self._servers:
+        layer = self.model.get_submodule(event.bucket)
+        if key not in self._servers or self._servers[key].guards.check({}) is None:
             specs = [
                 TensorSpec((symbol("tokens"), width), getattr(torch, dtype)) for width, dtype in event.inputs
             ]
             with default_modes():
-                step = capture_expert_layer(
-                    self.model.get_submodule(event.bucket), self.layout, event.bucket, event.variant, specs
-                )
+                step = capture_expert_layer(layer, self.layout, event.bucket, event.variant, specs)
             step.trainable = own
             step.forward.inputs[0].meta["needs_gradient"] = event.has_backward
+            guards = Guards(Walk(layer, {}, None).slots)
             self._servers[key] = Plan(
-                step, BatchForm({}), {}, self.target, self._dtype, EXPERT_LAYER_PASSES
-            ).executable
-        return self._servers[key]
+                step, BatchForm({}), {}, self.target, self._dtype, EXPERT_LAYER_PASSES, guards=guards
+            )
+        return self._servers[key].executable
 
     def sources(self) -> dict[str, str]:
         files: dict[str, str] = {}
-        for index, loaded in enumerate(level for _, plan in self._plans for level in plan.loaded_levels()):
+        for index, loaded in enumerate(level for plan in self._plans for level in plan.loaded_levels()):
             own = loaded.source()
             files |= {f"program_{index + 1}.py" if index else "program.py": own.pop("program.py"), **own}
         return files
 
-    def export(self, tensors: Mapping[str, Lazy], trainable: list[str]) -> Export:
-        return Export(self.model, tensors, trainable, self.weights_source)
+    @contextmanager
+    def export(self, tensors: Mapping[str, Lazy], trainable: list[str]) -> Iterator[Export]:
+        with self.copy.weightless() as model:
+            yield Export(model, tensors, trainable, self.weights_source)
 
 
 def plan(

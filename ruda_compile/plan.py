@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ruda_compile.capture.guards import Guards
 from ruda_compile.codegen.host import HostProgram, generate_program
 from ruda_compile.codegen.targets import Target
 from ruda_compile.errors import RudaError
@@ -23,6 +24,7 @@ from ruda_compile.ir.listing import list_step, operator_names
 from ruda_compile.ir.scenario import Routed, Scenario
 from ruda_compile.ir.step import Step, input_of
 from ruda_compile.passes.pipeline import Pass, pipeline
+from ruda_compile.passes.recompute import LEVELS
 from ruda_compile.passes.user import with_user_passes
 from ruda_compile.passes.verify import verify
 from ruda_compile.report import Report, make_report
@@ -67,9 +69,13 @@ class Plan:
     only: Sequence[str] | None = None
     level: int = 0
     user_passes: Any = None
+    guards: Guards = field(default_factory=Guards)
     _levels: dict[int, Plan] = field(default_factory=dict)
     _common: list[Step] = field(default_factory=list)
     _operators: dict[str, list[str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.level = self._usable(self.level)
 
     @property
     def pass_names(self) -> list[str]:
@@ -96,8 +102,10 @@ class Plan:
             Itinerary.of(step),
             step.checks,
             step.updated_buffers,
-            step.held_buffers,
+            step.shared_buffers,
+            step.summed_buffers,
             step.differentiated,
+            step.differentiated_inputs,
         )
 
     @cached_property
@@ -109,6 +117,7 @@ class Plan:
         return replace(self, captured=step, _levels={}, _common=[], _operators={})
 
     def at_level(self, level: int) -> Plan:
+        level = self._usable(level)
         self._levels.setdefault(self.level, self)
         if level not in self._levels:
             self._levels[level] = replace(self, level=level, _operators=dict(self._operators))
@@ -158,6 +167,10 @@ class Plan:
             self.memory.graph, self.step.layout, self.sizes, routing=routing, gathered_once=gathered_once
         )
         return make_report(self.step, self.memory, scenario, self.sizes, self._operators)
+
+    def _usable(self, level: int) -> int:
+        """A model that asks for gradient checkpointing keeps only each block's inputs."""
+        return len(LEVELS) - 1 if self.captured.checkpointed else level
 
     @cached_property
     def _passes(self) -> dict[str, Pass]:

@@ -35,7 +35,7 @@ def step_before(
         raise RudaError(f"There is no pass {name!r}. The passes are {', '.join(stages)}.")
     skeleton, mesh = weightless_copy(model, precision), mesh or Mesh(1)
     trainable = frozenset(key for key, value in model.named_parameters() if value.requires_grad)
-    step, _ = capture(skeleton, plan_layout(skeleton, mesh.fitted(mesh.ranks), precision), batch, trainable)
+    step = capture(skeleton, plan_layout(skeleton, mesh.fitted(mesh.ranks), precision), batch, trainable).step
     for earlier, run in stages.items():
         if earlier == name:
             break

@@ -19,7 +19,20 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 __all__ = ["FakeTensor", "OpOverload", "TorchDispatchMode", "pytree"]
 
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+# The attributes that hold a module's children, parameters and buffers.
+MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+# Those that a call of a module looks at. A hook's key is unique to its registration.
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOK_OPTIONS = (
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
 VALUE_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException)
+_MODULE_CONTAINERS = [
+    name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict | set)
+]
 
 
 @contextmanager
@@ -134,10 +147,65 @@ def own_modules(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
-    parameters = module.parameters(recurse=False)
-    return bool(
-        module._backward_hooks or module._backward_pre_hooks or any(p._backward_hooks for p in parameters)
-    )
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def module_tables(module: torch.nn.Module) -> list[Any]:
+    """The containers that `nn.Module` itself keeps in a module."""
+    return [vars(module)[name] for name in _MODULE_CONTAINERS if name in vars(module)]
+
+
+def global_hooks() -> tuple[dict[int, Any], ...]:
+    """The tables of the hooks on all modules, in the order of `HOOK_TABLES`."""
+    return tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in HOOK_TABLES)
+
+
+def forward_hook_tables(model: torch.nn.Module) -> Iterator[tuple[str, dict[int, Any]]]:
+    """Each with its module's name."""
+    yield from (("every module", table) for table in global_hooks()[:2])
+    for name, module in model.named_modules():
+        yield from ((name, vars(module)[table]) for table in HOOK_TABLES[:2])
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that stands for other tensors, as fake and sharded ones do."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts the writes in place that autograd knows of. A tensor made under inference_mode has none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def accumulates_gradients() -> bool:
+    """In a backward: whether it is a plain one, and not `torch.autograd.grad` or `backward(inputs=...)`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def inside_ddp() -> bool:
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def tensor_without_storage(kind: type, like: torch.Tensor, *layout: Any) -> Any:
+    """An instance of a tensor subclass with this shape, and optionally strides and offset."""
+    return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=like.device)  # type: ignore[misc]
+
+
+def allow_foreach(kind: Any) -> None:
+    """Let torch's optimizers and clipping use one call for many tensors of this subclass."""
+    from torch.optim.optimizer import _foreach_supported_types as optimizer_types
+    from torch.utils._foreach_utils import _foreach_supported_types as utility_types
+
+    for types in (optimizer_types, utility_types):
+        types.append(kind)
 
 
 def coalesced(group: Any) -> Any:

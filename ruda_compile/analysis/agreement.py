@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ruda_compile.analysis.meaning import Outcome
-from ruda_compile.capture.python_state import without_graphs
+from ruda_compile.capture.python_state import tensors_with_graphs
 
 TOLERANCE = 1e-4
 # Some true gradients are zero, so none is measured against less than this share of the model's largest.
@@ -32,7 +32,8 @@ class Comparison(NamedTuple):
 def eager_outcome(model: nn.Module, batch: Mapping[str, Any]) -> Outcome:
     """The model's own loss and autograd's gradients. `.grad`, buffers and batch are left as they are."""
     parameters = dict(model.named_parameters())
-    model = copy.deepcopy(model, without_graphs(model) | {id(value): value for value in parameters.values()})
+    stand_ins = {id(tensor): stand_in for tensor, stand_in in tensors_with_graphs(model)}
+    model = copy.deepcopy(model, stand_ins | {id(value): value for value in parameters.values()})
     with torch.enable_grad():
         output = model(**copy.deepcopy(batch))
     loss = output["loss"] if isinstance(output, Mapping) else getattr(output, "loss", output)

@@ -41,6 +41,7 @@ class Evaluation:
         self._reduced: dict[str, Tensor] = {}
         self._sources: dict[str, Any] = {
             "batch": batch,
+            "outside": step.outside,
             "parameter": self._parameters,
             "buffer": dict(model.named_buffers()),
         }

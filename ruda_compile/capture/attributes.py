@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -19,20 +19,30 @@ _DEEPEST = 6
 
 
 @contextmanager
-def recording_reads() -> Iterator[dict[int, set[str]]]:
-    """The names looked up on each module, by its id."""
-    reads: dict[int, set[str]] = {}
+def recording_reads(key: Callable[[nn.Module], Any] = id) -> Iterator[dict[Any, set[str]]]:
+    """The names looked up on each module, by its `key`."""
+    reads: dict[Any, set[str]] = {}
+    look_up = nn.Module.__getattribute__
 
     def read(module: nn.Module, name: str) -> Any:
-        reads.setdefault(id(module), set()).add(name)
-        return object.__getattribute__(module, name)
+        reads.setdefault(key(module), set()).add(name)
+        return look_up(module, name)
 
     with mock.patch.object(nn.Module, "__getattribute__", read):
         yield reads
 
 
-def behaves_alike(traced: nn.Module, other: nn.Module, reads: dict[int, set[str]], ignored: set[int]) -> bool:
-    """Whether every attribute read on `traced` is equal on `other`. `ignored` holds ids of values to skip."""
+def behaves_alike(
+    traced: nn.Module,
+    other: nn.Module,
+    reads: dict[int, set[str]],
+    ignored: set[int],
+    tensors: dict[int, torch.Tensor],
+) -> bool:
+    """Whether every attribute read on `traced` is equal on `other`. `ignored` holds ids of values to skip.
+
+    `tensors` gets the counterpart of each plain tensor of `traced`, by its id.
+    """
     ours, theirs = (list(block.named_modules(remove_duplicate=False)) for block in (traced, other))
     if [(name, type(part)) for name, part in ours] != [(name, type(part)) for name, part in theirs]:
         return False
@@ -41,6 +51,8 @@ def behaves_alike(traced: nn.Module, other: nn.Module, reads: dict[int, set[str]
     def equal(mine: Any, twin: Any, depth: int) -> bool:
         if id(mine) in twins:
             return twin is twins[id(mine)]
+        if isinstance(mine, torch.Tensor) and tensors.setdefault(id(mine), twin) is not twin:
+            return False
         if mine is twin or (id(mine) in ignored and id(twin) in ignored):
             return True
         if type(mine) is not type(twin) or depth > _DEEPEST:

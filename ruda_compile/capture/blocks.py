@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from ruda_compile.capture import huggingface
 from ruda_compile.capture.attributes import behaves_alike, recording_reads
+from ruda_compile.capture.numbers import Varying
+from ruda_compile.capture.outside import Source
 from ruda_compile.capture.session import Session
 from ruda_compile.capture.skeleton import place_in_bucket
 from ruda_compile.ir.graph import Function, identifier
@@ -33,7 +35,8 @@ class NotABlockError(BaseException):
 @dataclass
 class _Trace:
     """The function returns the tensors among: the block's result, what transformers' hooks recorded inside
-    it, and the new values of the buffers at the positions `updated` of its inputs."""
+    it, and the new values of the buffers at the positions `updated` of its inputs. Its last inputs are
+    those that the block reads from `outside`."""
 
     block: nn.Module
     reads: dict[int, set[str]]
@@ -41,6 +44,7 @@ class _Trace:
     result_structure: Any
     result_leaves: list[Any]
     updated: list[int]
+    outside: list[Source]
 
 
 class Blocks:
@@ -82,23 +86,29 @@ class Blocks:
         key = (
             type(block),
             str(structure),
-            tuple(None if isinstance(leaf, Tensor) else repr(recorder.sizes.size(leaf)) for leaf in leaves),
+            tuple(None if isinstance(leaf, Tensor) else self._text_of(leaf) for leaf in leaves),
             tuple((name, list(inputs).index(id(value))) for name, value, _ in named),
             tuple((recorder.sizes.spec(value), value.requires_grad) for _, value, _ in inputs.values()),
             torch.is_grad_enabled(),
             tuple(huggingface.recorded_outputs()),
         )
         traces = self._traces.setdefault(key, [])
-        trace = next(
-            (old for old in traces if behaves_alike(old.block, block, old.reads, self._wrappers)), None
-        )
-        if trace is None:
+        counterparts: dict[int, Tensor] = {}
+        for trace in traces:
+            if behaves_alike(trace.block, block, trace.reads, self._wrappers, counterparts):
+                break
+            counterparts.clear()
+        else:
             trace = self._trace(block, lambda: forward(*args, **kwargs), list(inputs.values()))
             after = pytree.tree_leaves((args, kwargs))
             if list(map(id, after)) != list(map(id, leaves)):
                 raise NotABlockError(block)
             traces.append(trace)
-        return self._record_call(block, trace, [value for _, value, _ in inputs.values()])
+        outside = self.session.outsiders.inputs_like(trace.outside, counterparts)
+        return self._record_call(block, trace, [*(value for _, value, _ in inputs.values()), *outside])
+
+    def _text_of(self, argument: Any) -> str:
+        return argument.formula.text if type(argument) is Varying else repr(self.session.sizes.size(argument))
 
     def _trace(self, block: nn.Module, run: Callable[[], Any], inputs: list[tuple[str, Any, Any]]) -> _Trace:
         buffers, recorded = list(map(id, block.buffers())), huggingface.recorded_outputs()
@@ -127,7 +137,8 @@ class Blocks:
         changed = any(id(values[at]) not in buffers for at in updated) or added.get("hidden_states")
         if changed or opaque or scalar or buffers != list(map(id, block.buffers())):
             raise NotABlockError(block)
-        return _Trace(block, reads, function, structure, leaves, updated)
+        outside = [node.meta["outside"] for node in function.inputs[len(nodes) :]]
+        return _Trace(block, reads, function, structure, leaves, updated, outside)
 
     def _record_call(self, block: nn.Module, trace: _Trace, inputs: list[Tensor]) -> Any:
         recorder = self.session.recorder

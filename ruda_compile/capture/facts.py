@@ -9,7 +9,7 @@ from torch import nn
 from ruda_compile.capture.bare import is_pretrained
 
 # These say where a model came from, which may differ between machines.
-_ORIGINS = {"_name_or_path", "transformers_version", "base_model_name_or_path", "peft_version", "dtype"}
+ORIGINS = {"_name_or_path", "transformers_version", "base_model_name_or_path", "peft_version", "dtype"}
 
 
 def model_facts(model: nn.Module) -> dict[str, str]:
@@ -32,7 +32,7 @@ def model_facts(model: nn.Module) -> dict[str, str]:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(key): _plain(value[key]) for key in sorted(value, key=str) if key not in _ORIGINS}
+        return {str(key): _plain(value[key]) for key in sorted(value, key=str) if key not in ORIGINS}
     if isinstance(value, set | frozenset | list | tuple):
         return [
             _plain(each) for each in (value if isinstance(value, list | tuple) else sorted(value, key=str))

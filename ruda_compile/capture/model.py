@@ -1,10 +1,11 @@
 """Traces a model on one kind of batch."""
 
 import traceback
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -12,21 +13,26 @@ from torch import Tensor, nn
 
 from ruda_compile.capture import experts, huggingface
 from ruda_compile.capture.blocks import Blocks, NotABlockError
+from ruda_compile.capture.guards import Guards, in_batch
 from ruda_compile.capture.masks import whole_causal_masks
-from ruda_compile.capture.repetition import Traced, trace_repeatably
+from ruda_compile.capture.outside import Knowledge, Outsiders
+from ruda_compile.capture.repetition import Repetition, Trace, Traced
+from ruda_compile.capture.row_branches import check_row_branches
 from ruda_compile.capture.session import Session
 from ruda_compile.capture.skeleton import repeated_blocks
+from ruda_compile.capture.slots import Walk
 from ruda_compile.capture.tasks import LossTask, Task
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
-from ruda_compile.ir.batch import BatchForm, is_row_symbol
+from ruda_compile.ir.batch import BatchForm, Number, is_row_symbol
 from ruda_compile.ir.graph import TensorSpec, map_sizes
 from ruda_compile.ir.layout import Layout
 from ruda_compile.ir.simplify import simplify
-from ruda_compile.ir.sizes import substitute, symbol, symbols_in
+from ruda_compile.ir.sizes import substitute, symbol
 from ruda_compile.ir.step import Guard, Input, Step
 from ruda_compile.quantization.layers import refuse_trained_parts
 from ruda_compile.torch_private import (
     VALUE_DEPENDENT_ERRORS,
+    has_backward_hooks,
     intercepted_autograd_functions,
     own_buffers,
     own_parameters,
@@ -35,7 +41,15 @@ from ruda_compile.torch_private import (
 from ruda_compile.tracing.intercepts import Intercepts
 from ruda_compile.tracing.recorder import ForeignTensorError, Recorder
 from ruda_compile.tracing.shapes import GENERIC_SIZE, SymbolicSizes
-from ruda_compile.tracing.source import is_library, last_model_line
+from ruda_compile.tracing.source import last_model_line
+
+
+class Captured(NamedTuple):
+    """The step holds for batches of this `form`, while the `guards` do."""
+
+    step: Step
+    form: BatchForm
+    guards: Guards
 
 
 def capture(
@@ -44,43 +58,39 @@ def capture(
     batch: Mapping[str, Any],
     trainable: frozenset[str],
     task: Task | None = None,
-) -> tuple[Step, BatchForm]:
-    """The graph of `task`, by default the model's loss, and the form of the batches that it holds for.
+    known: Knowledge | None = None,
+) -> Captured:
+    """The graph of `task`, by default the model's loss.
 
-    `model` is a weightless copy, and is left as it was. With nothing `trainable`, it runs under `no_grad`.
+    `model` is a copy of the user's, and is left as it was. If nothing is trained, it runs under `no_grad`.
     """
     refuse_trained_parts(model, trainable)
+    _refuse_backward_hooks(model)
+    known, task = known or Knowledge(), task or LossTask()
     form, found = BatchForm.of(batch)
+    tracer = _Capture(model, layout, form, trainable, task, known)
     actual = {name: size or 2 for name, size in found.items()}
-    hints = {name: max(size, 2) for name, size in actual.items()}
-    failure: RudaError | None = None
-    # The true number of rows might equal a width by chance, so a generic one is tried first.
-    for attempt in ({**hints, "batch": GENERIC_SIZE}, hints):
-        try:
-            step, settled, session = _Capture(
-                model, layout, form, trainable, task or LossTask(), attempt, actual
-            ).run()
-        except (CaptureError, UnsupportedError) as error:
-            failure = error
-            continue
-        if all(guard.holds({**step.hints, **actual}) for guard in step.guards):
-            _warn_of_branches_on_rows(step, session.sizes)
-            return step, settled
-    raise failure or BatchError(f"The model cannot run on a batch of these sizes: {found}.")
+    traced = tracer.at(actual)
+    if traced.step.results is None:
+        check_row_branches(traced, actual, tracer.at)
+    step, settled, session = traced
+    guards = session.outsiders.guards(Walk(model, tracer.others, known.reads))
+    varying = {key: Number(type(batch[key])) for key in batch if in_batch(key) in session.outsiders.varying}
+    outside = guards.check(batch)
+    if outside is None:
+        changed = min(guards.changes(), default="a value")
+        raise CaptureError(f"The model reads {changed}, which changes from one reading to the next.")
+    step.outside = outside.inputs
+    return Captured(step, replace(settled, entries=settled.entries | varying), guards)
 
 
-def _warn_of_branches_on_rows(step: Step, sizes: SymbolicSizes) -> None:
-    """Most only choose between equal ways, so this is no refusal."""
-    for guard, line in sizes.branches if step.results is None else ():
-        names = symbols_in(guard.size)
-        if len(names) == 1 and names <= step.row_symbols:
-            counts = (2**power + odd for power in range(24) for odd in (0, 1))
-            if not all(guard.holds(dict.fromkeys(names, count)) for count in counts):
-                warnings.warn(
-                    f"The model branches on the number of rows at {line}. Each rank and micro-batch takes "
-                    "the branch for its own rows, so the branches must give the same result.",
-                    stacklevel=2,
-                )
+def _refuse_backward_hooks(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if has_backward_hooks(module):
+            raise UnsupportedError(
+                f"{name or 'The model'} has backward hooks, which would never run. Remove them, or register "
+                "hooks on the program's parameters."
+            )
 
 
 class _Capture:
@@ -91,17 +101,32 @@ class _Capture:
         form: BatchForm,
         trainable: frozenset[str],
         task: Task,
-        hints: dict[str, int],
-        actual: dict[str, int],
+        known: Knowledge,
     ) -> None:
         self.model, self.layout, self.form, self.trainable = model, layout, form, trainable
-        self.task, self.hints, self.actual = task, hints, actual
+        self.task, self.known = task, known
+        objective = task.objective if isinstance(task, LossTask) else None
+        self.others = {} if objective is None else {"objective": objective}
         self.blocks = repeated_blocks(model)
 
-    def run(self) -> Traced:
+    def at(self, actual: dict[str, int]) -> Traced:
+        hints = {name: max(size, 2) for name, size in actual.items()}
+        failure: RudaError | None = None
+        # The true number of rows might equal a width by chance, so a generic one is tried first.
+        for attempt in ({**hints, "batch": GENERIC_SIZE}, hints):
+            try:
+                traced = self._run(partial(self._trace, attempt, actual))
+            except (CaptureError, UnsupportedError) as error:
+                failure = error
+                continue
+            if all(guard.holds({**traced.step.hints, **actual}) for guard in traced.step.guards):
+                return traced
+        raise failure or BatchError(f"The model cannot run on a batch of these sizes: {actual}.")
+
+    def _run(self, trace: Trace) -> Traced:
         while True:
             try:
-                return trace_repeatably(self.model, self._trace, self._has_own_code())
+                return Repetition(self.model, self.others, self.known, trace).run()
             except NotABlockError as error:
                 self.blocks = {
                     name: block for name, block in self.blocks.items() if type(block) is not error.kind
@@ -115,23 +140,28 @@ class _Capture:
             except Exception as error:
                 raise _explained(error) from error
 
-    def _has_own_code(self) -> bool:
-        """The libraries keep no state in globals, and so need not pay for a second trace."""
-        if not isinstance(self.task, LossTask):
-            return False
-        parts = [*map(type, self.model.modules()), *filter(None, [self.task.objective])]
-        return not all(is_library(getattr(part, "__module__", None)) for part in parts)
-
-    def _trace(self) -> Traced:
-        sizes = SymbolicSizes(self.hints, self.actual)
-        session = Session(self.model, sizes)
+    def _trace(
+        self,
+        hints: dict[str, int],
+        actual: dict[str, int],
+        varying: frozenset[str] = frozenset(),
+        after: Session | None = None,
+    ) -> Traced:
+        sizes = after.sizes if after else SymbolicSizes(hints, actual)
+        outsiders = partial(Outsiders, self.model, self.others, self.known, varying | self.known.varying)
+        session = Session(self.model, sizes, outsiders, after)
         with ExitStack() as stack:
+            stack.enter_context(self.known.noting_reads())
+            checkpointed = any(
+                module.training and getattr(module, "gradient_checkpointing", False) is True
+                for module in self.model.modules()
+            )
             stack.enter_context(huggingface.traceable(self.model))
             stack.enter_context(plain_transformer_layers())
             stack.enter_context(self._standing_in(session))
-            stack.enter_context(torch.set_grad_enabled(bool(self.trainable)))
+            stack.enter_context(torch.set_grad_enabled(bool(self.trainable or self.form.differentiable)))
             recorder = stack.enter_context(session.recording("forward", self.model))
-            batch = {key: self._batch_entry(recorder, key) for key in self.form.entries}
+            batch = {key: self._batch_entry(session, key) for key in self.form.entries}
             parameters, buffers = stack.enter_context(self._fake_state(recorder))
             session.buffers = list(buffers.values())
             nodes = {name: recorder.node_of(value) for name, value in (*parameters.items(), *buffers.items())}
@@ -141,6 +171,7 @@ class _Capture:
                 self._mixed_precision(),
                 whole_causal_masks(batch),
                 Intercepts(),
+                session.outsiders.active(),
             ):
                 outputs, outline = self.task.run(self.model, batch)
             for name, value in parameters.items():
@@ -151,14 +182,17 @@ class _Capture:
             updates = self._buffer_updates(recorder, buffers, nodes)
             forward = recorder.finish([*outputs, *updates.values()])
         step = Step(forward, self.layout, self.trainable, updated_buffers=list(updates), results=outline)
+        step.checkpointed = checkpointed
         return Traced(step, self._settle_sizes(step, sizes), session)
 
-    def _batch_entry(self, recorder: Recorder, key: str) -> Any:
+    def _batch_entry(self, session: Session, key: str) -> Any:
         entry = self.form.entries[key]
-        if isinstance(entry, TensorSpec):
-            entry = recorder.example(entry)
-            recorder.add_input(key, entry, Input("batch", key))
-        return entry
+        if not isinstance(entry, TensorSpec):
+            return session.outsiders.in_batch(key, entry)
+        value = session.recorder.example(entry).requires_grad_(key in self.form.differentiable)
+        node = session.recorder.add_input(key, value, Input("batch", key))
+        node.meta["trainable"] = node.meta["needs_gradient"] = value.requires_grad
+        return value
 
     def _mixed_precision(self) -> Any:
         """Floating inputs keep their dtype, and are narrowed only where they meet bf16 weights."""
@@ -226,11 +260,11 @@ class _Capture:
         step.substitute(replacements)
         for function in step.functions():
             simplify(function)
-        form = BatchForm({key: settled(entry) for key, entry in self.form.entries.items()})
+        form = replace(self.form, entries={key: settled(entry) for key, entry in self.form.entries.items()})
         step.hints = dict(sizes.hints)
         step.guards = [Guard(settled(guard.size), guard.relation) for guard in sizes.guards()]
         step.guards = [guard for guard in step.guards if guard.size != 0]
-        firsts = [symbol(name) for name in self.actual if is_row_symbol(name)]
+        firsts = [symbol(name) for name in sizes.actual if is_row_symbol(name)]
         step.row_symbols = frozenset(str(size) for size in firsts if settled(size) == size)
         return form
 

@@ -1,26 +1,31 @@
-"""Refuses a model whose second call would not do what its first did, as a graph always does."""
+"""Refuses a model whose later calls would not do what its first did, as a graph always does."""
 
-import re
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from ruda_compile import ops
-from ruda_compile.capture import python_state
 from ruda_compile.capture.blocks import NotABlockError
+from ruda_compile.capture.guards import is_same
+from ruda_compile.capture.numbers import is_number
+from ruda_compile.capture.outside import Knowledge
+from ruda_compile.capture.python_state import Change, Snapshot, as_number, watching_draws
 from ruda_compile.capture.session import Session
+from ruda_compile.capture.slots import PLAIN, Walk
 from ruda_compile.errors import CaptureError
 from ruda_compile.ir.batch import BatchForm
-from ruda_compile.ir.graph import arguments
-from ruda_compile.ir.listing import list_step
+from ruda_compile.ir.equality import are_same
 from ruda_compile.ir.step import Step
+from ruda_compile.torch_private import FakeTensor, forward_hook_tables, pytree
 from ruda_compile.tracing.recorder import ForeignTensorError
 
-_DRAWS = "The model draws from Python's or NumPy's random generator"
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # of an object that an autograd function is given
+# Another thread may draw from a global generator while one trace runs, but hardly during each of these.
+_TRACES_THAT_DRAW = 3
 
 
 class Traced(NamedTuple):
@@ -29,57 +34,189 @@ class Traced(NamedTuple):
     session: Session
 
 
-def trace_repeatably(model: nn.Module, trace: Callable[[], Traced], always_twice: bool) -> Traced:
-    """A second trace is compared if the first changed the model's attributes or drew a number in Python.
+class Trace(Protocol):
+    def __call__(self, varying: frozenset[str] = ..., after: Session | None = ...) -> Traced:
+        """`varying` adds to the numbers that are followed. `after` accepts that trace's tensors."""
 
-    `always_twice` also finds state that lies elsewhere, such as a global counter.
-    """
-    with python_state.restored(model):
-        before, generators = python_state.attributes(model), python_state.generator_states()
-        first = trace()
-        after, drew = python_state.attributes(model), generators != python_state.generator_states()
 
-        def is_cache(leaf: Any) -> bool:
-            holders = (name for name, leaves in after.items() if any(own is leaf for own in leaves))
-            earlier = before.get(next(holders, ""), [])
-            return isinstance(leaf, Tensor) and first.session.is_cached(leaf, earlier, first.step)
+@dataclass
+class Repetition:
+    """`others` are the callables that run with the model."""
 
-        changed = python_state.changed(before, after)
-        carried = [name for name in changed if not after[name] or not all(map(is_cache, after[name]))]
-        if (carried or drew or always_twice) and not _repeats(first.step, trace, is_cache):
-            raise CaptureError(_difference(carried, drew))
-    if drew:
-        warnings.warn(
-            f"{_DRAWS}. A compiled step keeps the path that one draw took, so draw with torch.rand if the "
-            "result matters.",
-            stacklevel=2,
+    model: nn.Module
+    others: Mapping[str, Any]
+    known: Knowledge
+    trace: Trace
+
+    def run(self) -> Traced:
+        """The first trace, if all later ones would equal it. Python's state is left as it was."""
+        walk = Walk(self.model, self.others, None)
+        before = Snapshot(walk)
+        try:
+            first = self._without_draws(walk, before)
+            changes = before.changes()
+            self.known.written |= {(type(each.table.owner), each.key) for each in changes}
+            carried = [each for each in changes if not _is_cache(each, first)]
+            # The libraries keep no state where a walk cannot see it, and so need not pay for a second trace.
+            if carried or (walk.own and first.step.results is None):
+                unsettled = self._check_next_call(first, changes, carried)
+                before.restore()
+                self._check_side_effects(first, walk, carried, unsettled)
+        finally:
+            before.restore()
+        return first
+
+    def _without_draws(self, walk: Walk, before: Snapshot) -> Traced:
+        for _ in range(_TRACES_THAT_DRAW):
+            with watching_draws(walk) as drawn:
+                first = self.trace()
+            if not drawn:
+                return first
+            before.restore()
+        raise CaptureError(
+            f"The model draws from {drawn[-1]}, and a compiled step would keep one draw for ever. Draw with "
+            "torch.rand instead, or draw outside the model and pass the number in the batch."
         )
-    return first
+
+    def _check_next_call(
+        self, first: Traced, changes: Sequence[Change], carried: Sequence[Change]
+    ) -> list[Change]:
+        """Returns the numbers that every call changes, none of which reaches the loss."""
+
+        def is_cache(tensor: Tensor) -> bool:
+            return any(
+                _is_cache(each, first) for each in changes if any(own is tensor for own in _leaves(each.new))
+            )
+
+        middle = Snapshot(Walk(self.model, self.others, None))
+        repeats = _repeats(first.step, self.trace, is_cache)
+        if repeats is None:
+            middle.restore()
+            self.trace(after=first.session)
+        elif not repeats:
+            raise _keeps_state(carried[0].label if carried else None)
+        unsettled = [each for each in middle.changes() if not _is_settled(each)]
+        counters = [each for each in unsettled if is_number(each.old) and is_number(as_number(each.new))]
+        if others := [each for each in unsettled if all(each is not counter for counter in counters)]:
+            raise CaptureError(
+                f"The model changes {_named(others[0].label)} on each call, and a compiled step runs no "
+                "Python, so that would happen only once. Keep such state in a buffer (register_buffer), or "
+                "return it and read it with program.infer."
+            )
+        if counters:
+            self._check_unread(counters, first.session if repeats is None else None)
+        return counters
+
+    def _check_unread(self, counters: Sequence[Change], after: Session | None) -> None:
+        """A counter may pass a threshold long after the second call."""
+        places = {(id(each.table.container), each.key): each.label for each in counters}
+        slots = Walk(self.model, self.others, self.known.reads).slots
+        labels = {
+            slot.label: places[place]
+            for slot in slots
+            if (place := (id(slots[slot.parent].value), 0 if slot.key == "cell_contents" else slot.key))
+            in places
+        }
+        # A class's attributes have no lasting container.
+        labels |= {each.label: each.label for each in counters if isinstance(each.table.owner, type)}
+        try:
+            used = self.trace(frozenset(labels), after).session.outsiders.used() & labels.keys()
+        except Exception as error:
+            raise _keeps_state(counters[0].label) from error
+        if used:
+            raise _keeps_state(labels[min(used)])
+
+    def _check_side_effects(
+        self, first: Traced, walk: Walk, carried: Sequence[Change], counters: Sequence[Change]
+    ) -> None:
+        read = Walk(self.model, self.others, self.known.reads)
+        for slot in read.slots if "next" in read.names else ():
+            if isinstance(slot.value, Iterator):
+                raise _keeps_state(slot.label)
+        kept = [each for each in carried if any(isinstance(leaf, FakeTensor) for leaf in _leaves(each.new))]
+        lost = [
+            each
+            for each in (*kept, *counters)
+            if not isinstance(each.table.owner, nn.Module) or each.key in walk.names
+        ]
+        if not lost:
+            return
+        for name, hook, keys in _own_hooks(self.model, walk):
+            with (
+                ExitStack() as stack,
+                suppress(LookupError, AttributeError, TypeError, ValueError, RuntimeError),
+            ):
+                stack.callback((untouched := Snapshot(walk)).restore)
+                for table, key in keys:
+                    stack.enter_context(mock.patch.dict(table, {key: lambda *_, **__: None}))
+                idle = are_same(first.step, self.trace().step)
+                if idle and {each.label for each in lost} - {each.label for each in untouched.changes()}:
+                    raise CaptureError(
+                        f"The hook {getattr(hook, '__qualname__', hook)} on {name or 'the model'} only "
+                        "records values, and a compiled step runs no Python, so it would never run. Remove "
+                        "it, and read what you need with program.infer."
+                    )
+        warnings.warn(
+            f"The forward sets {_named(lost[0].label)}. A compiled step runs no Python, so outside the "
+            "forward it keeps its present value. The loss is not affected.",
+            stacklevel=1,
+        )
 
 
-def _repeats(first: Step, trace: Callable[[], Traced], is_cache: Callable[[Any], bool]) -> bool:
+def _repeats(first: Step, trace: Trace, is_cache: Callable[[Tensor], bool]) -> bool | None:
+    """None if the second call reads a table that the first has cached: the graphs then differ."""
     try:
-        second = trace().step
+        return are_same(first, trace().step)
     except (ForeignTensorError, NotABlockError) as error:
         cause = error.__cause__ if isinstance(error, NotABlockError) else error
-        return isinstance(cause, ForeignTensorError) and is_cache(cause.tensor)
-    listings = {_ADDRESS.sub("", list_step(step)) for step in (first, second)}
-    return len(listings) == 1 and all(
-        ours.is_meta or torch.allclose(ours, theirs, 0, 0, equal_nan=True)
-        for ours, theirs in zip(_constants(first), _constants(second), strict=True)
+        return None if isinstance(cause, ForeignTensorError) and is_cache(cause.tensor) else False
+
+
+def _own_hooks(model: nn.Module, walk: Walk) -> Iterator[tuple[str, Any, list[tuple[Any, Any]]]]:
+    """Each hook of the user's once: a module that has it, the hook, and all its places."""
+    found: dict[Any, tuple[str, Any, list[tuple[Any, Any]]]] = {}
+    for name, table in forward_hook_tables(model):
+        for key, hook in table.items():
+            function = getattr(hook, "func", hook)
+            if walk.own.has(getattr(function, "__module__", None)):
+                found.setdefault(getattr(function, "__code__", type(function)), (name, hook, []))[2].append(
+                    (table, key)
+                )
+    return iter(found.values())
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [as_number(leaf) for leaf in pytree.tree_leaves(value)]
+
+
+def _is_cache(change: Change, first: Traced) -> bool:
+    """Whether the change only adds tables that follow from sizes and constants."""
+    earlier = _leaves(change.old)
+    added = [leaf for leaf in _leaves(change.new) if not any(leaf is old for old in earlier)]
+    return bool(added) and all(
+        isinstance(leaf, Tensor) and first.session.is_cached(leaf, earlier, first.step) for leaf in added
     )
 
 
-def _constants(step: Step) -> list[Tensor]:
-    nodes = (node for function in step.functions() for node in function.graph.nodes)
-    return [arguments(node)[0].tensor for node in nodes if node.target is ops.constant]
+def _is_settled(change: Change) -> bool:
+    """A tensor may be another. If a later call read the earlier one, its trace would have failed."""
+
+    def alike(old: Any, new: Any) -> bool:
+        if isinstance(old, torch.SymInt | torch.SymFloat):
+            return str(old) == str(new)
+        return is_same(old, new) if isinstance(old, (*PLAIN, frozenset)) else type(old) is type(new)
+
+    olds, news = _leaves(change.old), _leaves(change.new)
+    return len(olds) == len(news) and all(map(alike, olds, news))
 
 
-def _difference(carried: list[str], drew: bool) -> str:
-    if drew:
-        return f"{_DRAWS}, and its loss depends on the result. Draw with torch.rand instead."
-    what = f"its attribute {carried[0]}" if carried else "something in Python, such as a global counter,"
-    return (
+def _named(label: str) -> str:
+    return label if " " in label else f"its attribute {label}"
+
+
+def _keeps_state(label: str | None) -> CaptureError:
+    what = _named(label) if label else "something in Python, such as a global counter,"
+    return CaptureError(
         f"The model changes {what} on each call, and its loss depends on it. Keep that value in a buffer "
-        "(register_buffer)."
+        "(register_buffer), or set it from the training loop."
     )

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from ruda_compile import ops
+from ruda_compile.capture.numbers import Varying, as_tensor
+from ruda_compile.capture.outside import Outsiders
 from ruda_compile.ir.step import Step
 from ruda_compile.ops.base import OwnFunction
 from ruda_compile.torch_private import pytree
@@ -21,8 +23,16 @@ from ruda_compile.tracing.source import model_line
 
 
 class Session:
-    def __init__(self, model: nn.Module, sizes: SymbolicSizes) -> None:
-        self.sizes = sizes
+    def __init__(
+        self,
+        model: nn.Module,
+        sizes: SymbolicSizes,
+        outsiders: Callable[[Callable[[], Recorder]], Outsiders],
+        after: "Session | None" = None,
+    ) -> None:
+        """The tensors of the trace `after` can be read, but the graph is then of no use."""
+        self.sizes, self._after = sizes, after
+        self.outsiders = outsiders(lambda: self.recorder)
         self.paths = {id(module): name for name, module in model.named_modules()}
         # The ids of the functions that stand in for `forward` methods.
         self.wrappers: set[int] = set()
@@ -43,6 +53,9 @@ class Session:
         """Record a new function, whose nodes name their modules relative to `module`."""
         recorder = Recorder(name, self.sizes, CAPTURE_RULES, keep_detach=True)
         recorder.origin = lambda: self._origin(self.paths[id(module)])
+        if self._after is not None:
+            earlier = self._after._finished
+            recorder.accepts = lambda tensor: any(each.made_from(tensor) for each in earlier)
         self._recorders.append(recorder)
         try:
             with recorder.active():
@@ -60,9 +73,12 @@ class Session:
             if sources := recorder.made_from(tensor):
                 sources -= {node for value in fixed for node in recorder.made_from(value)}
                 olds = [old for old in earlier if isinstance(old, Tensor) and old.dtype == tensor.dtype]
-                return not any(
-                    node.op == "placeholder" or node.target is ops.draw_seed for node in sources
-                ) and not any(sources & recorder.made_from(old) for old in olds)
+                varies = (node.op == "placeholder" and "outside" not in node.meta for node in sources)
+                return not (
+                    any(varies)
+                    or any(node.target is ops.draw_seed for node in sources)
+                    or any(sources & recorder.made_from(old) for old in olds)
+                )
         return False
 
     def apply_autograd_function(self, function: Any, apply: Callable[..., Any], *args: Any) -> Any:
@@ -77,6 +93,16 @@ class Session:
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
             return apply(*args)  # it has no backward to keep
+        dtype = ops.work_dtype(
+            next(each.dtype for each in tensors if each.is_floating_point() or each.is_complex())
+        )
+        leaves = [
+            as_tensor(leaf, dtype if isinstance(leaf, float) else torch.int64)
+            if type(leaf) is Varying
+            else leaf
+            for leaf in leaves
+        ]
+        self.outsiders.run_later += [function, *(leaf for leaf in leaves if not isinstance(leaf, Tensor))]
 
         def meaning(*leaves: Any) -> Any:
             return apply(*pytree.tree_unflatten(leaves, outline))

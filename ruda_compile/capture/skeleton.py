@@ -1,21 +1,28 @@
 """A weightless copy of the model, and the layout that follows from its module tree."""
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
 
+from ruda_compile.capture.copying import Copier
 from ruda_compile.capture.ownership import owned_parameters
-from ruda_compile.capture.python_state import without_graphs
+from ruda_compile.capture.python_state import is_bookkeeping, tensors_with_graphs
 from ruda_compile.errors import CaptureError, UnsupportedError
 from ruda_compile.ir.layout import Bucket, Layout, ParameterInfo
 from ruda_compile.mesh import Mesh
 from ruda_compile.quantization.layers import Packed
-from ruda_compile.torch_private import has_backward_hooks, own_parameters
+from ruda_compile.torch_private import (
+    forward_hook_tables,
+    has_gradient_hooks,
+    has_own_dispatch,
+    own_parameters,
+)
 from ruda_compile.tracing.recorder import as_input
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -23,35 +30,62 @@ _ADAPTER_PATH = re.compile(r"\.(base_layer|lora_\w+)(\..*)?$")
 
 
 def weightless_copy(model: nn.Module, precision: str) -> nn.Module:
-    """The model with parameters on the meta device, in the dtypes that their shards are stored in."""
+    twin: nn.Module = copier_of(model, precision).copy_of(model)
+    return twin
+
+
+def copier_of(model: nn.Module, precision: str) -> Copier:
+    """Has copied the model, with parameters on the meta device in the dtypes of their shards."""
     if not isinstance(model, nn.Module):
         raise CaptureError(f"The model must be a torch.nn.Module, but it is a {type(model).__name__}.")
-    for name, module in model.named_modules():
-        if has_backward_hooks(module):
-            raise UnsupportedError(
-                f"{name or 'The model'} has backward hooks, which would never run. Remove them."
-            )
-    replacements = without_graphs(model)
-    exact = _exact_parameters(model)
+    _refuse_shared_memory(model)
+    replacements, exact = tensors_with_graphs(model), _exact_parameters(model)
     for name, parameter in model.named_parameters():
+        if has_own_dispatch(parameter):
+            raise CaptureError(
+                f"{name} is a {type(parameter).__name__}. Compile the plain model, before anything shards it."
+            )
+        if has_gradient_hooks(parameter):
+            raise UnsupportedError(
+                f"{name} has a gradient hook, which would never run. Register it on the program's parameter "
+                "after compiling."
+            )
         kept = id(parameter) in exact or (precision == "bf16" and not parameter.requires_grad)
-        dtype = parameter.dtype if kept else _widened(parameter.dtype)
+        dtype = parameter.dtype if kept else widened(parameter.dtype)
         weightless = torch.empty(parameter.shape, dtype=dtype, device="meta")
-        replacements[id(parameter)] = as_input(nn.Parameter(weightless, parameter.requires_grad), name)
+        replacements.append((parameter, as_input(nn.Parameter(weightless, parameter.requires_grad), name)))
     for name, buffer in model.named_buffers():
         device = buffer.device if buffer.is_meta else "cpu"
-        values = buffer.detach().to(device, _widened(buffer.dtype), copy=True).contiguous()
-        replacements[id(buffer)] = as_input(values, name)
-    try:
-        twin = copy.deepcopy(model, replacements)
-    except Exception as error:
-        raise CaptureError(
-            f"The model cannot be copied: {error}. Remove the attribute that copy.deepcopy refuses."
-        ) from error
+        values = buffer.detach().to(device, widened(buffer.dtype), copy=True).contiguous()
+        replacements.append((buffer, as_input(values, name)))
+    copier = Copier(model, replacements)
+    twin = copier.copy_of(model)
     for layer in twin.modules():
         if isinstance(layer, Packed):
-            layer.decode_as(lambda dtype: torch.bfloat16 if precision == "bf16" else _widened(dtype))
-    return twin
+            layer.decode_as(lambda dtype: torch.bfloat16 if precision == "bf16" else widened(dtype))
+    # Each trace that needs these makes them anew, so it does not matter which rank's model has run.
+    hooks: list[Any] = [table for _, table in forward_hook_tables(twin)][2:]
+    for table in [*map(vars, twin.modules()), *hooks]:
+        for key in [key for key, value in table.items() if is_bookkeeping(key, value)]:
+            del table[key]
+    return copier
+
+
+def _refuse_shared_memory(model: nn.Module) -> None:
+    """Such parameters move together in eager, and their shards would not."""
+    spans: dict[Any, list[tuple[Any, Any, str, bool]]] = {}
+    for name, each in model.named_parameters():
+        if each.numel() and not has_own_dispatch(each):
+            last = sum((size - 1) * stride for size, stride in zip(each.shape, each.stride(), strict=True))
+            start, stop = (each.itemsize * (each.storage_offset() + at) for at in (0, last + 1))
+            spans.setdefault(each.untyped_storage(), []).append((start, stop, name, each.requires_grad))
+    for first, second in (pair for own in spans.values() for pair in pairwise(sorted(own))):
+        if second[0] < first[1] and (first[3] or second[3]):
+            raise UnsupportedError(
+                f"{first[2]} and {second[2]} are two parameters that share memory, which shards cannot. "
+                "Tie them by assigning one nn.Parameter to both places, or give each a copy. With peft, turn "
+                "ensure_weight_tying off."
+            )
 
 
 def _exact_parameters(model: nn.Module) -> set[int]:
@@ -63,7 +97,7 @@ def _exact_parameters(model: nn.Module) -> set[int]:
     }
 
 
-def _widened(dtype: torch.dtype) -> torch.dtype:
+def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
 
 

@@ -244,19 +244,24 @@ class GpuLibrary(TritonCompression, KernelLibrary):
             types = (out.dtype, *(part.dtype for part in parts))
             self._run("sum_into", types, out, *parts, rows=out.numel(), overwritten=[out])
 
-    def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         partial = tensors[0].new_zeros((len(tensors), MOST_PARTIAL_SUMS), dtype=torch.float64)
         for sums, tensor in zip(partial, tensors, strict=True):
             self._run("sum_squares", _floats(tensor), sums, tensor, rows=tensor.numel())
-        return partial.sum()
+        return partial.sum(1)
 
     def adamw(
-        self, parameter: Tensor, gradient: Tensor, mean: Tensor, square_mean: Tensor, scalars: AdamWStep
+        self,
+        parameter: Tensor,
+        gradient: Tensor,
+        mean: Tensor,
+        square_mean: Tensor,
+        scalars: AdamWStep,
+        index: int = 0,
     ) -> None:
-        lr, beta1, beta2, step = scalars.lr, scalars.beta1, scalars.beta2, scalars.step
-        decay, step_size = 1 - lr * scalars.weight_decay, lr / (1 - beta1**step)
-        folded = decay, 1 - beta1, beta2, 1 - beta2, (1 - beta2**step) ** -0.5, scalars.eps, step_size
-        args = parameter, gradient, mean, square_mean, *map(float, folded), float(scalars.gradient_scale)
+        beta1, beta2 = scalars.beta1, scalars.beta2
+        folded = 1 - scalars.lr * scalars.weight_decay, 1 - beta1, beta2, 1 - beta2, scalars.eps
+        args = parameter, gradient, mean, square_mean, scalars.factors(parameter)[index], *map(float, folded)
         state = [parameter, mean, square_mean]
         self._run("adamw", _floats(parameter), *args, rows=parameter.numel(), overwritten=state)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,20 +10,37 @@ from torch import Tensor
 
 from ruda_compile.codegen.compression import CompressionKernels
 from ruda_compile.codegen.head_loss import HeadLoss
+from ruda_compile.ops import work_dtype
 from ruda_compile.ops.loss import LossRule
 
 
 @dataclass(frozen=True)
 class AdamWStep:
-    """The scalars of one update. `step` counts from 1."""
+    """The scalars of one update of one or more parameters. `step` counts from 1, for each of them.
 
-    step: int
+    What is given as a tensor stays on the device, so that the host need not wait for it.
+    """
+
+    step: int | Tensor
     lr: float
     beta1: float
     beta2: float
     eps: float
     weight_decay: float
-    gradient_scale: float = 1.0
+    gradient_scale: float | Tensor = 1.0
+    taken: bool | Tensor = True
+    _factors: dict[torch.dtype, Sequence[Tensor]] = field(default_factory=dict, init=False)
+
+    def factors(self, like: Tensor) -> Sequence[Tensor]:
+        """For each parameter: the step size, the second moment's correction, the scale, and `taken`."""
+        dtype = work_dtype(like.dtype)
+        if dtype not in self._factors:
+            zero = like.new_zeros(1, dtype=torch.float64)
+            steps = zero + self.step
+            columns = self.lr / (1 - self.beta1**steps), (1 - self.beta2**steps).rsqrt()
+            columns += zero + self.gradient_scale, zero + self.taken  # type: ignore[assignment]
+            self._factors[dtype] = torch.stack(torch.broadcast_tensors(*columns), 1).to(dtype).unbind()
+        return self._factors[dtype]
 
 
 class KernelLibrary(CompressionKernels, ABC):
@@ -140,14 +157,26 @@ class KernelLibrary(CompressionKernels, ABC):
         """Write the sum of contiguous `parts`, added in order, as `out`'s dtype. A part may be `out`."""
 
     @abstractmethod
-    def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The float64 scalar sum of the squares of one or more contiguous tensors."""
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The float64 sum of the squares of each of one or more contiguous tensors."""
 
     @abstractmethod
     def adamw(
-        self, parameter: Tensor, gradient: Tensor, mean: Tensor, square_mean: Tensor, scalars: AdamWStep
+        self,
+        parameter: Tensor,
+        gradient: Tensor,
+        mean: Tensor,
+        square_mean: Tensor,
+        scalars: AdamWStep,
+        index: int = 0,
     ) -> None:
-        """One `torch.optim.AdamW` update of contiguous tensors of one dtype, in place and in one pass."""
+        """One `torch.optim.AdamW` update of contiguous tensors of one dtype, in place and in one pass.
+
+        `index` is the parameter's place in `scalars.step`.
+        """
+
+    def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        return self.sums_of_squares(tensors).sum()
 
     def linear_row_losses(
         self,

@@ -29,10 +29,19 @@ def is_row_symbol(name: str) -> bool:
 
 
 @dataclass(frozen=True)
+class Number:
+    """Any value of this type."""
+
+    kind: type
+
+
+@dataclass(frozen=True)
 class BatchForm:
-    """A `TensorSpec` for each tensor, and the value itself for each other entry."""
+    """A `TensorSpec` for each tensor, and a `Number` or the value itself for each other entry."""
 
     entries: dict[str, Any]
+    # The keys of the tensors that need a gradient.
+    differentiable: frozenset[str] = frozenset()
 
     @staticmethod
     def of(batch: Mapping[str, Any]) -> tuple[BatchForm, dict[str, int]]:
@@ -56,16 +65,21 @@ class BatchForm:
             else value
             for key, value in batch.items()
         }
-        return BatchForm(entries), {name: value for (_, value), name in names.items()}
+        return BatchForm(entries, _needing_gradients(batch)), {
+            name: value for (_, value), name in names.items()
+        }
 
     def bind(self, batch: Mapping[str, Any]) -> dict[str, int] | None:
         """The symbols' values if `batch` has this form."""
-        if batch.keys() != self.entries.keys():
+        if batch.keys() != self.entries.keys() or _needing_gradients(batch) != self.differentiable:
             return None
         pairs: list[tuple[Size, int]] = []
         for key, entry in self.entries.items():
             value = batch[key]
-            if not isinstance(entry, TensorSpec):
+            if isinstance(entry, Number):
+                if type(value) is not entry.kind:
+                    return None
+            elif not isinstance(entry, TensorSpec):
                 if type(value) is not type(entry) or value != entry:
                     return None
             elif isinstance(value, Tensor) and value.dtype == entry.dtype and value.dim() == len(entry.shape):
@@ -88,3 +102,7 @@ class BatchForm:
         ]
         shapes = ", ".join(f"{key} {list(value.shape)}" for key, value in theirs.items())
         return "; ".join([*found, f"its shapes are {shapes}"])
+
+
+def _needing_gradients(batch: Mapping[str, Any]) -> frozenset[str]:
+    return frozenset(key for key, value in batch.items() if isinstance(value, Tensor) and value.requires_grad)

@@ -12,12 +12,16 @@ from ruda_compile.ir.step import Step, input_of
 
 
 def known_on_host(step: Step, value: Any) -> bool:
-    """Whether `value` follows from the batch and from buffers that never change."""
+    """Whether `value` follows from the batch, outside values and buffers that never change.
+
+    A second model's weights do not count: it is too dear to run on the host.
+    """
     for node in ancestors(value):
         feed = input_of(node)
-        if node.target is ops.draw_seed or isinstance(node.target, Function):
+        if node.target is ops.draw_seed or isinstance(node.target, Function) or node.meta.get("weights"):
             return False
-        if feed and feed.kind != "batch" and (feed.kind != "buffer" or feed.key in step.updated_buffers):
+        fixed = feed and feed.kind == "buffer" and feed.key not in step.updated_buffers
+        if feed and feed.kind not in ("batch", "outside") and not fixed:
             return False
     return True
 

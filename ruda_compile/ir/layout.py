@@ -88,6 +88,10 @@ class ParameterInfo:
     experts_last: bool = False
 
     @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def spec(self) -> TensorSpec:
         """The gathered parameter as a graph sees it."""
         shape = self.shape if self.ownership is None else (self.ownership.owned, *self.shape[1:])

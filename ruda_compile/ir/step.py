@@ -18,10 +18,11 @@ class Input(NamedTuple):
     """What feeds a placeholder; kept in its `meta["input"]`.
 
     A `scale` is the gradient that the main loss term expects. A `prepared` value comes from `Step.prepare`,
-    as does a `host` value, which is not moved to the device.
+    as does a `host` value, which is not moved to the device. An `outside` value is a tensor or a changing
+    number that the model reads from Python.
     """
 
-    kind: Literal["batch", "parameter", "buffer", "scale", "prepared", "host"]
+    kind: Literal["batch", "parameter", "buffer", "scale", "prepared", "host", "outside"]
     key: Any = None
 
 
@@ -79,7 +80,11 @@ class IndexCheck(NamedTuple):
 class Step:
     """`forward` returns the loss, then the new values of `updated_buffers`.
 
-    `held_buffers` are those of them that the loss reads. All micro-batches of a window see the same values.
+    All micro-batches of a window see the buffers as they were when it began. What each adds to one of the
+    `summed_buffers` is added up over all ranks, and the `shared_buffers` get the same value everywhere.
+
+    `outside` has the values of those inputs when the step was traced. `checkpointed` says that the model asks
+    for activation checkpointing.
 
     An inference step returns the tensors that `results` arranges, in place of a loss.
 
@@ -88,8 +93,9 @@ class Step:
     check's indices, then the `prepared` inputs.
 
     After autodiff `forward` also returns its saved state, and `backward` takes that state
-    and one gradient per term, and returns the gradients of `differentiated`. After sharding neither function
-    takes parameters, and `backward` returns nothing.
+    and one gradient per term, and returns the gradients of the parameters `differentiated`, then those of
+    the batch's `differentiated_inputs`. After sharding neither function takes parameters, and `backward`
+    returns only the latter.
     """
 
     forward: Function
@@ -99,10 +105,14 @@ class Step:
     hints: dict[str, int] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
     updated_buffers: list[str] = field(default_factory=list)
-    held_buffers: list[str] = field(default_factory=list)
+    shared_buffers: list[str] = field(default_factory=list)
+    summed_buffers: list[str] = field(default_factory=list)
+    outside: dict[str, Any] = field(default_factory=dict)
+    checkpointed: bool = False
     terms: list[Term] = field(default_factory=list)
     checks: list[IndexCheck] = field(default_factory=list)
     differentiated: list[str] = field(default_factory=list)
+    differentiated_inputs: list[str] = field(default_factory=list)
     prepare: Function | None = None
     backward: Function | None = None
     results: Any = None

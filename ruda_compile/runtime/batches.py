@@ -1,6 +1,7 @@
 """What must hold for any batch, whatever the model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,22 @@ from ruda_compile.ir.batch import DOCUMENT_STARTS, LOSS_WEIGHTS, row_count
 from ruda_compile.patience import slow_work
 
 
-def micro_batches(window: Any) -> list[dict[str, Any]]:
+def micro_batches(window: Any, gradients: bool) -> list[dict[str, Any]]:
     single = isinstance(window, Mapping | Tensor | str) or not isinstance(window, Iterable)
     with slow_work(excused=False):  # the window may be the user's data loader
-        return [checked_batch(batch) for batch in ([window] if single else window)]
+        batches = map(checked_batch, [window] if single else window)
+        if not (single or isinstance(window, list | tuple)):
+            # It may fill the same tensors again for its next batch.
+            batches = map(partial(_each_tensor, torch.clone), batches)
+        return list(batches if gradients else map(detached, batches))
+
+
+def detached(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return _each_tensor(Tensor.detach, batch)
+
+
+def _each_tensor(function: Callable[[Tensor], Tensor], batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: function(value) if isinstance(value, Tensor) else value for key, value in batch.items()}
 
 
 def as_mapping(batch: Any) -> dict[str, Any]:

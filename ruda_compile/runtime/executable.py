@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -24,38 +25,46 @@ class Executable:
     itinerary: Itinerary
     checks: list[IndexCheck]
     updated_buffers: list[str]
-    held_buffers: list[str]
+    shared_buffers: list[str]
+    summed_buffers: list[str]
     differentiated: list[str]
+    differentiated_inputs: list[str]
+
+    @cached_property
+    def fixed_buffers(self) -> list[str]:
+        """Those that it reads and does not update."""
+        feeds = (feed for own in self.inputs.values() for feed in own if feed and feed.kind == "buffer")
+        return sorted({feed.key for feed in feeds} - set(self.updated_buffers))
 
     def prepare(
-        self, batch: Mapping[str, Any], sizes: dict[str, int], buffers: Mapping[str, Tensor]
+        self,
+        batch: Mapping[str, Any],
+        sizes: dict[str, int],
+        buffers: Mapping[str, Tensor],
+        outside: Mapping[str, Tensor],
     ) -> "Prepared":
         """Count and check a batch on the host."""
-        held = {name: buffers[name] for name in self.held_buffers}
         if "prepare" not in self.inputs:
-            return Prepared(self, batch, sizes, [], [], held)
-        sources: dict[str, Mapping[str, Any]] = {"batch": batch, "buffer": buffers}
+            return Prepared(self, batch, sizes, [], [], outside)
+        sources: dict[str, Mapping[str, Any]] = {"batch": batch, "buffer": buffers, "outside": outside}
         feeds = filter(None, self.inputs["prepare"])
-        values = [sources[feed.kind][feed.key].cpu().contiguous() for feed in feeds]
+        values = [sources[feed.kind][feed.key].detach().cpu().contiguous() for feed in feeds]
         results = iter(self.module.prepare(Context(sizes, HOST), *values))
         totals = [checked_total(next(results), next(results)) for _ in self.itinerary.terms]
         for check in self.checks:
             _check_indices(check, next(results), sizes)
-        return Prepared(self, batch, sizes, totals, list(results), held)
+        return Prepared(self, batch, sizes, totals, list(results), outside)
 
 
 class Prepared(NamedTuple):
-    """A checked micro-batch. `totals` holds each loss term's count and weight.
-
-    `held` has the buffers that it must see as they were when its window began.
-    """
+    """A checked micro-batch. `totals` holds each loss term's count and weight."""
 
     executable: Executable
     batch: Mapping[str, Any]
     sizes: dict[str, int]
     totals: list[tuple[int, float]]
     values: list[Tensor | None]
-    held: dict[str, Tensor]
+    outside: Mapping[str, Tensor]
 
 
 def checked_total(count: Any, weight: Any) -> tuple[int, float]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from ruda_compile.runtime.window import Coordinator, Planned
 
@@ -15,8 +14,8 @@ if TYPE_CHECKING:
 
 
 class Inference:
-    def __init__(self, coordinator: Coordinator, buffers: MutableMapping[str, Tensor]) -> None:
-        self._coordinator, self._buffers = coordinator, buffers
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
         self._device = coordinator.shards.ranks.device
 
     def call(self, action: str, plan: Callable[[], PlannedCall | None]) -> Any:
@@ -34,6 +33,7 @@ class Inference:
                 shared_errors.append(error)
                 raise
 
+        self._coordinator.compiler.copy.follow()
         result = failure = None
         try:
             with torch.no_grad():
@@ -59,10 +59,11 @@ class Inference:
             made.extend(filter(None, [plan()]))
             return made[0].pieces if made else []
 
-        opened = self._coordinator.open(action, planned, False, self._buffers)
+        opened = self._coordinator.open(action, planned, gradients=False, loss=False)
         control = self._coordinator.control
         with control.guarding(), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            results = [current.forward(self._buffers, None) for current in opened.rounds]
+            results = [current.forward(opened.buffers, None) for current in opened.rounds]
+            opened.buffers.commit([current.updates for current in opened.rounds])
             opened.traffic.finish()
             control.settle(self._device)
         with torch.no_grad():

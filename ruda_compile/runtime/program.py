@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
 
-from ruda_compile.errors import RudaError
+from ruda_compile.errors import RudaError, UnsupportedError
+from ruda_compile.runtime.backward import Pending, through_autograd
 from ruda_compile.runtime.batches import micro_batches
 from ruda_compile.runtime.inference import Inference
 from ruda_compile.runtime.loss import Loss
-from ruda_compile.runtime.round import Round
+from ruda_compile.runtime.module import IN_DDP
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.runtime.state import ShardedState
 from ruda_compile.runtime.window import Coordinator, Planned, Window
+from ruda_compile.torch_private import has_backward_hooks, has_forward_hooks, inside_ddp
 
 if TYPE_CHECKING:
     from ruda_compile.driver import Compiler
@@ -25,29 +27,28 @@ Batch = Mapping[str, Any]
 
 
 class Program(ShardedState):
-    """One flat shard for each of the model's parameters, under the model's own names.
+    """The model's modules, with a `ShardedTensor` for each parameter.
 
     Every method that runs the model or gathers tensors is collective: all ranks call it, in the same order.
     """
 
+    _coordinator: Coordinator
+    _inference: Inference
+
     def __init__(self, compiler: Compiler, shards: Shards, memory_budget: int | None) -> None:
         super().__init__(compiler, shards)
-        self._coordinator = Coordinator(shards, compiler, memory_budget)
-        self._inference = Inference(self._coordinator, self._buffer_table)
-
-    def train(self, mode: bool = True) -> Program:
-        self._compiler.set_training(mode)
-        return super().train(mode)
+        coordinator = Coordinator(shards, compiler, memory_budget)
+        vars(self).update(_coordinator=coordinator, _inference=Inference(coordinator))
 
     def step(self, window: Batch | Iterable[Batch]) -> Loss:
         """Forward and backward of one batch, or of a list of micro-batches.
 
-        Adds to each shard's `.grad` the gradient of the mean over all ranks and all micro-batches.
+        Adds to each parameter's `.grad` the gradient of the mean over all ranks and all micro-batches.
         """
         opened = self._open("step", window, True)
         sums = self._no_sums(opened)
-        with torch.no_grad(), self._running():
-            for current, parts in opened.forwards(self._buffer_table, self._scalar):
+        with through_autograd(self._shards, opened.rounds), torch.no_grad(), self._running():
+            for current, parts in opened.forwards(self._scalar):
                 if parts:
                     sums += torch.stack(parts)
                 current.backward([self._scalar(totals.scale()) for totals in opened.totals])
@@ -60,13 +61,13 @@ class Program(ShardedState):
         opened = self._open("forward" if training else "forward under no_grad", batch, training)
         sums, rounds = self._no_sums(opened), []
         with torch.no_grad(), self._running():
-            for current, parts in opened.forwards(self._buffer_table, self._scalar):
+            for current, parts in opened.forwards(self._scalar):
                 rounds.append(current)
                 if parts:
                     sums += torch.stack(parts)
-        own = sums.to(self._compiler.loss_dtype).unbind()
+        own: Sequence[Tensor] = sums.to(self._compiler.loss_dtype).unbind()
         if training:
-            own = _Backward.apply(torch.empty(0, requires_grad=True), self, rounds, own)
+            own = Pending(self._shards, rounds, self._running).attach(own)
         with self._running():
             return self._loss(opened, own, sums)
 
@@ -117,11 +118,17 @@ class Program(ShardedState):
 
     def _open(self, action: str, window: Any, gradients: bool) -> Window:
         def plan(trainable: frozenset[str]) -> list[Planned]:
-            return [
-                own for batch in micro_batches(window) for own in self._compiler.plan_loss(batch, trainable)
-            ]
+            if inside_ddp():
+                raise RudaError(IN_DDP)
+            if has_backward_hooks(self) or (action == "step" and has_forward_hooks(self)):
+                raise UnsupportedError(
+                    f"The program itself has a hook, which {action} would never run. Register it on one of "
+                    "the program's modules or parameters."
+                )
+            batches = micro_batches(window, gradients)
+            return [own for batch in batches for own in self._compiler.plan_loss(batch, trainable)]
 
-        return self._coordinator.open(action, plan, gradients, self._buffer_table)
+        return self._coordinator.open(action, plan, gradients)
 
     def _infer(self, role: str, batch: Batch | None, options: Mapping[str, Any]) -> Any:
         return self._inference.call(role, lambda: self._compiler.calls.plan_batch(role, batch, options))
@@ -133,26 +140,3 @@ class Program(ShardedState):
         global_sums = self._shards.ranks.groups["all"].all_reduce(sums.clone()).to(self._compiler.loss_dtype)
         main, *others = zip(parts, global_sums.unbind(), opened.totals, strict=True)
         return Loss(*main, tuple(Loss(*other) for other in others))
-
-
-class _Backward(torch.autograd.Function):
-    """Ties the rounds' generated backward to their sums. The gradients go straight to the shards."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, program: Program, rounds: list[Round], sums: Iterable[Tensor]
-    ) -> Any:
-        ctx.program, ctx.pending = program, [rounds]
-        return tuple(part.clone() for part in sums)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        if not ctx.pending:
-            raise RudaError("This loss has been differentiated already. Run the forward again first.")
-        ctx.program._meet("backward")
-        if rounds := ctx.pending.pop():
-            with torch.no_grad(), ctx.program._running():
-                for current in rounds:
-                    current.backward([gradient.contiguous() for gradient in gradients])
-                rounds[0].traffic.finish()
-        return None, None, None, None

@@ -6,14 +6,15 @@ adds zeros. A rank with no rows has no program, and stands in at all of them.
 """
 
 import random
-from collections import ChainMap, deque
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ruda_compile.ir.itinerary import Event, Itinerary
+from ruda_compile.runtime.buffers import BufferUpdates
 from ruda_compile.runtime.context import to_device
 from ruda_compile.runtime.exchange import ExchangeContext, ExchangePlan
 from ruda_compile.runtime.executable import Executable, Prepared, checked_total
@@ -38,6 +39,12 @@ class Round(ExchangeContext):
         super().__init__(prepared.sizes if prepared else self._layout_sizes, ranks)
         self.traffic, self.agreed, self.servers = traffic, agreed, servers
         self.prepared, self._sums, self._seed = prepared, sums, seed
+        # The buffers' new values, and the user's tensors that the backward may read again.
+        self.updates: dict[str, Tensor] = {}
+        self.read: dict[str, Tensor] = {}
+        keys = prepared.executable.differentiated_inputs if prepared else ()
+        self.differentiated: list[Tensor] = [prepared.batch[key] for key in keys if prepared]
+        self.input_gradients: list[Tensor | None] = [None] * len(keys)
         self._seeds = random.Random()
         self._late: list[Tensor] = []
         self._own = prepared.executable.itinerary if prepared else Itinerary()
@@ -48,8 +55,8 @@ class Round(ExchangeContext):
         self._served_state: dict[str, list[Any]] = {}
         self._served_gradients: dict[str, Tensor] = {}
 
-    def forward(self, buffers: MutableMapping[str, Tensor], scale: Tensor | None) -> list[Tensor]:
-        """This rank's loss sums or inference results; nothing if it has no rows. Updates `buffers`."""
+    def forward(self, buffers: BufferUpdates, scale: Tensor | None) -> list[Tensor]:
+        """This rank's loss sums or inference results; nothing if it has no rows."""
         self._own_events, self._agreed_events = deque(self._own.forward), deque(self.agreed.forward)
         self._seeds.seed(self._seed)
         results = []
@@ -58,17 +65,20 @@ class Round(ExchangeContext):
             prepared = self.prepared.values
             sources: dict[str, Any] = {
                 "batch": batch,
-                "buffer": ChainMap(self.prepared.held, buffers),
+                "buffer": buffers.inputs(executable),
+                "outside": self.prepared.outside,
                 "prepared": prepared,
                 "host": prepared,
             }
             inputs = []
             for kind, key in filter(None, executable.inputs["forward"]):
-                value = scale if kind == "scale" else sources[kind][key]
+                value: Any = scale if kind == "scale" else sources[kind][key]
+                if kind in ("batch", "buffer", "outside"):
+                    self.read[f"The batch's {key}" if kind == "batch" else key] = value
                 inputs.append(value if value is None or kind == "host" else to_device(value, self.device))
             results = list(executable.module.forward(self, *inputs))
             self._saved = results.pop() if "backward" in executable.inputs else None
-            buffers.update({name: results.pop().clone() for name in reversed(executable.updated_buffers)})
+            self.updates = {name: results.pop().clone() for name in reversed(executable.updated_buffers)}
             if terms := len(self._own.terms):
                 results, self._late = results[:terms], results[terms:]
         self._catch_up(None)
@@ -87,7 +97,9 @@ class Round(ExchangeContext):
     def backward(self, term_gradients: Sequence[Tensor]) -> None:
         self._own_events, self._agreed_events = deque(self._own.backward), deque(self.agreed.backward)
         if self.prepared and self._saved is not None:
-            self.prepared.executable.module.backward(self, self._saved, *term_gradients)
+            gradients = self.prepared.executable.module.backward(self, self._saved, *term_gradients)
+            pairs = zip(gradients or (), self.differentiated, strict=True)
+            self.input_gradients = [gradient.to(like, copy=True) for gradient, like in pairs]
         self._catch_up(None)
 
     # What the generated program calls.
@@ -166,10 +178,9 @@ class Round(ExchangeContext):
         assert results is not None
         no_gradient, saved = results
         gradients = server.module.backward(context, saved, *weights, no_gradient)
-        for name, gradient in zip(server.differentiated, gradients, strict=True):
-            if name in parameters:
-                earlier = self._served_gradients.get(name)
-                self._served_gradients[name] = gradient if earlier is None else earlier + gradient
+        for name, gradient in zip(server.differentiated, gradients, strict=False):
+            earlier = self._served_gradients.get(name)
+            self._served_gradients[name] = gradient if earlier is None else earlier + gradient
 
     def _reduce(self, name: str, gradients: dict[str, Tensor]) -> Callable[[], None]:
         bucket = self._layout.bucket_named[name]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,60 +13,41 @@ from torch.optim import Optimizer
 
 from ruda_compile.errors import RudaError
 from ruda_compile.ir.layout import is_adapter
-from ruda_compile.runtime.shards import Shards
+from ruda_compile.runtime.buffers import Buffers
+from ruda_compile.runtime.module import ShardedModule
+from ruda_compile.runtime.norms import GradientNorm
+from ruda_compile.runtime.shards import local_gradient
 from ruda_compile.storage.lazy import Lazy, in_memory
 from ruda_compile.storage.loading import load_checkpoint
 from ruda_compile.storage.saving import as_folder, save_checkpoint
 from ruda_compile.storage.streaming import on_rank_0
-from ruda_compile.torch_private import own_buffers, own_modules, own_parameters
-
-if TYPE_CHECKING:
-    from ruda_compile.driver import Compiler
 
 
-class ShardedState(nn.Module):
+class ShardedState(ShardedModule):
     """The part of a `Program` that needs no generated step."""
 
-    def __init__(self, compiler: Compiler, shards: Shards) -> None:
-        super().__init__()
-        self._compiler, self._shards = compiler, shards
-        self._control = shards.ranks.control
-        self._buffer_table = _BufferTable(self)
-        for name, parameter in shards.parameters.items():
-            own_parameters(_holder(self, name))[name.rpartition(".")[2]] = parameter
-        for name, buffer in compiler.model.named_buffers():
-            self._buffer_table[name] = buffer.to(shards.ranks.device, copy=True)
-        self.training = compiler.model.training
-
     def full_state_dict(self) -> dict[str, Tensor]:
-        """Whole tensors on every rank's host, named as in `model.state_dict()`, with rank 0's buffers."""
+        """Whole tensors on every rank's host, named as in `model.state_dict()`."""
         self._meet("full_state_dict")
         with self._running():
-            wholes = {
-                name: self._shards.whole(name, shard.data) for name, shard in self._shards.parameters.items()
-            }
-        wholes |= {name: self._control.broadcast(buffer) for name, buffer in self._buffer_table.items()}
-        model = self._compiler.model
-        names = {id(value): name for name, value in (*model.named_parameters(), *model.named_buffers())}
-        entries = model.state_dict(keep_vars=True)
-        return {
-            key: wholes[names[id(value)]] if id(value) in names else value for key, value in entries.items()
-        }
+            wholes = {id(each): _whole(each, each.local) for each in self._shards.parameters.values()}
+        wholes |= {id(buffer): self._shards.ranks.control.broadcast(buffer) for buffer in self.buffers()}
+        return {key: wholes.get(id(value), value) for key, value in self.state_dict(keep_vars=True).items()}
 
     def full_gradients(self) -> dict[str, Tensor | None]:
         """Whole gradients on the host of every rank; None for a frozen or unused parameter."""
         shards = self._shards.parameters
         present = self._meet("full_gradients", [shard.grad is not None for shard in shards.values()])
         gradients: dict[str, Tensor | None] = dict.fromkeys(shards)
-        with self._running():
-            for (name, shard), by_rank in zip(shards.items(), zip(*present, strict=True), strict=True):
-                if any(by_rank):
-                    piece = torch.zeros_like(shard.data) if shard.grad is None else shard.grad
-                    gradients[name] = self._shards.whole(name, piece)
+        for (name, shard), by_rank in zip(shards.items(), zip(*present, strict=True), strict=True):
+            if any(by_rank):
+                piece = torch.zeros_like(shard.local) if shard.grad is None else local_gradient(shard)
+                with self._running():
+                    gradients[name] = _whole(shard, piece)
         return gradients
 
     def named_shards(self, kind: str) -> dict[str, nn.Parameter]:
-        """This rank's "floating" or "packed" shards, or those of the floating ones that are an "adapter"."""
+        """The "floating" or "packed" parameters, or those of the floating ones that are an "adapter"."""
         if kind not in ("floating", "packed", "adapter"):
             raise RudaError(f'There is no kind of shard {kind!r}. Choose "floating", "packed" or "adapter".')
         return {
@@ -77,16 +58,13 @@ class ShardedState(nn.Module):
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Scale the gradients so that their norm over all ranks is at most `max_norm`; returns that norm."""
-        self._meet("clip_grad_norm_")
-        kernels, ranks = self._shards.kernels, self._shards.ranks
-        gradients = [shard.grad for shard in self._shards.parameters.values() if shard.grad is not None]
-        squares = kernels.sum_squares(gradients) if gradients else self._scalar(0).double()
-        with self._running():
-            norm = ranks.groups["all"].all_reduce(squares.reshape(1))[0].sqrt().to(self._compiler.loss_dtype)
-        ratio = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for gradient in gradients:
-            kernels.rescale(gradient, ratio)
-        return norm
+        parameters = list(self._shards.parameters.values())
+        norm = GradientNorm(parameters, "clip_grad_norm_")
+        ratio = norm.clipping(max_norm).to(self._compiler.loss_dtype)
+        for gradient in map(local_gradient, parameters):
+            if gradient is not None:
+                self._shards.kernels.rescale(gradient, ratio)
+        return norm.value.to(self._compiler.loss_dtype)
 
     def save(
         self, path: str | os.PathLike[str], optimizer: Optimizer | None = None, extra: Any = None
@@ -95,11 +73,13 @@ class ShardedState(nn.Module):
 
         `extra` is anything that JSON can hold, such as the position in the data. It may differ by rank.
         """
-        save_checkpoint(self._shards, self._buffer_table, path, optimizer, extra)
+        self._meet("save")
+        save_checkpoint(self._shards, Buffers(self), path, optimizer, extra)
 
     def load(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> Any:
         """Restore what `save` wrote, and return its `extra`. A refused checkpoint changes nothing."""
-        return load_checkpoint(self._shards, self._buffer_table, path, optimizer)
+        self._meet("load")
+        return load_checkpoint(self._shards, Buffers(self), path, optimizer)
 
     def save_pretrained(
         self,
@@ -114,12 +94,13 @@ class ShardedState(nn.Module):
         A peft model gives its adapter alone, or with `merge` a whole model. Without `tokenizer`, the one
         beside the model's first weights is saved. `dtype` converts the parameters.
         """
+        self._meet("save_pretrained")
         trainable = [name for name, shard in self._shards.parameters.items() if shard.requires_grad]
 
         def write(parameters: dict[str, Lazy]) -> None:
-            buffers = {name: in_memory(buffer) for name, buffer in self._buffer_table.items()}
-            export = self._compiler.export(parameters | buffers, trainable)
-            export.write(as_folder(path), tokenizer, merge, dtype)
+            buffers = {name: in_memory(buffer) for name, buffer in self.named_buffers()}
+            with self._compiler.export(parameters | buffers, trainable) as export:
+                export.write(as_folder(path), tokenizer, merge, dtype)
 
         on_rank_0(self._shards, "save_pretrained", write)
 
@@ -127,41 +108,22 @@ class ShardedState(nn.Module):
         return torch.full((), value, dtype=self._compiler.loss_dtype, device=self._shards.ranks.device)
 
     def _meet(self, action: str, message: Any = None) -> list[Any]:
-        return self._control.agree(action, lambda: (None, message))[1]
+        def check() -> tuple[None, Any]:
+            self._compiler.copy.check()
+            return None, message
+
+        return self._shards.ranks.control.agree(action, check)[1]
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         # A caller's autocast must not reach the ATen calls of a program whose dtypes are already fixed.
-        with self._control.guarding(), torch.autocast(self._shards.ranks.device.type, enabled=False):
+        with (
+            self._shards.ranks.control.guarding(),
+            torch.autocast(self._shards.ranks.device.type, enabled=False),
+        ):
             yield
 
 
-class _BufferTable(MutableMapping[str, Tensor]):
-    """The program's buffers by their full names, read from its modules so that a user's changes count."""
-
-    def __init__(self, program: ShardedState) -> None:
-        self._program = program
-
-    def __getitem__(self, name: str) -> Tensor:
-        return own_buffers(_holder(self._program, name))[name.rpartition(".")[2]]
-
-    def __setitem__(self, name: str, value: Tensor) -> None:
-        own_buffers(_holder(self._program, name))[name.rpartition(".")[2]] = value
-
-    def __delitem__(self, name: str) -> None:
-        del own_buffers(_holder(self._program, name))[name.rpartition(".")[2]]
-
-    def __iter__(self) -> Iterator[str]:
-        return (name for name, _ in self._program.named_buffers(remove_duplicate=False))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-
-def _holder(root: nn.Module, name: str) -> nn.Module:
-    """The empty module that stands where the owner of `name` does in the model."""
-    for part in name.split(".")[:-1]:
-        if part not in own_modules(root):
-            own_modules(root)[part] = nn.Module()
-        root = own_modules(root)[part]
-    return root
+def _whole(parameter: Any, piece: Tensor | None) -> Tensor:
+    whole: Tensor = parameter.cut.whole(piece)
+    return whole.to("cpu", copy=True)

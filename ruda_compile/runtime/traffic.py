@@ -9,7 +9,7 @@ from torch import Tensor
 from ruda_compile.ir.costs import rows_move_less
 from ruda_compile.ir.layout import Bucket
 from ruda_compile.memory import empty
-from ruda_compile.runtime.shards import Shards
+from ruda_compile.runtime.shards import Shards, local_gradient
 
 
 class Residency(NamedTuple):
@@ -65,13 +65,15 @@ class Traffic:
         def finish() -> None:
             gathered()
             own = height // group.size
-            table = None if parameter.grad is None else parameter.grad.contiguous().view(own, width)
+            earlier = local_gradient(parameter)
+            table = None if earlier is None else earlier.view(own, width)
             first = own * group.index
             for (count, skipped), their_rows, their_ids in zip(announced, all_rows, all_ids, strict=True):
                 table = kernels.embedding_gradient(
                     their_rows[:count], their_ids[:count] - first, own, skipped - first, table, out=table
                 )
-            parameter.grad = None if table is None else table.view(-1)
+            if earlier is None and table is not None:
+                shards.set_gradient(name, table.view(-1))
 
         return finish
 

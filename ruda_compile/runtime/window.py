@@ -1,9 +1,9 @@
 """Agrees on a window of micro-batches with the other ranks, before any state changes."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,15 +14,18 @@ from ruda_compile.errors import UnsupportedError
 from ruda_compile.ir.itinerary import Event, Itinerary, merge
 from ruda_compile.ir.step import Term
 from ruda_compile.runtime.budget import Needs, fit_budget, spend
+from ruda_compile.runtime.buffers import Buffers, BufferUpdates
 from ruda_compile.runtime.control import Control
 from ruda_compile.runtime.executable import Executable, Prepared
 from ruda_compile.runtime.loss import Totals
 from ruda_compile.runtime.round import Round
+from ruda_compile.runtime.settings import Settings, digest_of, require_equal_states, training_states
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.runtime.traffic import Residency, Traffic
 from ruda_compile.runtime.window_sums import WindowSums
 
 if TYPE_CHECKING:
+    from ruda_compile.capture.guards import Outside
     from ruda_compile.driver import Compiler
     from ruda_compile.plan import Plan
 
@@ -31,6 +34,7 @@ class Planned(NamedTuple):
     batch: Mapping[str, Any]
     plan: "Plan"
     sizes: dict[str, int]
+    outside: "Outside"
 
 
 @dataclass
@@ -42,32 +46,25 @@ class Window:
     control: Control
     # Whether a round's loss depends on the forward of the other rounds.
     interdependent: bool
-    # Buffers that the loss reads and that some rank has no rows to update, each with a rank that has.
-    lagging: dict[str, int]
+    buffers: BufferUpdates
 
-    def forwards(
-        self, buffers: MutableMapping[str, Tensor], scalar: Callable[[float], Tensor]
-    ) -> Iterator[tuple[Round, list[Tensor]]]:
+    def forwards(self, scalar: Callable[[float], Tensor]) -> Iterator[tuple[Round, list[Tensor]]]:
         """Runs each round's forward, and gives its loss sums. `totals` is final from the first one on.
 
         Interdependent rounds but the last run twice: first for their counts and statistics, and then, with
         the same buffers and random draws, for good.
         """
         surveyed = self.rounds[:-1] if self.interdependent else []
-        again: list[tuple[Round, MutableMapping[str, Tensor]]] = []
         for current in surveyed:
-            again.append((current, dict(buffers)))
-            current.forward(buffers, scalar(1.0))
+            current.forward(self.buffers, scalar(1.0))
             current.forget()
         self.sums.closing = True
-        once = [(current, buffers) for current in self.rounds[len(surveyed) :]]
-        for index, (current, seen) in enumerate([*once, *again]):
-            parts = current.forward(seen, scalar(self.totals[0].scale() or 1.0))
+        for index, current in enumerate([*self.rounds[len(surveyed) :], *surveyed]):
+            parts = current.forward(self.buffers, scalar(self.totals[0].scale() or 1.0))
             if index == 0:
                 self._complete_late_totals()
             yield current, parts
-        for name, rank in self.lagging.items():
-            buffers[name] = self.control.broadcast(buffers[name], rank).to(buffers[name].device)
+        self.buffers.commit([current.updates for current in self.rounds])
 
     def _complete_late_totals(self) -> None:
         def own_totals() -> tuple[None, Any]:
@@ -89,19 +86,25 @@ class Coordinator:
         self.level, self.residency = 0, Residency()
         self._terms: tuple[Term, ...] = (Term("loss"),)
         self._itineraries: dict[str, Itinerary] = {}
-        self._agreed: dict[frozenset[str | None], tuple[Itinerary, dict[Event, Executable]]] = {}
+        self._agreed: dict[frozenset[str | None], tuple[Itinerary, list[Event]]] = {}
+        self._buffers, self._settings = Buffers(compiler.model), Settings(self.control, compiler.depends_on)
 
     def open(
-        self,
-        action: str,
-        plan: Callable[[frozenset[str]], list[Planned]],
-        gradients: bool,
-        buffers: Mapping[str, Tensor],
+        self, action: str, plan: Callable[[frozenset[str]], list[Planned]], gradients: bool, loss: bool = True
     ) -> Window:
-        """One message a rank carries its faults, the itinerary of each micro-batch, and its counts."""
-        shards = self.shards.parameters
-        trainable = frozenset(name for name, shard in shards.items() if gradients and shard.requires_grad)
-        planned = cache(partial(plan, trainable))
+        """One message a rank carries its faults, the itinerary of each micro-batch, and its counts.
+
+        The ranks' parts of a `loss` must come from the same model.
+        """
+        shards, buffers = self.shards.parameters, self._buffers
+
+        @cache
+        def planned() -> list[Planned]:
+            self.compiler.copy.check()
+            return plan(trainable())
+
+        def trainable() -> frozenset[str]:
+            return frozenset(name for name, shard in shards.items() if gradients and shard.requires_grad)
 
         def needs_at(level: int) -> Needs:
             models = [(own.plan.at_level(level).memory, own.sizes) for own in planned()]
@@ -117,24 +120,34 @@ class Coordinator:
 
         def announce() -> tuple[list[Prepared], Any]:
             batches = [
-                own.plan.at_level(self.level).executable.prepare(own.batch, own.sizes, buffers)
+                own.plan.at_level(self.level).executable.prepare(
+                    own.batch, own.sizes, buffers, own.outside.inputs
+                )
                 for own in planned()
             ]
+            executables = [batch.executable for batch in batches]
+            read = {name: buffers[name] for each in executables if loss for name in each.fixed_buffers}
             return batches, [
-                [batch.executable.itinerary.digest for batch in batches],
+                [each.itinerary.digest for each in executables],
                 _sum_totals([batch.totals for batch in batches]),
-                sorted({name for batch in batches for name in batch.held}),
+                BufferUpdates.announcement(executables),
+                gradients and digest_of(training_states(shards)),
+                self._settings.digests(planned() if loss else [], read),
             ]
 
         if self.budget is not None:
-            levels = self.compiler.levels if trainable else 1
+            levels = self.compiler.levels if gradients else 1
             self.level, spare, count = fit_budget(self.control, action, self.budget, levels, needs_at)
-            self.residency = spend(self.shards.layout, spare, count, trainable)
+            self.residency = spend(self.shards.layout, spare, count, trainable())
         batches, messages = self.control.agree(action, announce)
-        digests_by_rank, by_rank, held = zip(*messages, strict=True)
+        digests_by_rank, by_rank, updated, states, settings = zip(*messages, strict=True)
+        require_equal_states(self.control, shards, states)
+        self._settings.require_equal(planned(), settings)
+        self.compiler.copy.updated_buffers.update(name for own in updated for names in own for name in names)
         mixes = [frozenset(digests) for digests in zip_longest(*digests_by_rank)]
         if any(mix not in self._agreed for mix in mixes):
             self._agree_on(mixes, batches)
+        servers = self._servers(mixes)
         itineraries = [self._itineraries[digest] for mix in mixes for digest in mix if digest]
         terms = {itinerary.terms for itinerary in itineraries} or {self._terms}
         if len(terms) > 1:
@@ -148,14 +161,22 @@ class Coordinator:
         # One draw a step from torch's generator, so ranks that share a seed stay in step with each other.
         draws = any(itinerary.draws_random for itinerary in itineraries)
         seed = int(torch.randint(2**62, (), device="cpu")) if draws else 0
+        updates = BufferUpdates(buffers, self.shards.ranks, updated, draws)
         traffic, per_round = Traffic(self.shards, self.residency), self.compiler.statistics == "round"
         sums = WindowSums(self.shards.ranks.groups["all"], per_round)
         rounds = [
-            Round(traffic, sums, *self._agreed[mix], batch, f"{seed} {self.control.rank} {index}")
+            Round(
+                traffic,
+                sums,
+                self._agreed[mix][0],
+                servers.get(mix, {}),
+                batch,
+                f"{seed} {self.control.rank} {index}",
+            )
             for index, (mix, batch) in enumerate(zip_longest(mixes, batches))
         ]
         interdependent = any(term.late or (term.statistics and not per_round) for term in agreed_terms)
-        return Window(rounds, totals, traffic, sums, self.control, interdependent, _lagging(held))
+        return Window(rounds, totals, traffic, sums, self.control, interdependent, updates)
 
     def _agree_on(self, mixes: list[frozenset[str | None]], batches: list[Prepared]) -> None:
         own = {batch.executable.itinerary.text for batch in batches}
@@ -166,18 +187,22 @@ class Coordinator:
         agreed, _ = self.control.agree("merge", lambda: ({mix: self._merge(mix) for mix in set(mixes)}, None))
         self._agreed.update(agreed)
 
-    def _merge(self, mix: frozenset[str | None]) -> tuple[Itinerary, dict[Event, Executable]]:
+    def _merge(self, mix: frozenset[str | None]) -> tuple[Itinerary, list[Event]]:
+        """One order, and the calls of expert layers that some rank only serves."""
         members = [self._itineraries[digest] if digest else Itinerary() for digest in sorted(mix, key=str)]
-        agreed, servers = merge(members), {}
-        for event in agreed.forward:
-            if event.kind == "experts" and any(event not in member.forward for member in members):
-                servers[event] = self.compiler.expert_server(event, agreed.gradient_set)
-        return agreed, servers
+        agreed = merge(members)
+        calls = (event for event in agreed.forward if event.kind == "experts")
+        return agreed, [event for event in calls if any(event not in member.forward for member in members)]
 
+    def _servers(self, mixes: list[frozenset[str | None]]) -> dict[Any, dict[Event, Executable]]:
+        def find() -> tuple[dict[Any, dict[Event, Executable]], None]:
+            return {
+                mix: {event: self.compiler.expert_server(event, agreed.gradient_set) for event in served}
+                for mix, (agreed, served) in needed.items()
+            }, None
 
-def _lagging(held_by_rank: Sequence[list[str]]) -> dict[str, int]:
-    holders = {name: rank for rank, names in enumerate(held_by_rank) for name in names}
-    return {name: rank for name, rank in holders.items() if not all(name in own for own in held_by_rank)}
+        needed = {mix: self._agreed[mix] for mix in mixes if self._agreed[mix][1]}
+        return self.control.agree("serve", find)[0] if needed else {}
 
 
 def _sum_totals(batches: list[list[tuple[int, float]]]) -> list[tuple[int, float]]:

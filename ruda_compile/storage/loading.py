@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 
 from ruda_compile.errors import CheckpointError
 from ruda_compile.runtime.control import on_every_rank
+from ruda_compile.runtime.sharded_tensor import ShardedTensor
 from ruda_compile.runtime.shards import Shards
-from ruda_compile.storage import optimizer_state, random_state
+from ruda_compile.storage import extras, optimizer_state, random_state
 from ruda_compile.storage.lazy import Lazy, concatenated
 from ruda_compile.storage.manifest import MANIFEST, parsing, read_manifest
 from ruda_compile.storage.saving import as_folder
@@ -25,7 +26,7 @@ _Spec = tuple[tuple[int, ...], torch.dtype]
 
 
 def load_checkpoint(
-    shards: Shards, buffers: MutableMapping[str, Tensor], path: Any, optimizer: Optimizer | None
+    shards: Shards, buffers: Mapping[str, Tensor], path: Any, optimizer: Optimizer | None
 ) -> Any:
     """Collective. Returns the `extra` that was saved."""
     control = shards.ranks.control
@@ -112,6 +113,9 @@ class _Checkpoint:
             f"buffer/{name}": (tuple(entry["shape"]), DTYPES[entry["dtype"]])
             for name, entry in manifest.buffers.items()
         }
+        for name, state in states.items() if index == 0 else ():
+            for key, entry in state.get("replicated", {}).items():
+                contents[f"optimizer/{key}/{name}"] = tuple(entry["shape"]), DTYPES[entry["dtype"]]
         for name, entry in manifest.parameters.items():
             moments = states[name]["elementwise"] if name in states else {}
             codes = {"parameter": entry["dtype"]} | {
@@ -125,7 +129,7 @@ class _Checkpoint:
 
 
 def _restorer(
-    checkpoint: _Checkpoint, shards: Shards, buffers: MutableMapping[str, Tensor], optimizer: Optimizer | None
+    checkpoint: _Checkpoint, shards: Shards, buffers: Mapping[str, Tensor], optimizer: Optimizer | None
 ) -> Callable[[], Any]:
     """Do this rank's part of the checks. Only the result changes anything."""
     manifest, control, device = checkpoint.manifest, shards.ranks.control, shards.ranks.device
@@ -145,25 +149,28 @@ def _restorer(
     own_tensors, metadata = checkpoint.open(own_index)
     own = json.loads(metadata["rank"])
     restore_generators = random_state.restorer(own["random"], device)
+    extra = extras.decoded(own)
 
     def fill(piece: Tensor, kind: str, name: str) -> Tensor:
         if span := shards.span(name):
-            checkpoint.part(kind, name, span).copy_to(piece[: len(span)])
-        piece[len(span) :].zero_()
+            checkpoint.part(kind, name, span).copy_to(piece)
         return piece
 
-    def moment(name: str, key: str, dtype: torch.dtype) -> Tensor:
-        return fill(torch.empty_like(parameters[name], dtype=dtype), f"optimizer/{key}", name)
+    def moment(name: str, key: str, dtype: torch.dtype | None) -> Tensor:
+        if dtype is None:
+            return checkpoint.open(0)[0][f"optimizer/{key}/{name}"].whole()
+        piece = fill(torch.empty_like(shards.local(name), dtype=dtype), f"optimizer/{key}", name)
+        return ShardedTensor(piece, shards.cuts[name])
 
     def restore() -> Any:
         for name, shard in parameters.items():
             shard.grad = None
-            fill(shard.detach(), "parameter", name)
+            fill(shard.local, "parameter", name)
         for name in manifest.buffers:
-            buffers[name] = own_tensors[f"buffer/{name}"].whole().to(buffers[name])
+            buffers[name].copy_(own_tensors[f"buffer/{name}"].whole())
         if restore_optimizer:
             restore_optimizer(moment)
         restore_generators()
-        return own["extra"]
+        return extra
 
     return restore

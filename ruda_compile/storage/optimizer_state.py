@@ -1,4 +1,4 @@
-"""An elementwise optimizer's settings and state, under the names of the parameters."""
+"""An optimizer's settings and state, under the names of the parameters."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,23 +9,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ruda_compile.errors import CheckpointError
+from ruda_compile.runtime.sharded_tensor import ShardedTensor
 from ruda_compile.storage.tensor_files import DTYPES, dtype_code
 
 # These choose an implementation for the device at hand, so a checkpoint leaves them alone.
 _UNSAVED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
+# read(parameter name, key, dtype). Without a dtype, the tensor is replicated.
+Reader = Callable[[str, str, torch.dtype | None], Tensor]
+
 
 def describe(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
-    """All but the values of the state that has an element for each of a parameter's."""
+    """All but the values of the state's tensors."""
     groups, states = _names_by_group(optimizer, parameters), {}
     for name in (name for names in groups for name in names):
         if state := optimizer.state.get(parameters[name]):
-            shape = parameters[name].shape
-            wide = {key for key, value in state.items() if isinstance(value, Tensor) and value.shape == shape}
-            states[name] = {
-                "elementwise": {key: dtype_code(state[key].dtype) for key in sorted(wide)},
-                "scalars": {key: _encoded(key, value) for key, value in state.items() if key not in wide},
-            }
+            states[name] = _described_state(state, parameters[name])
     return {
         "class": type(optimizer).__name__,
         "groups": [
@@ -39,8 +38,23 @@ def describe(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> dict[str
     }
 
 
-def joined(by_rank: Sequence[dict[str, Any] | None], holders: Mapping[str, list[int]]) -> Any:
-    """One description for all ranks. `holders` lists the ranks that have elements of each parameter."""
+def _described_state(state: Mapping[str, Any], parameter: Any) -> dict[str, Any]:
+    described: dict[str, Any] = {"elementwise": {}, "scalars": {}}
+    for key, value in state.items():
+        if isinstance(value, ShardedTensor):
+            if not value.is_whole or value.cut.description != parameter.cut.description:
+                raise CheckpointError(f"The optimizer's {key!r} is not sharded as its parameter is.")
+            described["elementwise"][key] = dtype_code(value.dtype)
+        elif isinstance(value, Tensor) and value.dim():
+            entry = {"shape": list(value.shape), "dtype": dtype_code(value.dtype)}
+            described.setdefault("replicated", {})[key] = entry
+        else:
+            described["scalars"][key] = _encoded(key, value)
+    return described
+
+
+def joined(by_rank: Sequence[dict[str, Any] | None]) -> Any:
+    """One description for all ranks."""
     present = [description for description in by_rank if description is not None]
     if not present:
         return None
@@ -48,17 +62,13 @@ def joined(by_rank: Sequence[dict[str, Any] | None], holders: Mapping[str, list[
         raise CheckpointError(
             "The ranks passed different optimizers. Give each the same groups and settings."
         )
-    states = {}
-    for name, ranks in holders.items():
-        found = [present[rank]["state"].get(name) for rank in ranks]
-        if any(state != found[0] for state in found):
-            raise CheckpointError(
-                f"The optimizer's state for {name} differs between ranks. Only elementwise optimizers that "
-                "every rank steps can be saved."
-            )
-        if found and found[0]:
-            states[name] = found[0]
-    return {**present[0], "state": states}
+    for other in present:
+        for name in sorted(other["state"].keys() | present[0]["state"].keys()):
+            if other["state"].get(name) != present[0]["state"].get(name):
+                raise CheckpointError(
+                    f"The optimizer's state for {name} differs between ranks. Step it on every rank."
+                )
+    return present[0]
 
 
 def latest_step(description: dict[str, Any] | None) -> int | None:
@@ -68,8 +78,8 @@ def latest_step(description: dict[str, Any] | None) -> int | None:
 
 def restorer(
     optimizer: Optimizer, parameters: Mapping[str, Tensor], saved: dict[str, Any] | None
-) -> Callable[[Callable[[str, str, torch.dtype], Tensor]], None]:
-    """Check that `saved` fits. The result restores it, with `read(parameter name, key, dtype)`."""
+) -> Callable[[Reader], None]:
+    """Check that `saved` fits. The result restores it."""
     groups = _names_by_group(optimizer, parameters)
     if saved is None:
         raise CheckpointError("The checkpoint was saved without an optimizer. Load it without one.")
@@ -92,11 +102,12 @@ def restorer(
     settings = [_decoded_values(group["settings"]) for group in saved["groups"]]
     states = {name: _decoded_values(state["scalars"]) for name, state in saved["state"].items()}
 
-    def restore(read: Callable[[str, str, torch.dtype], Tensor]) -> None:
+    def restore(read: Reader) -> None:
         optimizer.state.clear()  # or both states would be in memory at once
         for name, state in states.items():
             for key, code in saved["state"][name]["elementwise"].items():
                 state[key] = read(name, key, DTYPES[code])
+            state.update({key: read(name, key, None) for key in saved["state"][name].get("replicated", ())})
         current = optimizer.state_dict()["param_groups"]
         indices = {
             name: index
@@ -135,8 +146,8 @@ def _encoded(key: str, value: Any) -> Any:
         if isinstance(value, Tensor) and value.dim() == 0:
             return {"tensor": value.item(), "dtype": dtype_code(value.dtype)}
     raise CheckpointError(
-        f"The optimizer's {key!r} holds a {type(value).__name__} that is neither a number nor shaped like "
-        "its parameter. Only elementwise optimizers, such as AdamW and SGD, can be saved."
+        f"The optimizer's {key!r} holds a {type(value).__name__} that is no number, and no tensor of its "
+        "own, and cannot be saved. Save without the optimizer."
     )
 
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ruda_compile.errors import CheckpointError
 from ruda_compile.runtime.shards import Shards
-from ruda_compile.storage import optimizer_state, random_state
+from ruda_compile.storage import extras, optimizer_state, random_state
 from ruda_compile.storage.lazy import Lazy, in_memory
 from ruda_compile.storage.manifest import Manifest, claim, commit, shard_name, sweep
 from ruda_compile.storage.tensor_files import dtype_code, write_tensors
@@ -33,12 +33,10 @@ def save_checkpoint(
     """Collective."""
     control = shards.ranks.control
     spans = {name: shards.span(name) for name in shards.parameters}
+    own: dict[str, Any] = {}
 
     def announce() -> tuple[Path, dict[str, Any]]:
-        try:
-            json.dumps(extra)
-        except (TypeError, ValueError) as error:
-            raise CheckpointError(f"extra cannot be written as JSON: {error}.") from error
+        own.update(extras.encoded(extra))
         described = None if optimizer is None else optimizer_state.describe(optimizer, shards.parameters)
         ranges = [(span.start, span.stop) for span in spans.values()]
         return as_folder(path), {"ranges": ranges, "optimizer": described}
@@ -59,8 +57,8 @@ def save_checkpoint(
         if not folder.is_dir():
             raise CheckpointError(f"There is no folder {folder} here. {_UNSHARED}")
         tensors = {f"buffer/{name}": in_memory(buffer) for name, buffer in buffers.items()}
-        tensors |= _pieces(shards, spans, optimizer, announced[control.rank]["optimizer"])
-        own = {"extra": extra, "random": random_state.snapshot(shards.ranks.device)}
+        tensors |= _pieces(shards, optimizer, announced[control.rank]["optimizer"])
+        own["random"] = random_state.snapshot(shards.ranks.device)
         checksum = write_tensors(file, tensors, {"rank": json.dumps(own)})
         return None, {"file": file.name, "bytes": file.stat().st_size, "sha256": checksum}
 
@@ -86,24 +84,24 @@ def save_checkpoint(
     control.agree("save", finish)
 
 
-def _pieces(
-    shards: Shards, spans: Mapping[str, range], optimizer: Optimizer | None, described: Any
-) -> dict[str, Lazy]:
-    pieces: dict[str, Lazy] = {}
-    for name, shard in shards.parameters.items():
-        tensors: dict[str, Tensor] = {"parameter": shard}
-        if optimizer is not None and name in described["state"]:
-            keys = described["state"][name]["elementwise"]
-            tensors |= {f"optimizer/{key}": optimizer.state[shard][key] for key in keys}
-        if size := len(spans[name]):
-            pieces |= {f"{kind}/{name}": in_memory(tensor[:size]) for kind, tensor in tensors.items()}
-    return pieces
+def _pieces(shards: Shards, optimizer: Optimizer | None, described: Any) -> dict[str, Lazy]:
+    pieces: dict[str, Tensor] = {}
+    for name, parameter in shards.parameters.items():
+        if shards.span(name):
+            pieces[f"parameter/{name}"] = parameter.local
+        if optimizer is not None and (kinds := described["state"].get(name)):
+            state = optimizer.state[parameter]
+            for key in kinds["elementwise"] if shards.span(name) else ():
+                pieces[f"optimizer/{key}/{name}"] = state[key].local
+            for key in kinds.get("replicated", ()) if shards.ranks.rank == 0 else ():
+                pieces[f"optimizer/{key}/{name}"] = state[key]
+    return {key: in_memory(piece) for key, piece in pieces.items()}
 
 
 def _manifest(
     shards: Shards, buffers: Mapping[str, Tensor], announced: list[dict[str, Any]], extra: Any
 ) -> Manifest:
-    parameters, holders = {}, {}
+    parameters = {}
     for index, (name, shard) in enumerate(shards.parameters.items()):
         ranges = sorted((*message["ranges"][index], rank) for rank, message in enumerate(announced))
         pieces = [
@@ -111,8 +109,7 @@ def _manifest(
         ]
         shape = shards.layout.parameters[name].shape
         parameters[name] = {"shape": shape, "dtype": dtype_code(shard.dtype), "pieces": pieces}
-        holders[name] = [piece["shard"] for piece in pieces]
-    described = optimizer_state.joined([message["optimizer"] for message in announced], holders)
+    described = optimizer_state.joined([message["optimizer"] for message in announced])
     return Manifest(
         step=optimizer_state.latest_step(described),
         extra=extra,

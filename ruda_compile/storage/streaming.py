@@ -16,7 +16,7 @@ _OPERATION = "transfer of weights to rank 0"
 
 def on_rank_0(shards: Shards, action: str, work: Callable[[dict[str, Lazy]], None]) -> None:
     """Collective. Rank 0 runs `work` on the parameters by name; if it raises, every rank does."""
-    control, pieces = shards.ranks.control, [shard.detach() for shard in shards.parameters.values()]
+    control, pieces = shards.ranks.control, list(map(shards.local, shards.parameters))
     spans = [shards.span(name) for name in shards.parameters]
     _, ranges = control.agree(action, lambda: (None, [(span.start, span.stop) for span in spans]))
 

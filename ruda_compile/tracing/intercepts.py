@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from ruda_compile import ops
 from ruda_compile.errors import BatchError, UnsupportedError
 from ruda_compile.objectives import cross_entropy_terms
+from ruda_compile.torch_private import FakeTensor, plain_kernels
+from ruda_compile.tracing.recorder import outside_tensors
 from ruda_compile.tracing.source import model_line
 
 
@@ -173,10 +175,15 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     Tensor.backward: _refuse_gradient,
     Tensor.register_hook: _refuse_hook,
 }
+# These read a real tensor's memory, which no recorder sees.
+_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
 class Intercepts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READS and not isinstance(args[0], FakeTensor) and (outside := outside_tensors.get()):
+            with plain_kernels():
+                return func(outside.bake(args[0]), *args[1:], **(kwargs or {}))
         replacement = _REPLACEMENTS.get(func)
         result = NotImplemented if replacement is None else replacement(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {})) if result is NotImplemented else result

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, fx
@@ -28,6 +29,7 @@ from ruda_compile.torch_private import (
 )
 from ruda_compile.tracing.row_counts import takes_float_of_rows, with_float_as_tensor
 from ruda_compile.tracing.shapes import SymbolicSizes
+from ruda_compile.tracing.source import model_line
 from ruda_compile.tracing.values import fixed_value
 from ruda_compile.tracing.views import ViewStep, is_view_op, view_steps, write_through
 
@@ -40,6 +42,19 @@ class ForeignTensorError(CaptureError):
     """A tensor reached this graph from another one by some way other than arguments and results."""
 
     tensor: Tensor
+
+
+class OutsideTensors(Protocol):
+    """Takes care of the real tensors that traced code reads; see `capture.outside`."""
+
+    def tensor(self, recorder: Recorder, tensor: Tensor) -> Tensor | None: ...
+
+    def value_of(self, node: fx.Node) -> Tensor | None: ...
+
+    def bake(self, tensor: Tensor) -> Tensor: ...
+
+
+outside_tensors: ContextVar[OutsideTensors | None] = ContextVar("outside_tensors", default=None)
 
 
 def as_input(tensor: Tensor, name: str) -> Tensor:
@@ -91,9 +106,15 @@ class Recorder(TorchDispatchMode):
         self.rules = rules
         self.keep_detach = keep_detach
         self.origin: Callable[[], dict[str, str]] = dict
+        # Whether a tensor of an earlier trace may be read, as zeros.
+        self.accepts: Callable[[Tensor], bool] = lambda _: False
         self._values: dict[int, _Value] = {}
         self._constants: list[Tensor] = []
         self._operands: dict[fx.Node, list[fx.Node]] = {}
+
+    @property
+    def is_recording(self) -> bool:
+        return recording.get() == self._apply_op
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -173,11 +194,12 @@ class Recorder(TorchDispatchMode):
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._constant(args[0])
         args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
-        if (
-            op is aten._local_scalar_dense.default
-            and (value := fixed_value(self.node_of(args[0]))) is not None
-        ):
-            return value
+        if op is aten._local_scalar_dense.default:
+            outside = outside_tensors.get()
+            if (
+                value := fixed_value(self.node_of(args[0]), outside.value_of if outside else None)
+            ) is not None:
+                return value
         rule = self.rules.get(op) or (op.decompose if is_composite(op) else None)
         if self.keep_detach and takes_float_of_rows(self.sizes, op, args):
             rule = partial(with_float_as_tensor, self.sizes, op)
@@ -217,27 +239,38 @@ class Recorder(TorchDispatchMode):
     def _value(self, owner: Any) -> _Value:
         if id(owner) not in self._values:
             if isinstance(owner, FakeTensor):
-                error = ForeignTensorError("A tensor left over from another call of the model was used.")
-                error.tensor = owner
-                raise error
-            self._constants.append(owner)
-            self._values[id(owner)] = self._values[id(self._constant(owner))]
+                if not self.accepts(owner):
+                    error = ForeignTensorError("A tensor left over from another call of the model was used.")
+                    error.tensor = owner
+                    raise error
+                self.record(aten.full.default, (list(owner.shape), 0), owner, {"dtype": owner.dtype})
+            else:
+                self._constants.append(owner)
+                self._values[id(owner)] = self._values[id(self._from_outside(owner))]
         return self._values[id(owner)]
 
     def _fake(self, tensor: Tensor) -> Any:
         return tensor if isinstance(tensor, FakeTensor) else self._value(tensor).owner
 
-    def _constant(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, FakeTensor):
-            return tensor
+    def _from_outside(self, tensor: Tensor) -> Tensor:
         if name := vars(tensor).get(_INPUT_NAME):
             raise CaptureError(
                 f"The model reaches {name} in a way that cannot be traced: through a list or another alias, "
                 "or inside an autograd.Function that is not given it. Read it from its module in `forward`, "
                 "and pass it as an argument."
             )
+        outside = outside_tensors.get()
+        fake = None if outside is None else outside.tensor(self, tensor)
         if tensor.requires_grad and torch.is_grad_enabled():
-            raise CaptureError("A tensor needs a gradient but is no parameter of the model. Register it.")
+            raise CaptureError(
+                f"A tensor at {model_line()} needs a gradient but is no parameter of the model. Register it, "
+                "pass it in the batch, or read it under torch.no_grad()."
+            )
+        return self._constant(tensor) if fake is None else fake
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
         with real_tensors():
             result = self.sizes.tensor(TensorSpec(tuple(tensor.shape), tensor.dtype))
             number = tensor.item() if tensor.dim() == 0 and not tensor.is_meta else None

@@ -31,6 +31,7 @@ from ruda_compile.tracing.source import is_library, is_model_code, model_line
 # Unlikely to equal a width by chance, which would make torch take the size for a constant.
 GENERIC_SIZE = 1009
 
+_decide = torch.SymBool.__bool__
 _FOLDS = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -80,7 +81,7 @@ class SymbolicSizes:
                 return int(value)
         if isinstance(value, torch.SymFloat):
             return float(value)
-        return bool(value) if isinstance(value, torch.SymBool) else value
+        return self._branch(value, model_line()) if isinstance(value, torch.SymBool) else value
 
     def spec(self, tensor: torch.Tensor) -> TensorSpec:
         return TensorSpec(tuple(self.size(size) for size in tensor.shape), tensor.dtype)
@@ -144,25 +145,30 @@ class SymbolicSizes:
         Code in `shortcuts` only treats a size of 1 specially to save time, so its general path serves there
         too.
         """
-        decide = torch.SymBool.__bool__
 
         def watched(condition: Any) -> bool:
             caller = sys._getframe(1)
             if caller.f_code is torch.SymInt.__bool__.__code__ and caller.f_back:
                 caller = caller.f_back
             if not is_model_code(caller) or caller.f_code in shortcuts:
-                return bool(decide(condition))
-            expression = unreplaced_expression(condition)
-            facts = self._facts(expression, self.actual)
-            self._own_guards += facts
-            if not is_library(caller.f_globals.get("__name__")):
-                self.branches += [(fact, f"{caller.f_code.co_filename}:{caller.f_lineno}") for fact in facts]
-            truth = self._value(expression, self.actual)
-            # torch learns from the branch too, when its hints lead the same way.
-            return bool(decide(condition) if truth == self._value(expression, self.hints) else truth)
+                return bool(_decide(condition))
+            own = not is_library(caller.f_globals.get("__name__"))
+            return self._branch(condition, f"{caller.f_code.co_filename}:{caller.f_lineno}" if own else "")
 
-        with mock.patch.object(torch.SymBool, "__bool__", watched):
+        def as_int(condition: Any) -> int:
+            return int(self._branch(condition, model_line()))
+
+        with mock.patch.multiple(torch.SymBool, __bool__=watched, __int__=as_int):
             yield
+
+    def _branch(self, condition: Any, line: str) -> bool:
+        expression = unreplaced_expression(condition)
+        facts = self._facts(expression, self.actual)
+        self._own_guards += facts
+        self.branches += [(fact, line) for fact in facts if line]
+        truth = self._value(expression, self.actual)
+        # torch learns from the branch too, when its hints lead the same way.
+        return bool(_decide(condition) if truth == self._value(expression, self.hints) else truth)
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, list | tuple):

@@ -1,9 +1,10 @@
 """The few values that a model may branch on, because they are the same for every batch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from ruda_compile import ops
 from ruda_compile.errors import UnsupportedError
@@ -16,11 +17,12 @@ from ruda_compile.tracing.source import model_line
 aten = torch.ops.aten
 
 
-def fixed_value(node: fx.Node) -> Any:
-    """The number that `node` always holds, or None."""
+def fixed_value(node: fx.Node, outside: Callable[[fx.Node], Tensor | None] | None = None) -> Any:
+    """The number that `node` always holds, or None. `outside` gives the values that a plan can guard."""
     sources = ancestors(node)
-    if any(
-        source.op == "placeholder" or symbols_of((source.args, source.meta["spec"])) for source in sources
+    inputs = [source for source in in_order(node.graph, sources) if source.op == "placeholder"]
+    if any("outside" not in source.meta for source in inputs) or any(
+        symbols_of((source.args, source.meta["spec"])) for source in sources
     ):
         return None
     if any(source.target is ops.draw_seed for source in sources):
@@ -33,7 +35,7 @@ def fixed_value(node: fx.Node) -> Any:
     token = recording.set(None)
     try:
         with plain_kernels():
-            return interpret(function, [])[0].item()
+            return interpret(function, [outside and outside(source) for source in inputs])[0].item()
     finally:
         recording.reset(token)
 

@@ -1,7 +1,6 @@
 """The hand-shaped kernels of the CPU target."""
 
 import ctypes
-import math
 import struct
 from collections.abc import Sequence
 
@@ -196,24 +195,29 @@ class CpuLibrary(CpuCompression, KernelLibrary):
     def sum_into(self, out: Tensor, parts: Sequence[Tensor]) -> None:
         self._scaled_sum(out, parts, 1.0)
 
-    def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        threads = torch.get_num_threads()
-        kernels, flats = self._flat_operands("sum_squares", tensors)
-        total = kernels.sum_squares(flats, len(tensors), (ctypes.c_double * threads)(), threads)
-        return torch.tensor(total, dtype=torch.float64, device=CPU)
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        threads, sums = torch.get_num_threads(), []
+        for tensor in tensors:
+            kernels, flat = self._flat_operands("sum_squares", [tensor])
+            sums.append(kernels.sum_squares(flat, (ctypes.c_double * threads)(), threads))
+        return torch.tensor(sums, dtype=torch.float64, device=CPU)
 
     def adamw(
-        self, parameter: Tensor, gradient: Tensor, mean: Tensor, square_mean: Tensor, scalars: AdamWStep
+        self,
+        parameter: Tensor,
+        gradient: Tensor,
+        mean: Tensor,
+        square_mean: Tensor,
+        scalars: AdamWStep,
+        index: int = 0,
     ) -> None:
         tensors, count = (parameter, gradient, mean, square_mean), parameter.numel()
         if not all(tensor.numel() == count and _is_dense(tensor, parameter.dtype) for tensor in tensors):
             raise misfit("adamw", *tensors)
-        step_size = scalars.lr / (1 - scalars.beta1**scalars.step)
-        root_correction = math.sqrt(1 - scalars.beta2**scalars.step)
         self._units.get("adamw", parameter.dtype).adamw(
-            *(tensor.data_ptr() for tensor in tensors),
+            *(tensor.data_ptr() for tensor in (*tensors, scalars.factors(parameter)[index])),
             *(count, 1 - scalars.lr * scalars.weight_decay, scalars.beta1, scalars.beta2),
-            *(step_size, root_correction, scalars.eps, scalars.gradient_scale, torch.get_num_threads()),
+            *(scalars.eps, torch.get_num_threads()),
         )
 
     def _scaled_sum(self, out: Tensor, parts: Sequence[Tensor], ratio: float) -> None:

@@ -1,0 +1,98 @@
+"""Runs a window's generated backward, and hands autograd the gradients that it has to see."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ruda_compile.errors import RudaError
+from ruda_compile.runtime.round import Round
+from ruda_compile.runtime.settings import digest_of, require_equal_states, training_states
+from ruda_compile.runtime.shards import Shards
+from ruda_compile.torch_private import accumulates_gradients, has_gradient_hooks, version_of
+
+
+@contextmanager
+def through_autograd(shards: Shards, rounds: Sequence[Round]) -> Iterator[None]:
+    """Around the rounds' backwards. Hooks then run, and the gradients of the batch flow on to its makers."""
+    with shards.apart(_hooked(shards)) as gained:
+        yield
+    pairs = [(shards.parameters[name], gradient) for name, gradient in gained.items()]
+    pairs += [pair for each in rounds for pair in zip(each.differentiated, each.input_gradients, strict=True)]
+    if pairs := [pair for pair in pairs if pair[1] is not None]:
+        torch.autograd.backward(*zip(*pairs, strict=True))
+
+
+class Pending:
+    """The rounds of a forward that has run."""
+
+    def __init__(
+        self, shards: Shards, rounds: Sequence[Round], running: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._shards, self._running = shards, running
+        self._rounds: Sequence[Round] | None = rounds
+        self._trained = [name for name, each in shards.parameters.items() if each.requires_grad]
+        self._versions = [(name, tensor, version_of(tensor)) for name, tensor in self._read()]
+
+    def attach(self, sums: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The loss sums, as autograd's results."""
+        inputs = [self._shards.parameters[name] for name in self._trained]
+        inputs += [tensor for each in self._rounds or () for tensor in each.differentiated]
+        # The anchor gives a rank with nothing to train a backward too, in which it serves the others.
+        attached: Sequence[Tensor] = _Backward.apply(self, sums, torch.empty(0, requires_grad=True), *inputs)
+        return attached
+
+    def run(self, term_gradients: Sequence[Tensor]) -> list[Tensor | None]:
+        """The gradients of `attach`'s inputs. Those that no hook has to see go straight to the shards."""
+        shards, control = self._shards, self._shards.ranks.control
+        action = "backward" if accumulates_gradients() else "torch.autograd.grad"
+        _, states = control.agree(action, self._check)
+        require_equal_states(control, shards.parameters, states)
+        rounds, self._rounds, self._versions = self._rounds or (), None, []
+        with (
+            shards.apart(_hooked(shards) if accumulates_gradients() else self._trained) as gained,
+            self._running(),
+        ):
+            for current in rounds:
+                current.backward([gradient.contiguous() for gradient in term_gradients])
+            if rounds:
+                rounds[0].traffic.finish()
+        return [*map(gained.get, self._trained), *(part for each in rounds for part in each.input_gradients)]
+
+    def _check(self) -> tuple[None, int]:
+        if self._rounds is None:
+            raise RudaError("This loss has been differentiated already. Run the forward again first.")
+        if torch.is_grad_enabled():
+            raise RudaError("A compiled backward has no graph of its own. Leave create_graph=True out.")
+        for (name, tensor, version), (_, now) in zip(self._versions, self._read(), strict=True):
+            if now is not tensor or version_of(now) != version:
+                raise RudaError(
+                    f"{name} was changed in place between the forward and its backward, which needs the "
+                    "earlier values. Call backward first."
+                )
+        return None, digest_of(training_states(self._shards.parameters))
+
+    def _read(self) -> Iterator[tuple[str, Tensor]]:
+        yield from ((name, each.local) for name, each in self._shards.parameters.items())
+        for each in self._rounds or ():
+            read: Mapping[str, Tensor] = each.read
+            yield from read.items()
+
+
+class _Backward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pending: Pending, sums: Sequence[Tensor], *inputs: Tensor) -> Any:
+        ctx.pending = pending
+        return tuple(part.clone() for part in sums)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return None, None, None, *ctx.pending.run(gradients)
+
+
+def _hooked(shards: Shards) -> list[str]:
+    return [
+        name for name, each in shards.parameters.items() if each.requires_grad and has_gradient_hooks(each)
+    ]
