@@ -102,7 +102,7 @@ def compile(
         for doubt in start.doubts if control.rank == 0 else ():
             warnings.warn(doubt, stacklevel=2)
         control.agree("compile", trace)
-        require_equal(control, {"passes": ", ".join(compiler.first_plan.pass_names)})
+        require_equal(control, {"passes": ", ".join(compiler.example_plan.pass_names)})
         with control.guarding():
             ranks = join_mesh(control, compiler.layout.mesh, device, compiler.target.library)
             parameters = dict(compiler.model.named_parameters())

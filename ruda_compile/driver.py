@@ -20,8 +20,8 @@ from ruda_compile.capture.slots import Walk
 from ruda_compile.capture.tasks import LossTask, Task
 from ruda_compile.codegen.targets import Target, target_named
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
-from ruda_compile.ir.batch import BatchForm
-from ruda_compile.ir.equality import are_same
+from ruda_compile.ir.batch import BatchForm, outline_of, stand_in_for
+from ruda_compile.ir.equality import digest_of
 from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.itinerary import Event
 from ruda_compile.ir.sizes import symbol
@@ -79,12 +79,18 @@ class Compiler:
         self._plans = Plans(self.layout.sizes(rank))
         # The labels of changing numbers that the model uses in a way that a trace cannot follow.
         self._unfollowed: set[str] = set()
+        self._example: tuple[dict[str, Any], Plan]
         self.weights_source: str | None = None
         self._servers: dict[Any, Plan] = {}
 
     @property
-    def first_plan(self) -> Plan:
-        return next(iter(self._plans))
+    def example_plan(self) -> Plan:
+        """For the model as it is now."""
+        self.copy.follow()
+        example, plan = self._example
+        if plan.captured.trainable != self.trainable or plan.guards.check(example) is None:
+            self._example = example, (plan := self._trace(example, self.trainable, self._loss_task))
+        return plan
 
     @property
     def trainable(self) -> frozenset[str]:
@@ -102,9 +108,9 @@ class Compiler:
         """The plan of the loss on `example`, which may have no rows."""
 
         def make(batch: Mapping[str, Any]) -> Plan:
-            self._plans.add(
-                (trainable, self._loss_task), made := self._trace(batch, trainable, self._loss_task)
-            )
+            made = self._trace(batch, trainable, self._loss_task)
+            self._plans.add((trainable, self._loss_task), made)
+            self._example = stand_in_for(outline_of(batch)), made
             return made
 
         packed = Packed.of(example)
@@ -145,21 +151,13 @@ class Compiler:
         self._plans.add(key, plan)
         return found
 
-    def depends_on(self, planned: Planned, settings: Mapping[str, Any]) -> bool:
-        """Whether the loss's graph would be another with these settings, by their labels."""
-        guards, trainable = planned.outside.guards, planned.plan.captured.trainable
-        if not all(map(guards.is_setting, settings)) or guards.used & settings.keys():
-            return True
-        trace = partial(
-            capture, self.model, self.layout, planned.batch, trainable, self._loss_task, self.copy.known
-        )
+    def loss_digest(self, outline: Mapping[str, Any]) -> str:
+        """Of the graph for such a batch, with each number at its present value."""
+        known, batch = replace(self.copy.known, varying=set()), stand_in_for(outline)
         with default_modes():
-            ours = trace().step
-            try:
-                with guards.set_to(settings):
-                    return not are_same(ours, trace().step)
-            except RudaError:
-                return True
+            return digest_of(
+                capture(self.model, self.layout, batch, self.trainable, self._loss_task, known).step
+            )
 
     def _trace_following(
         self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task, changed: set[str]

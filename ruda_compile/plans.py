@@ -32,7 +32,7 @@ class Plans:
     def add(self, key: Any, plan: Plan) -> None:
         self._plans.append((key, plan))
         if len(self._plans) > _MOST_PLANS:
-            del self._plans[1]  # the first is the example's, which reports describe
+            del self._plans[0]
 
     def bound(self, plan: Plan, batch: Mapping[str, Any]) -> Planned | None:
         """None unless the plan holds."""

@@ -133,6 +133,19 @@ def plain_transformer_layers() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(was_on)
 
 
+@contextmanager
+def unscripted_functions() -> Iterator[None]:
+    """Run a `torch.jit.script` function as the Python that it was made from, which takes symbolic sizes."""
+    scripted = torch.jit.ScriptFunction.__call__
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        source = getattr(function, "_torchdynamo_inline", None)
+        return scripted(function, *args, **kwargs) if source is None else source(*args, **kwargs)
+
+    with mock.patch.object(torch.jit.ScriptFunction, "__call__", call):
+        yield
+
+
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """The live table behind a module's parameters; writing to it skips nn.Module's type checks."""
     return module._parameters

@@ -65,7 +65,7 @@ def simulate(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> Simu
         with counted_traffic(program) as counted, TensorMemory(program.parameters()) as memory:
             program.step(batch)
         optimizer.step()
-    plan = program._compiler.first_plan
+    plan = program._compiler.example_plan
     report = plan.report(routing=counted.routing)
     # Simulated ranks reduce as NCCL does, whatever the target.
     model_of_memory = MemoryModel(

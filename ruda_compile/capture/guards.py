@@ -5,9 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
 from types import CodeType
 from typing import Any, NamedTuple
@@ -19,7 +21,7 @@ from torch import Tensor
 from ruda_compile.capture import own_code
 from ruda_compile.capture.facts import ORIGINS
 from ruda_compile.capture.numbers import Formula, is_number
-from ruda_compile.capture.slots import PLAIN, Slot, assign
+from ruda_compile.capture.slots import PLAIN, Slot
 
 _MISSING = (LookupError, AttributeError, TypeError, ValueError)
 _COMPARED_ENTRIES = 1 << 20
@@ -117,42 +119,34 @@ class Guards:
             if value is not _MISSING and not self._fits(index, value, values)
         }
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, str]:
         """What can be compared between ranks, by label, as it is now."""
         values, unused = self._values(strict=False) or [], self.varying.keys() - self.used
-        return {
-            slot.label: own_code.digest(value) if isinstance(value, CodeType) else _as_json(value)
-            for slot, value in zip(self.slots, values, strict=True)
-            if isinstance(value, (*PLAIN, CodeType)) and not isinstance(value, torch.device | bytes)
-            if slot.label not in unused and slot.key not in ORIGINS and slot.get is not operator.contains
-        }
+        found: dict[str, str] = {}
+        for slot, value in zip(self.slots, values, strict=True):
+            if slot.label not in unused and slot.key not in (*ORIGINS, "__dict__", "__class__"):
+                text = "absent" if slot.get is operator.contains else self._described(value)
+                found[slot.label] = f"{found[slot.label]}, {text}" if slot.label in found else text
+        return found
+
+    def _described(self, value: Any) -> str:
+        if isinstance(value, Tensor) and any(value is each for each in self.baked):
+            value = value.detach().cpu().reshape(-1).view(torch.uint8).numpy()
+        if isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
+            return f"an array with checksum {zlib.crc32(_sample(value).tobytes())}"
+        if isinstance(value, CodeType):
+            return own_code.digest(value)
+        if isinstance(value, frozenset):
+            return repr(sorted(map(self._described, value)))
+        if isinstance(value, (*PLAIN, Enum, range, slice)) and not isinstance(value, torch.device):
+            return repr(value)
+        return (value if callable(value) and hasattr(value, "__name__") else type(value)).__name__
 
     @cached_property
     def digest(self) -> str:
         """Of the settings that are the same whenever the plan holds."""
         fixed = {label: None if label in self.varying else value for label, value in self.settings().items()}
         return hashlib.sha256(json.dumps(fixed).encode()).hexdigest()[:12]
-
-    def is_setting(self, label: str) -> bool:
-        """Whether the slot can be given another value, as a length or a function's code cannot."""
-        return any(slot.label == label and slot.is_assignable for slot in self.slots)
-
-    @contextmanager
-    def set_to(self, settings: Mapping[str, Any]) -> Iterator[None]:
-        values = self._values(strict=False) or []
-        plain = (index for index, value in enumerate(values) if isinstance(value, PLAIN))
-        chosen = [
-            index
-            for index in plain
-            if self.slots[index].label in settings and self.slots[index].is_assignable
-        ]
-        try:
-            for index in chosen:
-                assign(self.slots, values, index, settings[self.slots[index].label])
-            yield
-        finally:
-            for index in chosen:
-                assign(self.slots, values, index, values[index])
 
     def _values(self, strict: bool) -> list[Any] | None:
         values = [slot.value for slot in self.slots[:1]]
@@ -207,8 +201,3 @@ def _are_equal(present: Any, earlier: Any) -> bool:
     if isinstance(present, numpy.ndarray):
         return present.tobytes() == earlier.tobytes()
     return present.shape == earlier.shape and torch.allclose(present, earlier, 0, 0, equal_nan=True)
-
-
-def _as_json(value: Any) -> Any:
-    value = value.item() if isinstance(value, numpy.generic) else value
-    return value if isinstance(value, bool | int | float | str | None) and value == value else str(value)

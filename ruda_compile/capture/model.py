@@ -37,6 +37,7 @@ from ruda_compile.torch_private import (
     own_buffers,
     own_parameters,
     plain_transformer_layers,
+    unscripted_functions,
 )
 from ruda_compile.tracing.intercepts import Intercepts
 from ruda_compile.tracing.recorder import ForeignTensorError, Recorder
@@ -158,6 +159,7 @@ class _Capture:
             )
             stack.enter_context(huggingface.traceable(self.model))
             stack.enter_context(plain_transformer_layers())
+            stack.enter_context(unscripted_functions())
             stack.enter_context(self._standing_in(session))
             stack.enter_context(torch.set_grad_enabled(bool(self.trainable or self.form.differentiable)))
             recorder = stack.enter_context(session.recording("forward", self.model))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ruda_compile.ir.graph import TensorSpec
@@ -102,6 +103,25 @@ class BatchForm:
         ]
         shapes = ", ".join(f"{key} {list(value.shape)}" for key, value in theirs.items())
         return "; ".join([*found, f"its shapes are {shapes}"])
+
+
+def outline_of(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """All that a trace takes from a batch, as JSON."""
+    return {
+        key: [list(value.shape), str(value.dtype).removeprefix("torch."), value.requires_grad]
+        if isinstance(value, Tensor)
+        else value
+        for key, value in batch.items()
+    }
+
+
+def stand_in_for(outline: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: torch.empty(entry[0], dtype=getattr(torch, entry[1]), device="meta", requires_grad=entry[2])
+        if isinstance(entry, list)
+        else entry
+        for key, entry in outline.items()
+    }
 
 
 def _needing_gradients(batch: Mapping[str, Any]) -> frozenset[str]:

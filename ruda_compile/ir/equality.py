@@ -1,5 +1,6 @@
 """Whether two steps compute the same, node by node."""
 
+import hashlib
 import re
 from typing import Any
 
@@ -20,6 +21,15 @@ def are_same(first: Step, second: Step) -> bool:
         own.is_meta or torch.allclose(own, other, 0, 0, equal_nan=True)
         for own, other in zip(our_constants, their_constants, strict=True)
     )
+
+
+def digest_of(step: Step) -> str:
+    """Equal in any two processes whose steps are the same."""
+    outline, constants = _outline(step)
+    digest = hashlib.sha256(outline.encode())
+    for constant in (each for each in constants if not each.is_meta):
+        digest.update(constant.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _outline(step: Step) -> tuple[str, list[torch.Tensor]]:

@@ -102,7 +102,7 @@ class Program(ShardedState):
 
     def graph(self, after: str | None = None) -> fx.Graph:
         """The example's whole step as one FX graph, after the named pass or after all of them."""
-        return self._compiler.first_plan.at_level(self._coordinator.level).graph(after)
+        return self._compiler.example_plan.at_level(self._coordinator.level).graph(after)
 
     def source(self) -> dict[str, str]:
         """The programs and kernels compiled so far, as `{file name: text}`."""
@@ -114,7 +114,7 @@ class Program(ShardedState):
         Under a memory budget, it reflects what was chosen for the latest step.
         """
         chosen = self._coordinator
-        return self._compiler.first_plan.at_level(chosen.level).report(chosen.residency.gathered_once)
+        return self._compiler.example_plan.at_level(chosen.level).report(chosen.residency.gathered_once)
 
     def _open(self, action: str, window: Any, gradients: bool) -> Window:
         def plan(trainable: frozenset[str]) -> list[Planned]:

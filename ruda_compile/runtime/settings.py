@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ruda_compile.errors import MeshError
+from ruda_compile.ir.batch import outline_of
 from ruda_compile.runtime.control import Control, on_every_rank
 from ruda_compile.runtime.samples import are_close, sample
 from ruda_compile.torch_private import has_gradient_hooks, version_of
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 _SMALL = 1 << 16
 _REMEMBERED = 1024
 _ROUNDING = 1e-4
-_WAY_OUT = "Make the same change on every rank, or pass what is a rank's own in its batch."
 
 
 def training_states(parameters: Mapping[str, Any]) -> list[int]:
@@ -51,78 +51,75 @@ def require_equal_states(control: Control, parameters: Mapping[str, Any], digest
 
 
 class Settings:
-    """`matters(planned, settings)` tells whether that micro-batch's graph differs under other settings."""
+    """`loss_digest` is the compiler's."""
 
-    def __init__(self, control: Control, matters: Callable[[Planned, Mapping[str, Any]], bool]) -> None:
-        self._control, self._matters = control, matters
+    def __init__(self, control: Control, loss_digest: Callable[[Mapping[str, Any]], str]) -> None:
+        self._control, self._loss_digest = control, loss_digest
         self._samples = WeakTensorKeyDictionary()
         self._harmless: set[tuple[Any, ...]] = set()
         self._tensors: dict[str, list[float]] = {}
 
     def digests(self, planned: Sequence[Planned], buffers: Mapping[str, Tensor]) -> list[int]:
-        """Of the settings, and of the values that change without a new trace. `buffers` are those read."""
+        """Of the fixed settings, the varying numbers, and the tensors. `buffers` are those that are read."""
+        self._tensors = {}
         if not planned or self._control.world == 1:
             return []
         tensors = {name: own.outside.inputs[name] for own in planned for name in own.outside.guards.held}
         self._tensors = {name: self._sample(tensor) for name, tensor in (tensors | dict(buffers)).items()}
-        settings = sorted({own.outside.guards.digest for own in planned})
-        return [digest_of(settings), digest_of([_numbers(planned), self._tensors])]
+        numbers = sorted({pair for own in planned for pair in own.outside.numbers.items()})
+        return [
+            *map(digest_of, (sorted({own.outside.guards.digest for own in planned}), numbers, self._tensors))
+        ]
 
     def require_equal(self, planned: Sequence[Planned], digests: Sequence[Sequence[int]]) -> None:
         """Collective. Ranks with different batches run different code, so only what both read is compared."""
-        settings, values = ({own[part] for own in digests if own} for part in (0, 1))
-        if len(values) > 1:
-            self._compare_values(planned)
-        if (
-            len(settings) > 1
-            and (key := tuple((own and own[0]) or 0 for own in digests)) not in self._harmless
-        ):
+        settings, numbers, tensors = (len({own[part] for own in digests if own}) > 1 for part in range(3))
+        if tensors:
+            self._compare_tensors()
+        key = tuple(tuple(own[: 1 + numbers]) for own in digests)
+        if (settings or numbers) and key not in self._harmless:
             self._compare_settings(planned)
             self._harmless = {*self._harmless, key} if len(self._harmless) < _REMEMBERED else {key}
 
-    def _compare_values(self, planned: Sequence[Planned]) -> None:
-        numbers = {label: float(value) for label, value in _numbers(planned).items()}
-        by_rank = self._control.exchange([numbers, self._tensors if planned else {}])
-        firsts: dict[str, tuple[int, Any]] = {}
-        for rank, (numbers, tensors) in enumerate(by_rank):
-            for label, value in (*numbers.items(), *tensors.items()):
-                holder, first = firsts.setdefault(label, (rank, value))
-                if label in numbers and repr(first) != repr(value):
-                    fault = f"{label} is {first} on rank {holder}, but {value} on rank {rank}. {_WAY_OUT}"
-                elif label in tensors and not are_close(first, value, _ROUNDING):
-                    fault = (
-                        f"The step reads {label}, which has other values on rank {rank} than on rank "
+    def _compare_tensors(self) -> None:
+        for name, (holder, first), (rank, other) in _pairs(self._control.exchange(self._tensors)):
+            if not are_close(first, other, _ROUNDING):
+                raise on_every_rank(
+                    MeshError(
+                        f"The step reads {name}, which has other values on rank {rank} than on rank "
                         f"{holder}. Give it the same on every rank, for example by calling torch.manual_seed "
                         "before it is made."
                     )
-                else:
-                    continue
-                raise on_every_rank(MeshError(fault))
+                )
 
     def _compare_settings(self, planned: Sequence[Planned]) -> None:
-        distinct = {id(own.plan): own for own in planned}.values()
-        present = [(own, own.outside.guards.settings()) for own in distinct]
-        by_rank = self._control.exchange({label: value for _, own in present for label, value in own.items()})
+        """Where they differ, as a rank's own number does, all ranks trace the same batches."""
 
-        def check() -> tuple[None, None]:
-            for own, ours in present:
-                firsts = {
-                    label: (rank, theirs[label])
-                    for rank, theirs in reversed(list(enumerate(by_rank)))
-                    for label in theirs
-                }
-                others = {label: firsts[label][1] for label in ours if firsts[label][1] != ours[label]}
-                if others and self._matters(own, others):
-                    label = next(
-                        (label for label in others if self._matters(own, {label: others[label]})), min(others)
-                    )
-                    raise MeshError(
-                        f"{label} is {ours[label]!r} here, but {others[label]!r} on rank {firsts[label][0]}, "
-                        f"and the step depends on it. {_WAY_OUT}"
-                    )
-            return None, None
+        def announce() -> tuple[None, Any]:
+            distinct = {id(own.plan): own for own in planned}.values()
+            settings = {
+                label: text for own in distinct for label, text in own.outside.guards.settings().items()
+            }
+            return None, [settings, [outline_of(own.batch) for own in distinct]]
 
-        self._control.agree("compare settings", check)
+        settings, outlines = zip(*self._control.agree("compare settings", announce)[1], strict=True)
+        differences = [
+            f"{label} is {first[:80]} on rank {holder}, but {other[:80]} on rank {rank}"
+            for label, (holder, first), (rank, other) in _pairs(settings)
+            if first != other
+        ]
+        # Sizes seldom choose the code, and a trace for each rank's would not scale.
+        kinds = {tuple(outline): outline for own in outlines for outline in own} if differences else {}
+        _, graphs = self._control.agree(
+            "compare graphs", lambda: (None, [*map(self._loss_digest, kinds.values())])
+        )
+        if any(own != graphs[0] for own in graphs):
+            raise on_every_rank(
+                MeshError(
+                    f"The ranks' models compute different losses: {'; '.join(differences[:3])}. Make the "
+                    "same change on every rank, or pass what is a rank's own in its batch."
+                )
+            )
 
     def _sample(self, tensor: Tensor) -> list[float]:
         version, values = self._samples.get(tensor, (None, None))
@@ -131,5 +128,9 @@ class Settings:
         return values
 
 
-def _numbers(planned: Sequence[Planned]) -> dict[str, Any]:
-    return dict(sorted(pair for own in planned for pair in own.outside.numbers.items()))
+def _pairs(by_rank: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, tuple[int, Any], tuple[int, Any]]]:
+    """Each entry's label, the first rank that has that label with its value, and the entry's own."""
+    firsts: dict[str, tuple[int, Any]] = {}
+    for rank, entries in enumerate(by_rank):
+        for label, value in entries.items():
+            yield label, firsts.setdefault(label, (rank, value)), (rank, value)

@@ -228,16 +228,20 @@ def test_what_cannot_be_traced_is_refused_with_the_way_out(code, error, message)
         rc.compile(Stack(code), batch(2, 5))
 
 
-def test_a_python_draw_that_changed_nothing_is_a_warning():
-    with pytest.warns(UserWarning, match="keeps the path that one draw took"):
-        rc.compile(Stack(lambda layer, x: x if random.random() < 1e-9 else -x), batch(2, 5))
+def test_a_branch_that_no_number_of_rows_would_change_is_accepted():
+    model = Stack(lambda layer, x: x if x.shape[0] > 0 and x.shape[1] > 2 else -x)
+    program = rc.compile(model, batch(2, 5))
+    assert_matches_eager(program, program.step(batch(2, 5)), model, [batch(2, 5)])
 
 
-def test_a_branch_on_the_number_of_rows_is_a_warning(recwarn):
-    rc.compile(Stack(lambda layer, x: x if x.shape[0] > 0 and x.shape[1] > 2 else -x), batch(2, 5))
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"branches on the number of rows at .*test_capture\.py"):
-        rc.compile(Stack(lambda layer, x: x if x.shape[0] > 40 else -x), batch(2, 5))
+def test_a_scripted_function_is_traced_as_its_source():
+    @torch.jit.script
+    def shrunk(x: torch.Tensor):
+        return x / x.size(-1)
+
+    model = Stack(lambda layer, x: shrunk(x))
+    program = rc.compile(model, batch(2, 5))
+    assert_matches_eager(program, program.step(batch(3, 4)), model, [batch(3, 4)])
 
 
 def test_a_model_that_has_run_in_eager_compiles():

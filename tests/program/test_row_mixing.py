@@ -206,7 +206,7 @@ class Centring(nn.Module):
 
 
 def test_a_running_mean_that_the_loss_reads_is_refused():
-    with pytest.raises(UnsupportedError, match=r"updates layer\.centre, which the loss reads"):
+    with pytest.raises(UnsupportedError, match=r"updates layer\.centre from this rank's rows"):
         rc.compile(Around(Centring, lambda layer, h, tokens: layer(h)), batch(3))
 
 

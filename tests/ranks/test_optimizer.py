@@ -48,7 +48,7 @@ def skipped_steps():
 
     def spoil_one_shard():
         if rank == 1:
-            program.get_parameter("body.3.weight").grad[0] = torch.inf
+            program.get_parameter("body.3.weight").grad.to_local()[0] = torch.inf
 
     before = train(batch)
     with pytest.warns(RuntimeWarning, match=r"skipped this update.*body\.3\.weight.*rank 1"):
@@ -60,7 +60,7 @@ def skipped_steps():
 
     weights, state = train(batch)
     assert (optimizer.skipped, optimizer.skipped_steps) == (False, 2)
-    assert {entry["step"] for entry in state.values()} == {2}
+    assert {int(entry["step"]) for entry in state.values()} == {2}
     assert weights["gain"].isfinite() and weights["gain"] != before[0]["gain"]
 
 

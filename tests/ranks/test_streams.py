@@ -93,7 +93,7 @@ def watched_step(forgetful):
     for name, transport in groups.items():
         groups[name] = Collectives(transport.group, transport.kernels)
         detector.watch_transport(groups[name], forgetful)
-    kernels = vars(program._compiler.first_plan.executable.module.kernels)
+    kernels = vars(program._compiler.example_plan.executable.module.kernels)
     kernels.update({name: detector.watched_kernel(name, kernel) for name, kernel in kernels.items()})
     batches = [token_batch(at, 5 + at, at) for at in range(4)]
     with detector:

@@ -62,7 +62,7 @@ def test_a_run_continues_on_other_meshes(ranks, tmp_path):
 
 
 class Noisy(Regressor):
-    """Dropout, a buffer that each rank updates, and frozen parameters of other dtypes."""
+    """Dropout, a buffer that adds up the rows, and frozen parameters of other dtypes."""
 
     def __init__(self):
         super().__init__()
@@ -71,13 +71,14 @@ class Noisy(Regressor):
         self.register_buffer("seen", torch.zeros(5))
 
     def forward(self, x, y):
-        self.seen = self.seen + x.mean(0)
+        self.seen = self.seen + x.sum(0)
         return super().forward(nn.functional.dropout(x, 0.3, self.training), y)
 
 
 OPTIMIZERS = {
     "ours": lambda program: rc.AdamW(program, lr=0.1),
     "adamw": lambda program: torch.optim.AdamW(program.parameters(), lr=0.1, amsgrad=True),
+    "adafactor": lambda program: torch.optim.Adafactor(program.parameters(), lr=0.1),
     "sgd": lambda program: torch.optim.SGD(program.parameters(), lr=0.1, momentum=0.9),
 }
 
@@ -116,17 +117,25 @@ def test_the_same_mesh_repeats_the_losses_exactly(ranks, tmp_path, kind):
     ranks.run(2, resume_exactly, tmp_path, kind)
 
 
+def test_extra_keeps_the_types_of_a_schedulers_state(tmp_path):
+    program, optimizer = noisy()
+    extra = [torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5]).state_dict(), {1: (2, [3]), "1": None}]
+    program.save(tmp_path, optimizer, extra)
+    assert repr(program.load(tmp_path, optimizer)) == repr(extra)
+
+
 def test_format_1_still_opens():
     """Two ranks wrote it with every weight and moment counting up from 0, 100 and 200. Never rewrite it."""
     program, optimizer = noisy()
     assert program.load(FORMAT_1, optimizer) == {"rows": 12}
     assert optimizer.param_groups[0]["lr"] == 0.25
     for name, shard in program.named_parameters():
-        counting = torch.arange(len(shard)).to(shard.dtype)
-        assert_identical(shard.data, counting)
+        counting = torch.arange(shard.numel()).to(shard.dtype).view(shard.shape)
+        assert_identical(shard.full_tensor(), counting)
         if shard.requires_grad and not name.startswith("unused"):
             state = optimizer.state[shard]
-            assert_identical([state["exp_avg"], state["exp_avg_sq"]], [counting + 100, counting + 200])
+            moments = [state[key].full_tensor() for key in ("exp_avg", "exp_avg_sq")]
+            assert_identical(moments, [counting + 100, counting + 200])
             assert state["step"] == 3
     assert_identical(program.seen, torch.full((5,), 0.5))
     assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(7)))
