@@ -51,7 +51,7 @@ def _measure_rank(workload: Workload, packed: bool, steps: int) -> Row:
         "gathered_bf16_bytes": moved[torch.bfloat16],
         # In a bf16 step, nothing but the scales is gathered as float32.
         "gathered_packed_bytes": moved[torch.uint8] + moved[torch.float32],
-        "shard_bytes": sum(shard.nbytes for shard in program.parameters()),
+        "shard_bytes": sum(shard.to_local().nbytes for shard in program.parameters()),
         "step_seconds": statistics.median(seconds[1:]),
     }
 

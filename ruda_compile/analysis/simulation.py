@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -16,6 +15,7 @@ from ruda_compile.ir.footprint import MemoryModel
 from ruda_compile.ir.scenario import Scenario
 from ruda_compile.report import Collective, amount
 from ruda_compile.runtime.optimizer import AdamW
+from ruda_compile.runtime.sharded_tensor import ShardedTensor
 from ruda_compile.torch_private import fake_store
 
 
@@ -73,7 +73,7 @@ def simulate(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> Simu
     )
     scenario = Scenario.of(model_of_memory.graph, plan.step.layout, plan.sizes, routing=counted.routing)
     moments = (value for state in optimizer.state.values() for value in state.values())
-    state_bytes = sum(value.nbytes for value in moments if torch.is_tensor(value))
+    state_bytes = sum(value.local.nbytes for value in moments if isinstance(value, ShardedTensor))
     predicted = max(map(sum, model_of_memory.usage(scenario)))
     return Simulation(
         options["mesh"].ranks, counted.collectives, report.collectives, memory.peak + state_bytes, predicted

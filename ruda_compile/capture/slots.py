@@ -7,6 +7,7 @@ user's functions, and all that those hold. An object's attribute counts if the u
 import argparse
 import functools
 import operator
+import os
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -247,6 +248,8 @@ class Walk:
         self.tables.append(Table("globals", function, function.__globals__, found.globals))
         for variable in sorted(found.globals & function.__globals__.keys()):
             self._add(table, operator.getitem, variable, f"the global {variable}")
+        if found.names & {"environ", "getenv"}:
+            self._add(at, _environment, None, "the environment", follow=False)
         for module in sorted(found.imports & sys.modules.keys()):
             self._add(at, _imported, module, module)
 
@@ -319,6 +322,10 @@ def _cell(function: Any, position: int) -> CellType:
 
 def _is_filled(cell: CellType) -> bool:
     return cell != CellType()
+
+
+def _environment(*_: object) -> tuple[tuple[str, str], ...]:
+    return tuple(os.environ.items())
 
 
 def _imported(_: object, name: str) -> ModuleType:

@@ -20,7 +20,7 @@ def test_the_emulation_finds_a_tensor_in_the_wrong_place_and_a_wait():
         gpu.waits.clear()
         program.full_state_dict()
         assert len(gpu.waits) >= len(list(program.parameters()))
-        program.gain.grad = torch.zeros(1)
+        program.gain.grad = rc.ShardedTensor(torch.zeros(1), program.gain.cut)
         with pytest.raises(PlacementError, match="on the host"):
             rc.AdamW(program).step()
 
@@ -34,9 +34,11 @@ def waits_of_a_window(kind):
         groups.update(
             {name: Collectives(own.group, own.kernels) for name, own in groups.items() if own.size > 1}
         )
+        optimizer = rc.AdamW(program, lr=0.0, max_grad_norm=1.0)
         gpu.waits.clear()
         loss = program.step(batches[rank::2])
         program.clip_grad_norm_(1e9)
+        optimizer.step()
         waits = list(gpu.waits)
         assert_matches_eager(program, loss, model, batches)
     return waits

@@ -2,10 +2,12 @@
 
 import copy
 import math
+import os
 import types
 import warnings
 
 import numpy
+import peft
 import pytest
 import torch
 from torch import nn
@@ -82,6 +84,24 @@ def test_globals_closures_and_classes_are_read_again(monkeypatch):
     assert_same_step(program, eager)
     power = 2
     assert_same_step(program, eager)
+
+
+def test_an_environment_variable_is_read_again(monkeypatch):
+    program, eager = compiled(Small(lambda _, hidden: hidden * float(os.environ.get("STRENGTH", 1))))
+    monkeypatch.setenv("STRENGTH", "2")
+    assert_same_step(program, eager)
+
+
+def test_pefts_switches_take_effect():
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    model, batch = peft.get_peft_model(causal_model("llama"), settings), token_batch(2, 6)
+    program, eager = rc.compile(model, batch), copy.deepcopy(model)
+    with torch.no_grad(), program.disable_adapter(), eager.disable_adapter():
+        torch.testing.assert_close(program(batch).global_mean(), eager(**batch).loss)
+    assert_matches_eager(program, program.step(batch), eager, [batch])
+    program.merge_adapter()
+    with torch.no_grad():
+        torch.testing.assert_close(program(batch).global_mean(), eager(**batch).loss)
 
 
 def test_a_removed_hook_stops():
