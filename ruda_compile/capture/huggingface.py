@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from ruda_compile.capture.attention import plain_attention
 from ruda_compile.capture.bare import is_pretrained
 
 # Attributes of a key-value cache that grow with each token.
@@ -24,8 +25,7 @@ def traceable(model: nn.Module) -> Iterator[None]:
         for config in {id(part.config): part.config for part in parts}.values():
             if getattr(config, "use_cache", False):
                 stack.enter_context(mock.patch.object(config, "use_cache", False))
-            if config._attn_implementation not in ("eager", "sdpa", None):
-                stack.enter_context(mock.patch.object(config, "_attn_implementation_internal", "sdpa"))
+        stack.enter_context(plain_attention(model))
         for module in model.modules() if parts else ():
             if getattr(module, "gradient_checkpointing", False):
                 stack.enter_context(mock.patch.object(module, "gradient_checkpointing", False))
