@@ -124,7 +124,12 @@ class Calls:
         }
         if huggingface.is_pretrained_or_wraps_one(self._model) and "generation_config" not in placed:
             placed.setdefault("do_sample", False)
-        result = remote_model(self._model, call, device).generate(input_ids.to(device), **placed)
+        remote, tokens = remote_model(self._model, call, device), input_ids.to(device)
+        # peft's wrapper of an encoder-decoder model takes only keywords.
+        by_keyword = hasattr(type(remote), "get_base_model") and huggingface.encoder_of(remote) is not None
+        result = (
+            remote.generate(input_ids=tokens, **placed) if by_keyword else remote.generate(tokens, **placed)
+        )
         return result.to(input_ids.device) if isinstance(result, Tensor) else result
 
     def _entry(self, role: str, given: dict[str, Any]) -> tuple[str, str]:

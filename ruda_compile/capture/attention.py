@@ -15,7 +15,7 @@ _SETTINGS = ("_attn_implementation_internal", "_attn_implementation", "attn_impl
 
 @contextmanager
 def plain_attention(model: nn.Module) -> Iterator[None]:
-    """Flash, flex, paged and hub kernels cannot be traced. They mean what the model's eager attention does."""
+    """Flash, flex, paged and hub kernels cannot be traced. They mean the model's eager attention."""
     modules = list(model.modules()) if any(map(is_pretrained, model.modules())) else []
     holders = {id(own): own for module in modules for own in (module, vars(module).get("config"))}
     places = [

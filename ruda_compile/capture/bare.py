@@ -2,13 +2,16 @@
 
 import copy
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ruda_compile.storage.lazy import Lazy
 from ruda_compile.torch_private import own_buffers, own_modules, own_parameters
+
+Value = TypeVar("Value")
 
 
 def is_instance(module: nn.Module, library_module: str, class_name: str) -> bool:
@@ -45,6 +48,12 @@ def first_names(module: nn.Module) -> dict[int, str]:
     return {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
 
 
+def under(named: Mapping[str, Value], path: str) -> dict[str, Value]:
+    """What lies in the module at `path`, by its names there."""
+    prefix = f"{path}.".lstrip(".")
+    return {key.removeprefix(prefix): each for key, each in named.items() if key.startswith(prefix)}
+
+
 def table_of(root: nn.Module, name: str) -> tuple[dict[str, Any], str]:
     """The live table that holds a parameter or buffer, and its key there."""
     path, _, key = name.rpartition(".")
@@ -75,6 +84,21 @@ def rebuilt(
     return twin
 
 
+def shell_of(module: nn.Module, tensor_for: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of the module tree with other tensors, which peft may change as it likes."""
+    shell, copies = rebuilt(module, tensor_for, lambda same, _: same), dict[int, Any]()
+    for part in shell.modules():
+        for key in vars(part).keys() & {"peft_config", "_peft_config"}:
+            vars(part)[key] = copy.deepcopy(vars(part)[key], copies)
+    return shell
+
+
+def twin_of(model: nn.Module) -> nn.Module:
+    """A copy whose layers may be changed. It shares the model's tensors and configs."""
+    configs = [vars(part).get(key) for part in model.modules() for key in ("config", "peft_config")]
+    return copy.deepcopy(model, {id(each): each for each in (*tensors_of(model).values(), *configs)})
+
+
 def like(original: Tensor, values: Tensor) -> Tensor:
     return nn.Parameter(values, requires_grad=False) if isinstance(original, nn.Parameter) else values
 
@@ -86,21 +110,54 @@ def weightless(tensor: Tensor) -> Tensor:
 
 
 class Bare:
-    """`model` is the bare copy, on the meta device. `adapted` and `packed` hold what stood at its paths."""
+    """`model` is the bare copy, on the meta device, whose tensors are known by their keys in it.
+
+    By path, `layers` has the wrapped model's own modules, `adapted` the wrappers around some of them, and
+    `packed` the 4-bit ones.
+    """
 
     def __init__(self, wrapped: nn.Module) -> None:
+        self.layers: dict[str, nn.Module] = {}
         self.adapted: dict[str, Any] = {}
         self.packed: dict[str, Any] = {}
         # The values keep the keys alive.
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         self.model: Any = rebuilt(wrapped, self._stand_in, self._unwrapped)
-        names = first_names(wrapped)
+        self._names = names = first_names(wrapped)
         behind = {id(self._stand_ins[key][1]): name for key, name in names.items() if key in self._stand_ins}
         self.tensors = tensors_of(self.model)
         # Dense weights that stand for packed ones have no name in the wrapped model.
         self.wrapped_names = {
             key: behind[id(each)] for key, each in self.tensors.items() if id(each) in behind
         }
+        groups: dict[int, list[str]] = {}
+        # All keys of each tensor, its own included.
+        self.aliases = {key: groups.setdefault(id(each), []) for key, each in self.tensors.items()}
+        for key, group in self.aliases.items():
+            group.append(key)
+
+    def place_of(self, key: str) -> tuple[dict[str, Any], str]:
+        """The wrapped model's live table that holds the tensor, and its key there."""
+        path, _, leaf = key.rpartition(".")
+        return table_of(self.layers[path], leaf)
+
+    def state_keys(self, wrapped: nn.Module) -> dict[str, str]:
+        """Each tensor's key in the wrapped model's state dict, or the one that it would have if dense."""
+        paths = {id(module): path for path, module in reversed([*wrapped.named_modules()])}
+        parts = {key: key.rpartition(".") for key in self.tensors}
+        return {
+            key: f"{paths[id(self.layers[at])]}.{leaf}".lstrip(".") for key, (at, _, leaf) in parts.items()
+        }
+
+    def dense_values(self, values: Mapping[str, Lazy]) -> dict[str, Lazy]:
+        """From whichever of the wrapped model's tensors `values` has, by name."""
+        dense = {key: values[name] for key, name in self.wrapped_names.items() if name in values}
+        for path, layer in self.packed.items():
+            names = {key: self._names[id(each)] for key, each in tensors_of(layer).items()}
+            if all(name in values for name in names.values()):
+                own = layer.unpacked({key: values[name] for key, name in names.items()})
+                dense |= {f"{path}.{key}".lstrip("."): each for key, each in own.items()}
+        return dense
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._stand_ins:
@@ -110,11 +167,16 @@ class Bare:
     def _unwrapped(self, module: Any, path: str) -> nn.Module:
         if is_instance(module, "peft.peft_model", "PeftModel"):
             module = module.get_base_model()
+        elif is_instance(module, "peft.mixed_model", "PeftMixedModel"):
+            module = module.base_model.model
         elif is_instance(module, "peft.tuners.tuners_utils", "BaseTuner"):
+            module = module.model
+        elif is_instance(module, "peft.tuners.adaption_prompt.layer", "_BaseAdaptedAttention"):
             module = module.model
         while is_adapted(module):
             self.adapted.setdefault(path, module)
             module = module.base_layer if "base_layer" in own_modules(module) else module.original_module
+        self.layers[path] = module
         if is_packed(module):
             self.packed[path] = module
             module = module.dense()

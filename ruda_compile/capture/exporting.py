@@ -3,39 +3,38 @@
 import copy
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ruda_compile.capture.bare import (
-    Bare,
-    first_names,
-    is_adapted,
-    is_instance,
-    is_packed,
-    is_pretrained,
-    like,
-    rebuilt,
-    table_of,
-    tensors_of,
-)
+from ruda_compile.capture.adapter_files import adapter_contents, adapter_folder
+from ruda_compile.capture.adapter_settings import BASE_IN_ADAPTER, is_repeatable, rewrites_base
+from ruda_compile.capture.as_loaded import declared_ties, kept_in_float32
+from ruda_compile.capture.bare import Bare, is_instance, is_pretrained, under
 from ruda_compile.capture.conversions import to_stored
+from ruda_compile.capture.merging import Merger
+from ruda_compile.capture.sources import stored_tensors
 from ruda_compile.errors import CheckpointError, UnsupportedError
-from ruda_compile.storage.lazy import Lazy, converted, forget_wholes, made_whole
-from ruda_compile.storage.model_folders import ModelFolder, is_at_hand, staged, write_weights
+from ruda_compile.storage.lazy import Lazy, converted, forget_wholes, identical, in_memory
+from ruda_compile.storage.model_folders import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    ModelFolder,
+    staged,
+    write_weights,
+)
 from ruda_compile.storage.tensor_files import write_tensors
-
-_ADAPTER_CONFIG = "adapter_config.json"
+from ruda_compile.torch_private import own_modules
 
 
 @dataclass
 class Export:
-    """`tensors` has `model`'s parameters and buffers by name. `source` is what `weights=` named."""
+    """`tensors` has `model`'s parameters and buffers by name. `source` is the base that `weights=` named."""
 
     model: Any
     tensors: Mapping[str, Lazy]
@@ -43,8 +42,10 @@ class Export:
     source: str | None
 
     def __post_init__(self) -> None:
-        self._bare, self._names = Bare(self.model), first_names(self.model)
-        self.source = self.source or getattr(self._bare.model, "name_or_path", None)
+        self._bare, self._origin = Bare(self.model), None
+        with suppress(CheckpointError):
+            name = self.source or getattr(self._bare.model, "name_or_path", None)
+            self._origin = ModelFolder(name, fetch=False) if name else None
 
     def write(self, folder: Path, tokenizer: Any, merge: bool, dtype: torch.dtype | None) -> None:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
@@ -52,10 +53,7 @@ class Export:
         if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
             raise CheckpointError(f"tokenizer is a {type(tokenizer).__name__}. Give a loaded tokenizer.")
         as_adapter = bool(getattr(self.model, "peft_config", None)) and not merge
-        if not as_adapter and (folder / _ADAPTER_CONFIG).exists():
-            raise CheckpointError(
-                f"{folder} holds an adapter, which transformers would add to the weights. Use another."
-            )
+        self._check_neighbours(folder, as_adapter)
         try:
             with staged(folder) as staging:
                 (self._write_adapters if as_adapter else self._write_model)(staging, dtype)
@@ -64,147 +62,165 @@ class Export:
         finally:
             forget_wholes()
 
+    def _check_neighbours(self, folder: Path, as_adapter: bool) -> None:
+        """transformers adds a folder's adapter to the weights that lie beside it."""
+        if not as_adapter and (folder / ADAPTER_CONFIG).exists():
+            raise CheckpointError(
+                f"{folder} holds an adapter, which transformers would add to the weights. Use another."
+            )
+        is_base = self._origin is None or Path(self._origin.name).resolve() == folder.resolve()
+        if as_adapter and not is_base and any(folder.glob("model*.safetensors")):
+            raise CheckpointError(
+                f"{folder} holds a model, which transformers would take as the adapter's base. Use another."
+            )
+
     def _write_model(self, folder: Path, dtype: torch.dtype | None) -> None:
-        model, tensors = self._bare.model, self._dense_tensors()
+        model = self._bare.model
+        if getattr(model, "hf_quantizer", None) is not None:
+            raise UnsupportedError(
+                "transformers has quantised this model, and its format cannot be written. Save an adapter, "
+                "use program.save, or call the model's dequantize() before compiling."
+            )
+        tensors = Merger(self.model, self._bare, self.tensors).merged()
         state = model.state_dict(keep_vars=True)
-        followers = getattr(model, "all_tied_weights_keys", None) or {}
-        # Of a tied tensor's names, transformers looks for the one that the others follow.
-        keepers = {
-            tensors[key]: key for key in sorted(state, key=followers.__contains__)[::-1] if key in tensors
-        }
-        first = set(keepers.values())
         unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
-        kept = {key: tensors[key] for key in state if key in first and key not in unsaved}
-        wide = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+        kept = {key: tensors[key] for key in state if key in tensors and key not in unsaved}
+        config = copy.deepcopy(model.config) if is_pretrained(model) else None
+        kept = _first_of_each(kept) if config is None else _without_followers(model, config, kept)
         weights = [
             key for key in kept if isinstance(state[key], nn.Parameter) and state[key].is_floating_point()
         ]
-        weights = [key for key in weights if not any(re.search(pattern, key) for pattern in wide)]
+        weights = [key for key in weights if not kept_in_float32(model, key, dtype or torch.bfloat16)]
         kept |= {key: converted(kept[key], dtype) for key in weights if dtype}
-        if not is_pretrained(model):
-            write_weights(folder, kept)
-            return
-        write_weights(folder, to_stored(model, kept))
-        config = copy.deepcopy(model.config)
+        write_weights(folder, kept if config is None else to_stored(model, kept))
+        if config is not None:
+            widest = max((kept[key].dtype for key in weights), key=lambda each: each.itemsize, default=None)
+            self._write_configs(folder, config, widest)
+
+    def _write_configs(self, folder: Path, config: Any, dtype: torch.dtype | None) -> None:
+        model = self._bare.model
         config.architectures = [type(model).__name__]
-        config.dtype = max((kept[key].dtype for key in weights), key=lambda each: each.itemsize, default=None)
-        vars(config).pop("quantization_config", None)
-        if any(tensors.get(key) is not tensors.get(leader) for key, leader in followers.items()):
-            # An adapter on one side of a tie has made the two differ.
-            config.tie_word_embeddings = False
-        config.save_pretrained(folder)
-        if model.can_generate():
-            model.generation_config.to_json_file(folder / "generation_config.json")
+        for part in _parts_of(config):
+            # A part may be loaded alone, as a composite's text model is.
+            if part is config or part.dtype is not None:
+                part.dtype = dtype
+            for key in ("quantization_config", "transformers_weights"):
+                vars(part).pop(key, None)
         if model.is_remote_code():
             from transformers.dynamic_module_utils import custom_object_save
 
             custom_object_save(model, folder, config=config)
-            config.save_pretrained(folder)
-
-    def _dense_tensors(self) -> dict[str, Lazy]:
-        """The bare model's tensors, with 4-bit layers unpacked and adapters merged."""
-        bare = self._bare
-        tensors = {key: self.tensors[name] for key, name in bare.wrapped_names.items()}
-        for path, layer in bare.packed.items():
-            tensors |= {f"{path}.{key}".lstrip("."): each for key, each in self._unpacked(layer).items()}
-        if any(config.is_prompt_learning for config in getattr(self.model, "peft_config", {}).values()):
-            raise UnsupportedError("Learned prompts cannot be merged into weights. Use program.save.")
-        for path, layer in bare.adapted.items():
-            if not any(path.startswith(f"{outer}.") for outer in bare.adapted):
-                shapes = tensors_of(bare.model.get_submodule(path), path)
-                tensors |= made_whole(shapes, partial(self._merged, layer, path))
-        return tensors
-
-    def _unpacked(self, layer: Any) -> dict[str, Lazy]:
-        own = {key: self.tensors[self._names[id(tensor)]] for key, tensor in tensors_of(layer).items()}
-        return dict(layer.unpacked(own))
-
-    def _merged(self, layer: nn.Module, path: str) -> dict[str, Tensor]:
-        """peft's own merge, on a copy of one layer that has its values."""
-
-        def wide(original: Tensor, values: Lazy) -> Tensor:
-            narrow = values.dtype.is_floating_point and values.dtype.itemsize < 4
-            return like(original, (converted(values, torch.float32) if narrow else values).whole())
-
-        def with_values(tensor: Tensor) -> Tensor:
-            return (
-                wide(tensor, self.tensors[self._names[id(tensor)]]) if id(tensor) in self._names else tensor
-            )
-
-        def dense(module: Any, _: str) -> nn.Module:
-            if not is_packed(module):
-                return module
-            twin: nn.Module = module.dense()
-            for name, values in self._unpacked(module).items():
-                table, key = table_of(twin, name)
-                table[key] = wide(table[key], values)
-            return twin
-
-        def absorbed(module: Any, _: str) -> nn.Module:
-            while is_adapted(module):
-                if hasattr(module, "unload_and_optionally_merge_module"):
-                    module = module.unload_and_optionally_merge_module(True, False, None)
-                else:
-                    module.merge()
-                    module = module.base_layer
-            return module
-
-        with torch.no_grad():
-            return tensors_of(rebuilt(rebuilt(layer, with_values, dense), lambda same: same, absorbed), path)
+        config.save_pretrained(folder)
+        if model.can_generate():
+            settings = getattr(self.model, "generation_config", model.generation_config)
+            settings.to_json_file(folder / "generation_config.json")
 
     def _write_adapters(self, folder: Path, dtype: torch.dtype | None) -> None:
-        from peft import get_peft_model_state_dict
-
-        wrapped = is_instance(self.model, "peft.peft_model", "PeftModel")
-        prefix, state = "" if wrapped else "base_model.model.", self.model.state_dict(keep_vars=True)
-        contents = {}
-        for adapter in self.model.peft_config:
-            chosen = get_peft_model_state_dict(self.model, dict(state), adapter)
-            if computed := [key for key, tensor in chosen.items() if id(tensor) not in self._names]:
-                raise UnsupportedError(
-                    f"peft computes {computed[0]} from whole weights when it saves. Use merge=True or "
-                    "program.save."
-                )
-            contents[adapter] = {prefix + key: self._names[id(tensor)] for key, tensor in chosen.items()}
-        saved = {name for names in contents.values() for name in names.values()}
-        if left_out := sorted(set(self.trainable) - saved):
+        configs, bare = self.model.peft_config, self._bare
+        found = {adapter: adapter_contents(self.model, bare, adapter, self.tensors) for adapter in configs}
+        if left_out := sorted(set(self.trainable).difference(*(names for _, names in found.values()))):
             raise CheckpointError(
                 f"{left_out[0]} is trained, but an adapter would not hold it. Use merge=True, or name its "
                 "module in the adapter's modules_to_save."
             )
-        for adapter, names in contents.items():
-            if Path(adapter).name != adapter or adapter == "..":
-                raise CheckpointError(f"The adapter's name {adapter!r} cannot name a folder. Rename it.")
-            place = folder if adapter == "default" else folder / adapter
-            self._write_adapter_config(place, self.model.peft_config[adapter])
-            tensors = {key: self.tensors[name] for key, name in names.items()}
-            tensors |= {
-                key: converted(each, dtype)
-                for key, each in tensors.items()
-                if dtype and each.dtype.is_floating_point
+        rewritten, keys = self._rewritten_for_good(), bare.state_keys(self.model)
+        dense = bare.dense_values(self.tensors)
+        base = {keys[key]: dense[key] for key in (*rewritten, *self._not_in_base_files())}
+        prefix = "" if is_instance(self.model, "peft.peft_model", "PeftModel") else "base_model.model."
+        for adapter, (contents, _) in found.items():
+            place, config = adapter_folder(folder, adapter), copy.deepcopy(configs[adapter])
+            if rewritten and config.peft_type == "LORA":
+                config.init_lora_weights = True
+            self._write_adapter_config(place, config)
+            tensors = {
+                prefix + key: converted(each, dtype) if dtype and each.dtype.is_floating_point else each
+                for key, each in (base | contents).items()
             }
-            write_tensors(place / "adapter_model.safetensors", tensors, {"format": "pt"})
+            write_tensors(place / ADAPTER_WEIGHTS, tensors, {"format": "pt"})
+
+    def _rewritten_for_good(self) -> list[str]:
+        """The base weights that an adapter's initialisation changed, unless loading it changes them alike."""
+        configs, bare = self.model.peft_config.values(), self._bare
+        if not any(
+            rewrites_base(config) and not (len(configs) == 1 and is_repeatable(config)) for config in configs
+        ):
+            return []
+        layers = {path: layer for path, layer in bare.adapted.items() if "base_layer" in own_modules(layer)}
+        if any(layer.merged for layer in layers.values()):
+            raise UnsupportedError("The adapter is merged into weights that it must hold. Use merge=True.")
+        return [f"{path}.{key}" for path in layers for key in under(bare.tensors, path)]
+
+    def _not_in_base_files(self) -> list[str]:
+        """Such as a new pooler. Loading the base would draw it anew, so the adapter has to hold it."""
+        bare, keys = self._bare, list(vars(self.model).get(BASE_IN_ADAPTER, ()))
+        try:
+            stored = stored_tensors(bare, self._origin) if self._origin else None
+        except CheckpointError:
+            stored = None
+        if stored is None:
+            return keys
+        constant = getattr(bare.model, "_keys_to_ignore_on_load_missing", None) or ()
+        copied = tuple(
+            f"{path}." for path, layer in bare.adapted.items() if "modules_to_save" in own_modules(layer)
+        )
+        for key, tensor in bare.model.state_dict().items():
+            if key not in bare.wrapped_names or key.startswith(copied):
+                continue
+            fits = (alias in stored and stored[alias].shape == tensor.shape for alias in bare.aliases[key])
+            if not any(fits) and not any(re.search(pattern, key) for pattern in constant):
+                keys.append(key)
+        return keys
 
     def _write_adapter_config(self, folder: Path, config: Any) -> None:
-        config, kind = copy.deepcopy(config), type(self._bare.model)
+        kind, named = type(self._bare.model), getattr(self._bare.model, "name_or_path", None)
         config.inference_mode = True
-        config.base_model_name_or_path = config.base_model_name_or_path or self.source or None
+        config.base_model_name_or_path = self.source or config.base_model_name_or_path or named or None
         origin = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
         config.save_pretrained(str(folder), auto_mapping_dict=None if config.task_type else origin)
 
     def _own_tokenizer(self) -> Any:
         """The tokenizer that lies beside the weights that the model started from, if there is one."""
-        if not self.source or not is_pretrained(self._bare.model) or not is_at_hand(self.source):
+        origin = self._origin
+        if origin is None or not is_pretrained(self._bare.model) or not origin.file("config.json"):
             return None
         from transformers import AutoTokenizer
 
         try:
-            source = ModelFolder(self.source)
+            source = ModelFolder(origin.name)
             if source.file("tokenizer_config.json") or source.file("tokenizer.json"):
-                return AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
+                return AutoTokenizer.from_pretrained(source.name, trust_remote_code=False)
         except Exception as error:  # no reason to lose the weights
             warnings.warn(
-                f"The tokenizer of {self.source} did not load and is not saved ({error}). Pass tokenizer=.",
+                f"The tokenizer of {origin.name} did not load and is not saved ({error}). Pass tokenizer=.",
                 stacklevel=2,
             )
         return None
+
+
+def _first_of_each(tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    firsts = {tensor: key for key, tensor in reversed(tensors.items())}
+    return {key: tensor for key, tensor in tensors.items() if firsts[tensor] == key}
+
+
+def _without_followers(model: Any, config: Any, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    """Only what loading ties again may be left out. `config` stops claiming a tie that no longer holds."""
+    ties = {key: leader for key, leader in declared_ties(model).items() if {key, leader} <= tensors.keys()}
+
+    def holds(first: Lazy, second: Lazy) -> bool:
+        # Merged layers are made one at a time, so they cannot be read side by side.
+        return first is second or identical(in_memory(first.whole()), second)
+
+    intact = {key for key, leader in ties.items() if holds(tensors[key], tensors[leader])}
+    if len(intact) < len(ties):
+        # T5's config always ties, and reads False as another setting. Loading keeps apart what differs.
+        untied = type(config).from_dict(config.to_dict() | {"tie_word_embeddings": False})
+        if not untied.tie_word_embeddings:
+            config.tie_word_embeddings, intact = False, set()
+    return {key: tensor for key, tensor in tensors.items() if key not in intact}
+
+
+def _parts_of(config: Any) -> Iterator[Any]:
+    yield config
+    for key in config.sub_configs:
+        if hasattr(part := getattr(config, key, None), "sub_configs"):
+            yield from _parts_of(part)

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -10,6 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from ruda_compile.capture.adapter_settings import configs_of
 from ruda_compile.capture.bare import is_adapted, is_pretrained, like, table_of
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.storage.lazy import Lazy, in_memory, made_whole
@@ -27,18 +29,25 @@ def initial_values(root: nn.Module, name: str, seed: int) -> Lazy:
     return made_whole({name: table[key]}, lambda: {name: _initialised(root, name, seed)})[name]
 
 
+@contextmanager
+def seeded(seed: int, name: str) -> Iterator[None]:
+    """Draws the same numbers on every rank, and leaves the caller's generator alone."""
+    own_seed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7], "little")
+    with torch.random.fork_rng([]), torch.no_grad(), torch.device("cpu"):
+        torch.default_generator.manual_seed(own_seed)
+        yield
+
+
 def _initialised(root: nn.Module, name: str, seed: int) -> Tensor:
     parts = name.split(".")[:-1]
     lineage = [root.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
     table, key = table_of(root, name)
     floating = table[key].is_floating_point() or table[key].is_complex()
-    own_seed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7], "little")
 
     def attempt(steps: list[Step], blank: float) -> Tensor:
         dtype = torch.promote_types(table[key].dtype, torch.float32) if floating else table[key].dtype
-        with torch.random.fork_rng([]), torch.no_grad(), torch.device("cpu"), mock.patch.dict(table):
+        with seeded(seed, name), mock.patch.dict(table):
             table[key] = like(table[key], torch.full(table[key].shape, blank, dtype=dtype))
-            torch.default_generator.manual_seed(own_seed)
             for step in steps:
                 step()
             values: Tensor = table[key].detach()
@@ -68,7 +77,11 @@ def has_nan(values: Tensor) -> bool:
 def _recipes(lineage: list[Any], name: str) -> Iterator[list[Step]]:
     """`lineage` runs from the tensor's owner up to the root, which is the order of their constructors."""
     if (adapted := next(filter(is_adapted, lineage), None)) is not None:
-        yield [*_resets(lineage[:1]), _lora_reset(adapted, lineage[-1], name)]
+        ((adapter, config),) = configs_of(lineage[-1], name).items()
+        yield [
+            *_resets(lineage[:1]),
+            partial(adapted.reset_lora_parameters, adapter, config.init_lora_weights),
+        ]
         return
     setters: list[Step] = []
     for depth, module in enumerate(lineage):
@@ -94,17 +107,3 @@ def _takes(module: nn.Module, method: str, *arguments: object) -> bool:
     except (AttributeError, TypeError):
         return False
     return True
-
-
-def _lora_reset(layer: Any, root: nn.Module, name: str) -> Step:
-    configs: dict[str, Any] = next(
-        (vars(each)["peft_config"] for each in root.modules() if "peft_config" in vars(each)), {}
-    )
-    adapter = next((part for part in reversed(name.split(".")) if part in configs), "")
-    method = getattr(configs.get(adapter), "init_lora_weights", None)
-    if method not in (True, False, "gaussian") or not hasattr(layer, "reset_lora_parameters"):
-        raise NoInitialiserError(
-            f"{name} is on the meta device, where only LoRA with init_lora_weights True, False or 'gaussian' "
-            "can be initialised. Wrap a model that has its weights."
-        )
-    return partial(layer.reset_lora_parameters, adapter, method)

@@ -1,8 +1,6 @@
 """A stand-in for the model that runs its own Python, such as `generate`, around compiled calls."""
 
-import copy
 import functools
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +8,12 @@ import torch
 from torch import nn
 
 from ruda_compile.capture import huggingface
+from ruda_compile.capture.bare import is_instance, shell_of
+from ruda_compile.errors import UnsupportedError
 from ruda_compile.torch_private import own_parameters
 
 # call(module path, method, args, kwargs)
 Call = Callable[[str, str, tuple[Any, ...], dict[str, Any]], Any]
-_COMPILED_METHODS = ("forward", "encode", "decode")
 
 
 def path_of(model: nn.Module, module: nn.Module) -> str:
@@ -22,28 +21,44 @@ def path_of(model: nn.Module, module: nn.Module) -> str:
 
 
 def remote_model(model: nn.Module, call: Call, device: torch.device) -> Any:
-    """Its forward, `encode` and `decode`, and a transformers encoder's forward, go to `call`."""
-    remote = _remote(model, huggingface.unwrapped(model), call, device)
-    if (encoder := huggingface.encoder_of(model)) is not None:
-        remote_encoder = _remote(model, encoder, call, device)
-        remote.get_encoder = lambda *args, **kwargs: remote_encoder
-    return remote
+    """A copy whose calls that need weights go to `call`.
 
-
-def _remote(root: nn.Module, module: nn.Module, call: Call, device: torch.device) -> Any:
-    remote, path = copy.copy(module), path_of(root, module)
+    Those are its forward, `encode` and `decode`, a transformers encoder's forward, and peft's prompts.
+    """
+    remote, inner = shell_of(model, lambda same: same), huggingface.unwrapped(model)
+    parts = list(remote.modules())
     # Hooks run inside the compiled call.
-    vars(remote).update({key: OrderedDict() for key in vars(module) if key.startswith("_forward_")})
-    # Models take their device from their first parameter.
-    anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
-    vars(remote)["_parameters"] = {"device_anchor": anchor, **own_parameters(module)}
+    hooks = [table for part in parts for key, table in vars(part).items() if key.startswith("_forward_")]
+    for table in hooks:
+        table.clear()
 
-    def compiled(method: str) -> Any:
-        @functools.wraps(getattr(module, method))
-        def run(*args: Any, **kwargs: Any) -> Any:
-            return call(path, method, args, kwargs)
+    def redirect(module: nn.Module, *methods: str) -> Any:
+        path = path_of(model, module)
+        twin = remote.get_submodule(path)
+        for method in filter(lambda name: hasattr(type(module), name), methods):
+            run = functools.partial(compiled, path, method)
+            vars(twin)[method] = functools.update_wrapper(run, getattr(module, method))
+        # Models take their device from their first parameter.
+        anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
+        vars(twin)["_parameters"] = {"device_anchor": anchor, **own_parameters(twin)}
+        return twin
 
-        return run
+    def compiled(path: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if any(hooks):
+            raise UnsupportedError(
+                "The model's generate adds hooks to its layers, as peft does for aLoRA and adapter_names, and "
+                "a compiled call would not run them. Generate in a loop around program.infer."
+            )
+        return call(path, method, args, kwargs)
 
-    vars(remote).update({name: compiled(name) for name in _COMPILED_METHODS if hasattr(type(module), name)})
+    remote_inner = redirect(inner, "forward", "encode", "decode")
+    if (encoder := huggingface.encoder_of(model)) is not None:
+        remote_encoder = redirect(encoder, "forward")
+        remote_inner.get_encoder = lambda *args, **kwargs: remote_encoder
+    if is_instance(model, "peft.peft_model", "PeftModel"):
+        redirect(model, "get_prompt")
+        if (embeddings := getattr(model, "word_embeddings", None)) is not None:
+            remote.word_embeddings = redirect(embeddings, "forward")
+        if "base_model_prepare_inputs_for_generation" in vars(remote):
+            remote.base_model_prepare_inputs_for_generation = remote_inner.prepare_inputs_for_generation
     return remote

@@ -1,6 +1,6 @@
 """Where each parameter and buffer gets its first values: from files, the model itself or its initialisers."""
 
-import os
+import copy
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -9,20 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ruda_compile.capture.bare import (
-    Bare,
-    first_names,
-    is_instance,
-    is_pretrained,
-    rebuilt,
-    tensors_of,
-    weightless,
-)
-from ruda_compile.capture.conversions import from_stored
+from ruda_compile.capture.adapter_files import read_adapter
+from ruda_compile.capture.adapter_settings import BASE_IN_ADAPTER, was_loaded
+from ruda_compile.capture.adapter_starts import AdapterStart
+from ruda_compile.capture.bare import Bare, first_names, is_pretrained, tensors_of, under
 from ruda_compile.capture.initial import NoInitialiserError, has_nan, initial_values
+from ruda_compile.capture.sources import Sources, quantisation_of, stored_tensors
 from ruda_compile.errors import CheckpointError
-from ruda_compile.storage.lazy import Lazy, in_memory
-from ruda_compile.storage.model_folders import ModelFolder
+from ruda_compile.storage.lazy import Lazy, identical, in_memory
 
 # Older checkpoints store these tables, which today's models compute.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
@@ -35,57 +29,83 @@ def needs_seed(model: nn.Module, weights: object) -> bool:
 class StartingValues:
     """`values` has every parameter and buffer under its first name. Only the files' headers have been read.
 
-    `doubts` are what the user should hear about: tensors that the files lack, or have in excess.
+    `folder` holds the base. `doubts` are tensors that its files lack, or have in excess.
     """
 
     def __init__(self, model: nn.Module, weights: Any, seed: int) -> None:
-        if not isinstance(weights, str | os.PathLike | None) or weights == "":
-            raise CheckpointError(f"weights={weights!r} is neither a folder nor the name of a hub model.")
-        self.folder = None if weights is None else ModelFolder(weights)
+        self._sources = Sources(model, weights)
+        self.folder = self._sources.base
         self.doubts: list[str] = []
         self._model, self._seed = model, seed
         self._own: dict[str, Tensor] = dict((*model.named_parameters(), *model.named_buffers()))
         self._in_model = {name: in_memory(each) for name, each in self._own.items() if not each.is_meta}
+        self._in_adapter: dict[str, Lazy] = {}
+        # What the 4-bit layers are packed from, by bare key.
+        self._unpacked: dict[str, Lazy] = {}
         self.values = dict(self._in_model)
         if needs_seed(model, weights):
             self._bare, self._names = Bare(model), first_names(model)
-            self._take_base(self._read() if self.folder else {})
-            self._take_adapters()
+            saved = self._read_adapters()
+            self._take_base(self._read_base())
+            self._take_adapters(saved)
+            self._refuse_overwriting_an_adapter()
 
     @property
     def identity(self) -> str:
         """Equal on ranks that were given the same weights, wherever each keeps them."""
-        return self.folder.digest if self.folder else "none"
+        folders = filter(None, [self.folder, *self._sources.adapters.values()])
+        return " and ".join(folder.digest for folder in folders) or "none"
 
     @property
     def local(self) -> dict[str, Lazy]:
         """The values that come from this process's model, and so might differ between ranks."""
         return {name: each for name, each in self._in_model.items() if self.values[name] is each}
 
-    def complete(self, copy: nn.Module) -> None:
+    def complete(self, twin: nn.Module) -> None:
         """Give the program's weightless copy its buffers, and the generation settings of the files."""
-        for name, buffer in copy.named_buffers():
+        for name, buffer in twin.named_buffers():
             if self.values[name] is not self._in_model.get(name):
                 # In place, since a module may also keep the buffer as a plain attribute.
                 torch.utils.swap_tensors(buffer, self.values[name].whole().to(buffer.dtype))
-        settings = self.folder.json("generation_config.json") if self.folder else {}
-        for part in filter(is_pretrained, copy.modules()) if settings else ():
-            own: Any = getattr(part, "generation_config", None)
-            if own is not None and own == type(own).from_model_config(part.config):
-                part.generation_config = type(own).from_dict(settings)
+        if self._in_adapter:
+            vars(twin)[BASE_IN_ADAPTER] = tuple(self._in_adapter)
+        for part in filter(is_pretrained, twin.modules()) if self.folder else ():
+            if getattr(part, "generation_config", None) is not None:
+                part.generation_config = self._generation_config(part)
 
-    def _read(self) -> dict[str, Lazy]:
+    def _generation_config(self, model: Any) -> Any:
+        """That of the files, under whatever the user has set on the model's own."""
         assert self.folder is not None
+        own, kind = model.generation_config, type(model.generation_config)
+        if settings := self.folder.json("generation_config.json"):
+            found = kind.from_dict(settings)
+        else:
+            # Older models keep them in config.json, and the model's config drops them.
+            legacy = {key: each for key, each in self.folder.json("config.json").items() if each is not None}
+            found = kind.from_model_config(model.config.to_dict() | legacy)
+        built = vars(kind.from_model_config(model.config))
+        changed = {key: each for key, each in vars(own).items() if key[0] != "_" and each != built.get(key)}
+        vars(found).update(copy.deepcopy(changed))
+        return found
+
+    def _read_adapters(self) -> dict[str, Lazy]:
+        saved: dict[str, Lazy] = {}
+        for adapter, folder in self._sources.adapters.items():
+            if self.folder is None and not self._in_model.keys() >= set(self._bare.wrapped_names.values()):
+                raise CheckpointError(f"{folder.name} does not name its base. Give weights=[base, adapter].")
+            own, base = read_adapter(self._model, self._bare, adapter, folder)
+            saved |= own
+            self._in_adapter |= base
+        return saved
+
+    def _read_base(self) -> dict[str, Lazy]:
         bare = self._bare
-        if (method := self.folder.json("config.json").get("quantization_config")) and not bare.packed:
-            method = method.get("quant_method") if isinstance(method, dict) else method
+        stored = stored_tensors(bare, self.folder) if self.folder else {}
+        if self.folder and quantisation_of(self.folder) and not any(key.endswith("qzeros") for key in stored):
             raise CheckpointError(
-                f"The weights in {self.folder.name} are quantised ({method}), but the model's layers are "
-                "not. Give weights= the unquantised model."
+                f"{self._source} is quantised (awq) by its config.json, but has no such layer. Check both."
             )
-        stored = self.folder.tensors()
-        if is_pretrained(bare.model):
-            stored = from_stored(bare.model, stored, bare.model.state_dict())
+        stored |= self._in_adapter
         for key, tensor in stored.items():
             if key in bare.tensors:
                 self._check_fit(key, tensor, bare.tensors[key])
@@ -97,25 +117,27 @@ class StartingValues:
                 f"{key} is {found.dtype} {list(found.shape)} in {self._source}, but {wanted.dtype} "
                 f"{list(wanted.shape)} in the model. Build the model from the config of these weights."
             )
+        if wanted.is_floating_point() and found.dtype.itemsize == 1 < wanted.dtype.itemsize:
+            raise CheckpointError(
+                f"{key} is quantised to {found.dtype} in {self._source}, whose scales cannot be applied. "
+                "Give weights= the unquantised model."
+            )
 
     def _take_base(self, stored: dict[str, Lazy]) -> None:
         bare = self._bare
-        aliases: dict[int, list[str]] = {}
-        for key, tensor in bare.tensors.items():
-            aliases.setdefault(id(tensor), []).append(key)
         persistent, absent = bare.model.state_dict().keys(), []
-        for keys in aliases.values():
-            if keys[0].rpartition(".")[0] in bare.packed:
+        for key, keys in bare.aliases.items():
+            if key != keys[0] or key.rpartition(".")[0] in bare.packed:
                 continue
-            name = bare.wrapped_names[keys[0]]
+            name = bare.wrapped_names[key]
             if (found := self._one_of(keys, stored)) is not None:
                 self.values[name] = found
-            elif keys[0] not in persistent:
-                self.values[name] = self._table(keys[0], name)
+            elif key not in persistent:
+                self.values[name] = self._table(key, name)
             else:
-                absent.append(keys[0])
+                absent.append(key)
                 if name not in self.values:
-                    self.values[name] = initial_values(bare.model, keys[0], self._seed)
+                    self.values[name] = initial_values(bare.model, key, self._seed)
         used = set(bare.tensors)
         for path, layer in bare.packed.items():
             used |= self._take_packed(path, layer, stored)
@@ -126,11 +148,10 @@ class StartingValues:
         """A tied tensor may be stored under any of its names."""
         present = [key for key in keys if key in stored]
         for other in present[1:]:
-            pairs = zip(stored[present[0]].chunks(), stored[other].chunks(), strict=True)
-            if not all(torch.equal(first, second.to(first.dtype)) for first, second in pairs):
+            if not identical(stored[present[0]], stored[other]):
                 raise CheckpointError(
-                    f"The model ties {other} to {present[0]}, but they differ in {self._source}. Untie them, "
-                    "for example with tie_word_embeddings=False."
+                    f"The model ties {other} to {present[0]}, but they differ in {self._source}. Give each "
+                    "a parameter of its own."
                 )
         return stored[present[0]] if present else None
 
@@ -146,12 +167,14 @@ class StartingValues:
 
     def _take_packed(self, path: str, layer: Any, stored: Mapping[str, Lazy]) -> set[str]:
         prefix, own = f"{path}.".lstrip("."), tensors_of(layer)
-        found = {key.removeprefix(prefix): each for key, each in stored.items() if key.startswith(prefix)}
-        if not self.folder:
-            if not any(tensor.is_meta for tensor in own.values()):
+        found = under(stored, path)
+        if not self.folder and any(tensor.is_meta for tensor in own.values()):
+            dense = under(self._bare.tensors, path)
+            found = {key: initial_values(self._bare.model, prefix + key, self._seed) for key in dense} | found
+        elif not self.folder:
+            if not found:
                 return set()
-            dense = tensors_of(self._bare.model.get_submodule(path))
-            found = {key: initial_values(self._bare.model, prefix + key, self._seed) for key in dense}
+            found = layer.unpacked({key: in_memory(tensor) for key, tensor in own.items()}) | found
         try:
             packed = layer.packed_from(found)
             for key, tensor in own.items():
@@ -163,15 +186,19 @@ class StartingValues:
                 f"{self._source} lacks {prefix}{error.args[0]}. The weights are incomplete, or of another "
                 "model."
             ) from error
-        return {prefix + key for key in found}
+        used = {prefix + key: each for key, each in found.items()}
+        self._unpacked |= {key: each for key, each in used.items() if key in self._bare.tensors}
+        return set(used)
 
     def _review(self, absent: list[str], surplus: list[str]) -> None:
         model = self._bare.model
         absent = _not_matching(absent, getattr(model, "_keys_to_ignore_on_load_missing", None))
         surplus = _not_matching(surplus, getattr(model, "_keys_to_ignore_on_load_unexpected", None))
         # A new head on a pretrained body is the one thing that weights are expected to lack.
-        body = tensors_of(model.base_model if is_pretrained(model) else model).values()
-        essential = set(map(id, body))
+        body = model.base_model if is_pretrained(model) else model
+        pooler = getattr(body, "pooler", None) if is_pretrained(model) else None
+        essential = set(map(id, tensors_of(body).values()))
+        essential -= set(map(id, tensors_of(pooler).values() if isinstance(pooler, nn.Module) else ()))
         lacking = [
             key
             for key in absent
@@ -187,20 +214,44 @@ class StartingValues:
         if surplus := _not_matching(surplus, _OBSOLETE):
             self.doubts.append(f"The model has no place for {_listed(surplus)} of {self._source}.")
 
-    def _take_adapters(self) -> None:
-        for layer in self._bare.adapted.values():
-            if is_instance(layer, "peft.utils.other", "ModulesToSaveWrapper"):
-                # peft trains a copy of the module, which starts equal to it.
-                originals = tensors_of(layer.original_module)
-                for copy in layer.modules_to_save.values():
-                    for key, tensor in tensors_of(copy).items():
-                        if tensor.is_meta or self.folder:
-                            self.values[self._names[id(tensor)]] = self.values[
-                                self._names[id(originals[key])]
-                            ]
-        if unset := [name for name in self._own if name not in self.values]:
-            shell = rebuilt(self._model, weightless, lambda module, _: module)
-            self.values |= {name: initial_values(shell, name, self._seed) for name in unset}
+    def _take_adapters(self, saved: Mapping[str, Lazy]) -> None:
+        bare = self._bare
+        own = bare.dense_values(self._in_model)
+        new = {name: each for name, each in self.values.items() if each is not self._in_model.get(name)}
+        base = own | bare.dense_values(new) | self._unpacked
+        start = AdapterStart(self._model, bare, base, own, saved, self._seed)
+        self.values |= start.values
+        rewritten = {key: each for key, each in start.rewritten.items() if key not in self._in_adapter}
+        for key, each in rewritten.items():
+            path = key.rpartition(".")[0]
+            if path not in bare.packed:
+                self.values[bare.wrapped_names[key]] = each
+            elif key in self._unpacked:
+                self._take_packed(path, bare.packed[path], self._unpacked | rewritten)
+            else:
+                raise CheckpointError(
+                    f"The adapter's initialisation changes {key}, which {self._source} holds in 4 bits. "
+                    "Give weights= the unquantised model, or choose another initialisation."
+                )
+
+    def _refuse_overwriting_an_adapter(self) -> None:
+        """An adapter may include tensors of the base, such as its biases, which the files would put back."""
+        configs = getattr(self._model, "peft_config", {})
+        unnamed = [config for adapter, config in configs.items() if adapter not in self._sources.adapters]
+        signs = [was_loaded(config) + (getattr(config, "bias", "none") != "none") for config in unnamed]
+        if not self.folder or not any(signs):
+            return
+        names = [
+            name for name in self._bare.wrapped_names.values() if isinstance(self._own[name], nn.Parameter)
+        ]
+        held = self._in_model
+        changed = {name for name in names if name in held and not identical(held[name], self.values[name])}
+        # In a model that was built with random weights, every matrix differs.
+        if changed and (max(signs) == 2 or any(self._own[name].dim() > 1 for name in set(names) - changed)):
+            raise CheckpointError(
+                f"weights= would replace {min(changed)}, which the model's adapter has changed. Leave "
+                "weights= out, or give weights=[base, adapter]."
+            )
 
     @property
     def _source(self) -> str:

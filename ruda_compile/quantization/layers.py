@@ -92,6 +92,21 @@ class Packed(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (type(self).__bases__[1],), vars(self)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """A cast, as in `model.to(dtype)`, changes what the weights decode to, not their parts."""
+        parts = [own_parameters(self)[key] for key in self.exact_parameters]
+
+        def uncast(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            is_cast_part = result.dtype != tensor.dtype and any(tensor is part for part in parts)
+            return tensor.to(result.device) if is_cast_part else result
+
+        self.packed_weights = {
+            name: replace(own, dtype=fn(parts[0].new_empty(0, dtype=own.dtype)).dtype)
+            for name, own in self.packed_weights.items()
+        }
+        return super()._apply(uncast, recurse)
+
     @property
     def exact_parameters(self) -> list[str]:
         """The packed parts, which no precision changes and nothing trains."""

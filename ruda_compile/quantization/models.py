@@ -1,7 +1,5 @@
 """Chooses the layers of a model to pack: for NF4 by rule, and for AWQ as a checkpoint has them."""
 
-import copy
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -11,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ruda_compile.capture import adapters
-from ruda_compile.capture.bare import Bare, is_instance, is_pretrained, tensors_of
-from ruda_compile.capture.conversions import from_stored
+from ruda_compile.capture.as_loaded import as_loaded
+from ruda_compile.capture.bare import Bare, is_instance, is_pretrained, twin_of
 from ruda_compile.capture.experts import PROJECTIONS, holds_experts
+from ruda_compile.capture.sources import Sources, quantisation_of, stored_tensors
 from ruda_compile.errors import CheckpointError, UnsupportedError
 from ruda_compile.quantization.formats import AWQ, NF4
 from ruda_compile.quantization.layers import Packed, PackedWeight, pack
@@ -53,6 +52,10 @@ def quantize(
         layer, weights = candidates.layers[path], {}
         parts: dict[str, Tensor] = {}
         for name, dense in _matrices(layer).items():
+            if dense.dtype.itemsize == 1:
+                raise UnsupportedError(
+                    f"{path}.{name} is already quantised, to {dense.dtype}. Load the model unquantised."
+                )
             weights[name] = weight = _described(layer, dense, NF4(block_size))
             made = weight.weightless_parts()
             if not dense.is_meta:
@@ -68,16 +71,17 @@ def quantize(
 
 
 def packed_as_stored(model: nn.Module, weights: Any) -> nn.Module:
-    """If `weights` is an AWQ checkpoint, a copy of `model` with those layers packed and weightless."""
-    if not (isinstance(model, nn.Module) and isinstance(weights, str | os.PathLike) and weights):
+    """`model`, or a copy in the form that `weights` has: with its ties, and its AWQ layers packed."""
+    if not isinstance(model, nn.Module) or (folder := Sources(model, weights).base) is None:
         return model
-    folder = ModelFolder(os.fspath(weights))
-    settings = folder.json("config.json").get("quantization_config") or {}
-    if not isinstance(settings, dict) or settings.get("quant_method", "awq") != "awq":
-        return model
-    stored = folder.tensors()
-    if not any(key.endswith("qzeros") for key in stored):
-        return model
+    bare = Bare(model)
+    stored = stored_tensors(bare, folder)
+    model = as_loaded(model, bare, stored)
+    return _as_awq_model(model, folder, stored) if any(key.endswith("qzeros") for key in stored) else model
+
+
+def _as_awq_model(model: nn.Module, folder: ModelFolder, stored: Mapping[str, Lazy]) -> nn.Module:
+    settings = quantisation_of(folder)
     for key, wanted in _AWQ_SETTINGS.items():
         if settings.get(key) is not None and str(settings[key]).lower() != str(wanted).lower():
             raise CheckpointError(
@@ -85,10 +89,8 @@ def packed_as_stored(model: nn.Module, weights: Any) -> nn.Module:
             )
     if any(isinstance(module, Packed) for module in model.modules()):
         raise CheckpointError(f"{folder.name} is already quantised, as AWQ. Leave the model's layers dense.")
-    model = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors_of(model).values()})
+    model = twin_of(model)
     candidates = _Layers(model)
-    if is_pretrained(candidates.bare):
-        stored = from_stored(candidates.bare, stored, candidates.bare.state_dict())
     by_layer: dict[str, dict[str, Lazy]] = {}
     for key, tensor in stored.items():
         if key.endswith(("qweight", "qzeros", "scales")) and key not in candidates.tensors:

@@ -85,6 +85,14 @@ def in_memory(tensor: Tensor) -> Lazy:
     return Lazy(tuple(tensor.shape), tensor.dtype, read)
 
 
+def identical(first: Lazy, second: Lazy) -> bool:
+    """Whether `second` has the values of `first`, once it has its dtype."""
+    pairs = zip(first.chunks(), second.chunks(), strict=True)
+    return first is second or (
+        first.shape == second.shape and all(torch.equal(own, other.to(own.dtype)) for own, other in pairs)
+    )
+
+
 def reshaped(source: Lazy, shape: Sequence[int]) -> Lazy:
     return Lazy(tuple(shape), source.dtype, source.read)
 

@@ -1,16 +1,17 @@
 """Weights as transformers lays them out: one safetensors file, or several and an index."""
 
+import copy
 import hashlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
 from ruda_compile.errors import CheckpointError
@@ -18,6 +19,7 @@ from ruda_compile.storage.lazy import Lazy
 from ruda_compile.storage.manifest import has_checkpoint
 from ruda_compile.storage.tensor_files import disk_errors, raw_bytes, read_tensors, write_tensors
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -30,28 +32,38 @@ def is_hub_name(source: object) -> bool:
     return isinstance(source, str) and not Path(source).exists() and bool(_HUB_NAME.fullmatch(source))
 
 
-def is_at_hand(source: str) -> bool:
-    """Whether `source` is a folder, or a hub model that this machine has fetched before."""
-    if is_hub_name(source):
-        return isinstance(try_to_load_from_cache(source, "config.json"), str)
-    return Path(source).is_dir()
-
-
 class ModelFolder:
-    """A folder, a single safetensors file, or a model on the hub, whose files are fetched when asked for."""
+    """A folder, a single safetensors file, or a model on the hub, whose files are fetched when asked for.
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        self.digest = ""
+    Without `fetch`, a hub model has only the files that this machine has fetched before.
+    """
+
+    def __init__(
+        self, source: str | os.PathLike[str], revision: str | None = None, fetch: bool = True
+    ) -> None:
+        self.digest, self._revision, self._fetch, self._subfolder = "", revision, fetch, ""
         self.remote = is_hub_name(source)
         self.name = str(source) if self.remote else str(Path(source).expanduser().absolute())
         if not self.remote and not Path(self.name).exists():
             raise CheckpointError(f"There is no folder {source}. weights= takes a folder or a hub name.")
 
+    def inside(self, subfolder: str) -> "ModelFolder":
+        inner = copy.copy(self)
+        inner._subfolder = f"{self._subfolder}{subfolder}/"
+        return inner
+
+    def holds_model(self) -> bool:
+        return bool(self.file("config.json") or self.file(_SINGLE) or self.file(_INDEX))
+
     def file(self, name: str) -> Path | None:
+        name = self._subfolder + name
         if not self.remote:
             return path if (path := Path(self.name, name)).is_file() else None
         try:
-            return Path(hf_hub_download(self.name, name))
+            found = hf_hub_download(
+                self.name, name, revision=self._revision, local_files_only=not self._fetch
+            )
+            return Path(found)
         except EntryNotFoundError:
             return None
         except Exception as error:
@@ -70,9 +82,19 @@ class ModelFolder:
         except (ValueError, TypeError, RecursionError) as error:
             raise CheckpointError(f"{file} is damaged ({error}). Copy or download it again.") from error
 
-    def tensors(self) -> dict[str, Lazy]:
+    def adapter_file(self) -> Path:
+        """It is known to be whole, and its config lies beside it."""
+        if (file := self.file(ADAPTER_WEIGHTS)) is None:
+            raise CheckpointError(
+                f"The adapter in {self.name} has no {ADAPTER_WEIGHTS}. Load it with peft and save it again."
+            )
+        self.digest = _sampled_digest(read_tensors(file)[0])
+        return file
+
+    def tensors(self, extra_files: Iterable[str] = ()) -> dict[str, Lazy]:
+        """Some models keep a head in `extra_files`, which need not exist."""
         tensors: dict[str, Lazy] = {}
-        for file in self._weight_files():
+        for file in dict.fromkeys([*self._weight_files(), *filter(None, map(self.file, extra_files))]):
             found = read_tensors(file)[0]
             if twice := found.keys() & tensors.keys():
                 raise CheckpointError(f"{min(twice)} is in {file} and in another file. Remove the stale one.")
@@ -83,16 +105,19 @@ class ModelFolder:
     def _weight_files(self) -> list[Path]:
         if not self.remote and Path(self.name).is_file():
             return [Path(self.name)]
-        if single := self.file(_SINGLE):
+        named = str(self.json("config.json").get("transformers_weights") or "")
+        if named.endswith(".safetensors"):
+            return self._listed([named], "config.json")
+        if not named and (single := self.file(_SINGLE)):
             return [single]
-        if index := self.json(_INDEX):
+        if index := self.json(named or _INDEX):
             listed = index.get("weight_map")
             names = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
-            if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
-                raise CheckpointError(f"{self.name}/{_INDEX} is damaged: it must list files in its folder.")
-            return [self.file(name) or Path(self.name, name) for name in names]
-        if self.file("adapter_config.json"):
-            raise CheckpointError(f"{self.name} holds a peft adapter. Give weights= its base model.")
+            return self._listed(names, named or _INDEX)
+        if self.file(ADAPTER_CONFIG):
+            raise CheckpointError(
+                f"{self.name} holds a peft adapter, but no base. Give weights=[base, adapter]."
+            )
         if has_checkpoint(self.name):
             raise CheckpointError(
                 f"{self.name} is a checkpoint. Compile without weights=, then program.load."
@@ -103,6 +128,11 @@ class ModelFolder:
             f"Found no safetensors weights in {self.name}. Check the name; for weights in another format, "
             "load the model with from_pretrained and compile it without weights=."
         )
+
+    def _listed(self, names: list[str], lister: str) -> list[Path]:
+        if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+            raise CheckpointError(f"{self.name}/{lister} is damaged: it must list files in its folder.")
+        return [self.file(name) or Path(self.name, name) for name in names]
 
 
 def _sampled_digest(tensors: Mapping[str, Lazy]) -> str:
