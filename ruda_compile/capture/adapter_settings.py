@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from ruda_compile.errors import UnsupportedError
+
 # An attribute of the program's model: the keys of the base tensors that a loaded adapter held.
 BASE_IN_ADAPTER = "base_in_adapter"
 _REWRITING = ("pissa", "olora", "loftq", "corda", "astra", "lora_ga")
@@ -33,6 +35,20 @@ def was_loaded(config: Any) -> bool:
 def depends_on_base(config: Any) -> bool:
     """Whether the adapter might start from the weights that it adapts. Plain LoRA is known not to."""
     return config.peft_type != "LORA" or config.init_lora_weights not in (True, "gaussian")
+
+
+def trains_biases(config: Any) -> bool:
+    return getattr(config, "bias", "none") != "none"
+
+
+def refuse_tied_factors(model: nn.Module) -> None:
+    """peft ties them as two parameters on one memory, which an optimizer updates once for each."""
+    for config in getattr(model, "peft_config", {}).values():
+        if (tied := getattr(config, "target_modules_to_tie", None)) and not config.inference_mode:
+            raise UnsupportedError(
+                f"ensure_weight_tying makes the adapter of {min(tied)} share its memory with that of the "
+                "embeddings, which shards cannot. Turn it off, or name the embeddings in modules_to_save."
+            )
 
 
 def rewrites_base(config: Any) -> bool:

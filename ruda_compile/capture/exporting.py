@@ -130,7 +130,7 @@ class Export:
         for adapter, (contents, _) in found.items():
             place, config = adapter_folder(folder, adapter), copy.deepcopy(configs[adapter])
             if rewritten and config.peft_type == "LORA":
-                config.init_lora_weights = True
+                config.init_lora_weights = False  # the file has the changed weights
             self._write_adapter_config(place, config)
             tensors = {
                 prefix + key: converted(each, dtype) if dtype and each.dtype.is_floating_point else each

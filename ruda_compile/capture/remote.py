@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ def remote_model(model: nn.Module, call: Call, device: torch.device) -> Any:
     Those are its forward, `encode` and `decode`, a transformers encoder's forward, and peft's prompts.
     """
     remote, inner = shell_of(model, lambda same: same), huggingface.unwrapped(model)
+    _rebind_methods(model, remote)
     parts = list(remote.modules())
     # Hooks run inside the compiled call.
     hooks = [table for part in parts for key, table in vars(part).items() if key.startswith("_forward_")]
@@ -46,8 +48,8 @@ def remote_model(model: nn.Module, call: Call, device: torch.device) -> Any:
     def compiled(path: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if any(hooks):
             raise UnsupportedError(
-                "The model's generate adds hooks to its layers, as peft does for aLoRA and adapter_names, and "
-                "a compiled call would not run them. Generate in a loop around program.infer."
+                "The model's generate adds hooks to its layers, as peft does for aLoRA and adapter_names, "
+                "and a compiled call would not run them. Generate in a loop around program.infer."
             )
         return call(path, method, args, kwargs)
 
@@ -59,6 +61,13 @@ def remote_model(model: nn.Module, call: Call, device: torch.device) -> Any:
         redirect(model, "get_prompt")
         if (embeddings := getattr(model, "word_embeddings", None)) is not None:
             remote.word_embeddings = redirect(embeddings, "forward")
-        if "base_model_prepare_inputs_for_generation" in vars(remote):
-            remote.base_model_prepare_inputs_for_generation = remote_inner.prepare_inputs_for_generation
     return remote
+
+
+def _rebind_methods(model: nn.Module, remote: nn.Module) -> None:
+    """peft keeps bound methods as attributes, which would lead from the copy back to the model."""
+    twins = {id(module): remote.get_submodule(path) for path, module in model.named_modules()}
+    for part in remote.modules():
+        for key, value in vars(part).items():
+            if isinstance(value, MethodType) and id(value.__self__) in twins:
+                vars(part)[key] = MethodType(value.__func__, twins[id(value.__self__)])

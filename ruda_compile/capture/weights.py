@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ruda_compile.capture.adapter_files import read_adapter
-from ruda_compile.capture.adapter_settings import BASE_IN_ADAPTER, was_loaded
+from ruda_compile.capture.adapter_settings import BASE_IN_ADAPTER, depends_on_base, refuse_tied_factors, trains_biases, was_loaded
 from ruda_compile.capture.adapter_starts import AdapterStart
 from ruda_compile.capture.bare import Bare, first_names, is_pretrained, tensors_of, under
 from ruda_compile.capture.initial import NoInitialiserError, has_nan, initial_values
@@ -33,6 +33,7 @@ class StartingValues:
     """
 
     def __init__(self, model: nn.Module, weights: Any, seed: int) -> None:
+        refuse_tied_factors(model)
         self._sources = Sources(model, weights)
         self.folder = self._sources.base
         self.doubts: list[str] = []
@@ -238,20 +239,28 @@ class StartingValues:
         """An adapter may include tensors of the base, such as its biases, which the files would put back."""
         configs = getattr(self._model, "peft_config", {})
         unnamed = [config for adapter, config in configs.items() if adapter not in self._sources.adapters]
-        signs = [was_loaded(config) + (getattr(config, "bias", "none") != "none") for config in unnamed]
-        if not self.folder or not any(signs):
+        loaded = list(filter(was_loaded, unnamed))
+        if not self.folder or not (loaded or any(map(trains_biases, unnamed))):
             return
-        names = [
-            name for name in self._bare.wrapped_names.values() if isinstance(self._own[name], nn.Parameter)
-        ]
-        held = self._in_model
+        held, names = self._in_model, set(self._bare.wrapped_names.values())
+        names = {name for name in names if isinstance(self._own[name], nn.Parameter)}
         changed = {name for name in names if name in held and not identical(held[name], self.values[name])}
         # In a model that was built with random weights, every matrix differs.
-        if changed and (max(signs) == 2 or any(self._own[name].dim() > 1 for name in set(names) - changed)):
+        is_pretrained_base = any(self._own[name].dim() > 1 for name in names - changed)
+        if changed and (is_pretrained_base or not all(map(self._stands_alone, loaded))):
             raise CheckpointError(
-                f"weights= would replace {min(changed)}, which the model's adapter has changed. Leave "
-                "weights= out, or give weights=[base, adapter]."
+                f"weights= would replace {min(changed)}, which the model's adapter may hold or be made from. "
+                "Leave weights= out, or give weights=[base, adapter]."
             )
+
+    def _stands_alone(self, config: Any) -> bool:
+        """Whether a saved adapter is known to hold nothing of its base, and to derive nothing from it."""
+        model = self._bare.model
+        # peft saves an embedding table with its adapter.
+        tables = (model.get_input_embeddings(), model.get_output_embeddings()) if is_pretrained(model) else ()
+        wrapped = [path for path, layer in self._bare.adapted.items() if hasattr(type(layer), "merge")]
+        on_a_table = any(model.get_submodule(path) in tables for path in wrapped)
+        return not (depends_on_base(config) or trains_biases(config) or on_a_table)
 
     @property
     def _source(self) -> str:
