@@ -151,7 +151,7 @@ class Export:
         return [f"{path}.{key}" for path in layers for key in under(bare.tensors, path)]
 
     def _not_in_base_files(self) -> list[str]:
-        """Such as a new pooler. Loading the base would draw it anew, so the adapter has to hold it."""
+        """Such as a new pooler, or a norm's running statistics. The adapter has to hold them."""
         bare, keys = self._bare, list(vars(self.model).get(BASE_IN_ADAPTER, ()))
         try:
             stored = stored_tensors(bare, self._origin) if self._origin else None
@@ -163,11 +163,15 @@ class Export:
         copied = tuple(
             f"{path}." for path, layer in bare.adapted.items() if "modules_to_save" in own_modules(layer)
         )
-        for key, tensor in bare.model.state_dict().items():
+        for key, tensor in bare.model.state_dict(keep_vars=True).items():
             if key not in bare.wrapped_names or key.startswith(copied):
                 continue
-            fits = (alias in stored and stored[alias].shape == tensor.shape for alias in bare.aliases[key])
-            if not any(fits) and not any(re.search(pattern, key) for pattern in constant):
+            found = [stored[alias] for alias in bare.aliases[key] if alias in stored]
+            if isinstance(tensor, nn.Parameter):
+                is_stored = any(each.shape == tensor.shape for each in found)
+            else:
+                is_stored = any(identical(self.tensors[bare.wrapped_names[key]], each) for each in found)
+            if not is_stored and (found or not any(re.search(pattern, key) for pattern in constant)):
                 keys.append(key)
         return keys
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ruda_compile.capture.adapter_files import read_adapter
-from ruda_compile.capture.adapter_settings import BASE_IN_ADAPTER, depends_on_base, refuse_tied_factors, trains_biases, was_loaded
+from ruda_compile.capture.adapter_settings import BASE_IN_ADAPTER, depends_on_base, trains_biases, was_loaded
 from ruda_compile.capture.adapter_starts import AdapterStart
 from ruda_compile.capture.bare import Bare, first_names, is_pretrained, tensors_of, under
 from ruda_compile.capture.initial import NoInitialiserError, has_nan, initial_values
@@ -33,7 +33,6 @@ class StartingValues:
     """
 
     def __init__(self, model: nn.Module, weights: Any, seed: int) -> None:
-        refuse_tied_factors(model)
         self._sources = Sources(model, weights)
         self.folder = self._sources.base
         self.doubts: list[str] = []
@@ -137,7 +136,7 @@ class StartingValues:
                 self.values[name] = self._table(key, name)
             else:
                 absent.append(key)
-                if name not in self.values:
+                if name not in self.values or has_nan(self._own[name]):
                     self.values[name] = initial_values(bare.model, key, self._seed)
         used = set(bare.tensors)
         for path, layer in bare.packed.items():

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from ruda_compile.capture import adapters
+from ruda_compile.capture.adapter_settings import refuse_tied_factors
 from ruda_compile.capture.as_loaded import as_loaded
 from ruda_compile.capture.bare import Bare, is_instance, is_pretrained, twin_of
 from ruda_compile.capture.experts import PROJECTIONS, holds_experts
 from ruda_compile.capture.sources import Sources, quantisation_of, stored_tensors
 from ruda_compile.errors import CheckpointError, UnsupportedError
 from ruda_compile.quantization.formats import AWQ, NF4
+from ruda_compile.quantization.late_adapters import note_adapters, refuse_late_adapters
 from ruda_compile.quantization.layers import Packed, PackedWeight, pack
 from ruda_compile.quantization.stored import awq_parts
 from ruda_compile.storage.lazy import Lazy, forget_wholes, in_memory
@@ -64,6 +66,7 @@ def quantize(
                 forget_wholes()
             parts |= {f"{name}_{key}": part for key, part in made.items()}
         plans.append((layer, path, weights, parts))
+    note_adapters(model, chosen)
     for plan in plans:
         pack(*plan)
     _adapt_packed_parameters(model)
@@ -72,7 +75,11 @@ def quantize(
 
 def packed_as_stored(model: nn.Module, weights: Any) -> nn.Module:
     """`model`, or a copy in the form that `weights` has: with its ties, and its AWQ layers packed."""
-    if not isinstance(model, nn.Module) or (folder := Sources(model, weights).base) is None:
+    if not isinstance(model, nn.Module):
+        return model
+    refuse_tied_factors(model)
+    refuse_late_adapters(model)
+    if (folder := Sources(model, weights).base) is None:
         return model
     bare = Bare(model)
     stored = stored_tensors(bare, folder)

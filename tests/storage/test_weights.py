@@ -172,8 +172,12 @@ def test_adapters_start_as_peft_starts_them(tmp_path):
             assert_identical(found[name], values)
 
 
-def untie(tensors):
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] + 1
+def test_a_tie_of_ones_own_that_the_files_contradict_is_refused(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    model[1].weight = model[0].weight
+    with pytest.raises(CheckpointError, match=r"ties 1\.weight to 0\.weight, but they differ"):
+        values_of(model, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +186,6 @@ def untie(tensors):
         (lambda tensors: tensors.pop("model.norm.weight"), "lacks model.norm.weight"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}), r"norm.weight is .*\[3\]"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(32).int()}), "is torch.int32"),
-        (untie, "ties lm_head.weight to model.embed_tokens.weight, but they differ"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused_by_name(llama, tmp_path, change, message):
