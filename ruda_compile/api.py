@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ def compile(
     objective: Any = None,
     target: str = "auto",
     precision: str = "fp32",
-    weights: str | os.PathLike[str] | None = None,
+    weights: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     memory_budget: int | None = None,
     passes: Any = None,
     statistics: str = "window",
@@ -54,6 +54,8 @@ def compile(
     A model on the meta device is filled from `weights`, a safetensors folder or a hub name, or else
     initialised from rank 0's torch seed. A rank that later keeps the others waiting for `timeout` seconds,
     other than by compiling, loading or saving, makes them raise.
+
+    For a peft model, `weights` may also be a saved adapter, or `[base, adapter]`.
     """
     control = connect()
 

@@ -1,6 +1,7 @@
 """Writes a folder that transformers or peft loads, from tensors that are read a range at a time."""
 
 import copy
+import inspect
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
@@ -216,11 +217,16 @@ def _without_followers(model: Any, config: Any, tensors: Mapping[str, Lazy]) -> 
 
     intact = {key for key, leader in ties.items() if holds(tensors[key], tensors[leader])}
     if len(intact) < len(ties):
-        # T5's config always ties, and reads False as another setting. Loading keeps apart what differs.
+        # To T5 and its kin the setting also means a scale. Loading keeps apart what differs all the same.
         untied = type(config).from_dict(config.to_dict() | {"tie_word_embeddings": False})
-        if not untied.tie_word_embeddings:
+        if not untied.tie_word_embeddings and not _forward_reads(model, "tie_word_embeddings"):
             config.tie_word_embeddings, intact = False, set()
     return {key: tensor for key, tensor in tensors.items() if key not in intact}
+
+
+def _forward_reads(model: nn.Module, attribute: str) -> bool:
+    forwards = (inspect.unwrap(kind.forward) for kind in set(map(type, model.modules())))
+    return any(attribute in forward.__code__.co_names for forward in filter(inspect.isfunction, forwards))
 
 
 def _parts_of(config: Any) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ruda_compile.capture.adapters import is_parameter_wrapper
 from ruda_compile.capture.bare import (
     Bare,
     first_names,
@@ -77,15 +78,31 @@ class Merger:
         with torch.no_grad():
             filled = rebuilt(layer, with_values, dense)
             try:
-                merged = tensors_of(rebuilt(filled, lambda same: same, _absorbed), path)
+                probe = _probe(filled)
+                absorbed = rebuilt(filled, lambda same: same, _absorbed)
+                if probe and not torch.allclose(absorbed.eval()(probe[0]), probe[1], 1e-3, probe[2]):
+                    raise ValueError("the layer does more than a matmul, so its result would change")
             except RudaError:
                 raise
             except Exception as error:
                 raise _refusal(f"peft cannot merge the adapter of {path} ({error})") from error
+        merged = tensors_of(absorbed, path)
         for key in merged.keys() | shapes.keys():
             if key not in merged or key not in shapes or merged[key].shape != shapes[key].shape:
                 raise _refusal(f"Merging gives {path} other tensors than the model's class has, at {key}")
         return merged
+
+
+def _probe(layer: Any) -> tuple[Tensor, Tensor, float] | None:
+    """An input, its result and their rounding, for a kind of `nn.Linear` that peft takes for a plain one."""
+    base = layer.get_base_layer() if hasattr(type(layer), "get_base_layer") else None
+    if not isinstance(base, nn.Linear) or type(base).forward is nn.Linear.forward:
+        return None
+    if is_parameter_wrapper(layer):
+        return None
+    inputs = torch.randn(4, base.in_features, dtype=base.weight.dtype, generator=torch.Generator())
+    result = layer.eval()(inputs)
+    return inputs, result, 1e-4 * float(result.abs().max())
 
 
 def _absorbed(module: Any, _: str) -> nn.Module:

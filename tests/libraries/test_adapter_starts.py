@@ -11,7 +11,7 @@ from tests.libraries.support import CAUSAL, assert_same_logits, loaded, lora, me
 from tests.models import causal_model, token_batch
 from tests.storage.support import assert_identical, compiled
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:target_parameters")
 
 FROM_THE_BASE = {
     "dora": lambda: lora(use_dora=True, rank_pattern={"layers.1.self_attn.q_proj": 2}),
@@ -38,6 +38,7 @@ def test_an_adapter_that_has_values_keeps_them(base, config):
     assert_identical(loaded(model, base).state_dict(), model.state_dict())
 
 
+@pytest.mark.slow
 def test_pissa_trains_as_in_peft(base):
     config, batch = FROM_THE_BASE["pissa"], token_batch(2, 8)
     model = peft.get_peft_model(meta_model(base), config(), low_cpu_mem_usage=True)

@@ -69,7 +69,16 @@ def test_an_adapter_reloads_or_merges(base, tmp_path, name):
             export(model, tmp_path / "merged", merge=True)
 
 
-@pytest.mark.parametrize(("make", "targets"), [(bart, ["q_proj"]), (t5, ["q"])])
+def switch():
+    """Its forward scales the head's input if the config ties the head."""
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_heads": 4, "num_experts": 2}
+    layers = {"num_layers": 2, "num_decoder_layers": 2}
+    return SEQ2SEQ.from_config(
+        transformers.SwitchTransformersConfig(vocab_size=67, decoder_start_token_id=0, **sizes, **layers)
+    )
+
+
+@pytest.mark.parametrize(("make", "targets"), [(bart, ["q_proj"]), (t5, ["q"]), (switch, ["q"])])
 @pytest.mark.parametrize("copied", ["lm_head", "shared"])
 def test_a_merge_keeps_every_side_of_a_broken_tie(tmp_path, make, targets, copied):
     model = trained(peft.get_peft_model(make(), lora(target_modules=targets, modules_to_save=[copied])))
@@ -77,6 +86,22 @@ def test_a_merge_keeps_every_side_of_a_broken_tie(tmp_path, make, targets, copie
     merged, report = SEQ2SEQ.from_pretrained(tmp_path, output_loading_info=True)
     assert not report["missing_keys"]
     assert_same_logits(merged, model)
+
+
+class ScaledLinear(torch.nn.Linear):
+    scale = 1.0
+
+    def forward(self, inputs):
+        return super().forward(inputs) * self.scale
+
+
+def test_a_merge_that_would_change_a_layers_result_is_refused(tmp_path):
+    layer = ScaledLinear(8, 8)
+    model = trained(peft.get_peft_model(torch.nn.Sequential(layer), lora(target_modules=["0"])))
+    export(model, tmp_path, merge=True)
+    layer.scale = 2.0
+    with pytest.raises(UnsupportedError, match="more than a matmul"):
+        export(model, tmp_path, merge=True)
 
 
 def go_on(base, adapter, folder):
@@ -160,6 +185,7 @@ def test_an_adapter_holds_what_its_base_would_not_give_back(tmp_path):
         assert_identical(again.state_dict(), model.state_dict())
 
 
+@pytest.mark.slow
 def test_a_program_saves_its_prefix(base, tmp_path):
     model = adapted(base, peft.PrefixTuningConfig(**_PROMPT))
     compiled(model).save_pretrained(tmp_path)
