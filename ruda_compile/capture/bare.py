@@ -12,6 +12,11 @@ from ruda_compile.storage.lazy import Lazy
 from ruda_compile.torch_private import own_buffers, own_modules, own_parameters
 
 Value = TypeVar("Value")
+# peft's wrappers that keep what they wrap as `model`.
+_HOLDERS = (
+    ("peft.tuners.tuners_utils", "BaseTuner"),
+    ("peft.tuners.adaption_prompt.layer", "_BaseAdaptedAttention"),
+)
 
 
 def is_instance(module: nn.Module, library_module: str, class_name: str) -> bool:
@@ -169,9 +174,7 @@ class Bare:
             module = module.get_base_model()
         elif is_instance(module, "peft.mixed_model", "PeftMixedModel"):
             module = module.base_model.model
-        elif is_instance(module, "peft.tuners.tuners_utils", "BaseTuner"):
-            module = module.model
-        elif is_instance(module, "peft.tuners.adaption_prompt.layer", "_BaseAdaptedAttention"):
+        elif any(is_instance(module, *kind) for kind in _HOLDERS):
             module = module.model
         while is_adapted(module):
             self.adapted.setdefault(path, module)

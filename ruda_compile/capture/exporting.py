@@ -203,7 +203,7 @@ class Export:
 
 
 def _first_of_each(tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    firsts = {tensor: key for key, tensor in reversed(tensors.items())}
+    firsts = {tensor: key for key, tensor in reversed([*tensors.items()])}
     return {key: tensor for key, tensor in tensors.items() if firsts[tensor] == key}
 
 
@@ -225,7 +225,7 @@ def _without_followers(model: Any, config: Any, tensors: Mapping[str, Lazy]) -> 
 
 
 def _forward_reads(model: nn.Module, attribute: str) -> bool:
-    forwards = (inspect.unwrap(kind.forward) for kind in set(map(type, model.modules())))
+    forwards = {inspect.unwrap(type(module).forward) for module in model.modules()}
     return any(attribute in forward.__code__.co_names for forward in filter(inspect.isfunction, forwards))
 
 

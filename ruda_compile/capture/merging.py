@@ -41,6 +41,7 @@ class Merger:
         return tensors
 
     def _check(self) -> None:
+        module: Any
         for module in self._model.modules():
             for config in getattr(module, "peft_config", {}).values():
                 if config.is_prompt_learning or config.is_adaption_prompt:

@@ -67,7 +67,7 @@ def quantisation_of(folder: ModelFolder) -> dict[str, Any]:
     config = folder.json("config.json")
     parts = [config, *(part for part in config.values() if isinstance(part, dict))]
     keys = ("quantization_config", "compression_config")
-    found = next((part[key] for part in parts for key in keys if part.get(key)), {})
+    found: Any = next((part[key] for part in parts for key in keys if part.get(key)), {})
     return found if isinstance(found, dict) else {"quant_method": found}
 
 
