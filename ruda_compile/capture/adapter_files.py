@@ -1,5 +1,6 @@
 """Turns a saved adapter's tensors into the model's and back, by peft's own rules."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from ruda_compile.capture.adapter_settings import configs_of, rewrites_base
 from ruda_compile.capture.bare import Bare, first_names, like, shell_of, tensors_of, weightless
+from ruda_compile.capture.conversions import to_stored
 from ruda_compile.errors import CheckpointError, UnsupportedError
 from ruda_compile.storage.lazy import Lazy, in_memory
 from ruda_compile.storage.model_folders import ADAPTER_CONFIG, ModelFolder
@@ -142,6 +144,30 @@ def adapter_contents(
         raise UnsupportedError(
             f"peft cannot save the adapter {adapter!r} from shards ({error}). Use merge=True or program.save."
         ) from error
+
+
+def as_peft_finds(bare: Bare, config: Any, contents: Mapping[str, Lazy]) -> Mapping[str, Lazy]:
+    """peft renames keys as it loads them, and for some models it then misses those that it saves itself."""
+    try:
+        from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+    except ImportError:  # an older peft, which renames nothing
+        return contents
+
+    def lost(tensors: Mapping[str, Lazy]) -> set[str]:
+        shapes = {key: each.meta() for key, each in tensors.items()}
+        found = convert_peft_adapter_state_dict_for_transformers(bare.model, copy.deepcopy(config), shapes)
+        return contents.keys() - found.keys()
+
+    if not (missed := lost(contents)):
+        return contents
+    renamed = {key: each for key, each in contents.items() if key not in missed}
+    renamed |= to_stored(bare.model, {key: contents[key] for key in missed})
+    if lost(renamed):
+        raise UnsupportedError(
+            f"peft would not load {min(missed)} back into this model. Use merge=True or program.save, or "
+            "leave that layer without an adapter."
+        )
+    return renamed
 
 
 def adapter_folder(folder: Path, adapter: str) -> Path:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ruda_compile.capture.adapter_files import adapter_contents, adapter_folder
+from ruda_compile.capture.adapter_files import adapter_contents, adapter_folder, as_peft_finds
 from ruda_compile.capture.adapter_settings import BASE_IN_ADAPTER, is_repeatable, rewrites_base
 from ruda_compile.capture.as_loaded import declared_ties, kept_in_float32
 from ruda_compile.capture.bare import Bare, is_instance, is_pretrained, under
@@ -137,7 +137,7 @@ class Export:
                 prefix + key: converted(each, dtype) if dtype and each.dtype.is_floating_point else each
                 for key, each in (base | contents).items()
             }
-            write_tensors(place / ADAPTER_WEIGHTS, tensors, {"format": "pt"})
+            write_tensors(place / ADAPTER_WEIGHTS, as_peft_finds(bare, config, tensors), {"format": "pt"})
 
     def _rewritten_for_good(self) -> list[str]:
         """The base weights that an adapter's initialisation changed, unless loading it changes them alike."""

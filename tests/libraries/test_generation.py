@@ -35,8 +35,9 @@ def test_a_learned_prompt_is_used(make, kind):
     inputs = {"input_ids": batch["input_ids"], "attention_mask": torch.ones(2, 3, dtype=torch.long)}
     options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
     expected = model.generate(**inputs, **options)
+    assert not torch.allclose(make().eval().generate(**inputs, **options).logits[0], expected.logits[0])
     with model.disable_adapter():
-        assert not torch.allclose(model.generate(**inputs, **options).logits[0], expected.logits[0])
+        pass  # this leaves bound methods among the wrapper's attributes
     found = rc.compile(model, batch).generate(**inputs, **options)
     torch.testing.assert_close(found.logits, expected.logits, rtol=1e-4, atol=1e-4)
 

@@ -1,5 +1,7 @@
 """A saved or merged adapter reloads to the same logits, in peft and through `weights=`."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch.distributed as dist
 import transformers
 
 import ruda_compile as rc
+from benchmarks.zoo.tiny import architectures, batch_for, tiny_model
 from ruda_compile.errors import CheckpointError, UnsupportedError
 from tests.eager import assert_matches_eager
 from tests.libraries.support import (
@@ -159,6 +162,16 @@ def test_the_base_replaces_nothing_that_a_loaded_adapter_brought(base, tmp_path,
         with pytest.raises(CheckpointError, match=r"weights=\[base, adapter\]"):
             compiled(again, weights=base)
     assert_same_logits(loaded(again, base if name == "lora" else [base, tmp_path]), model)
+
+
+def test_keys_that_peft_renames_as_it_loads_are_found_again(tmp_path):
+    name = "causal/laguna"
+    if name not in architectures():
+        pytest.skip("this transformers has no Laguna")
+    model = tiny_model(name, batch_for(name, 2, 8))
+    wrapped = trained(peft.get_peft_model(copy.deepcopy(model), lora(target_modules="all-linear")))
+    export(wrapped, tmp_path)
+    assert_same_logits(peft.PeftModel.from_pretrained(model, tmp_path), wrapped)
 
 
 def test_several_adapters_are_saved_and_read_by_their_names(base, tmp_path):
