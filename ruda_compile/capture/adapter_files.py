@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ruda_compile.capture.adapter_settings import configs_of, rewrites_base
-from ruda_compile.capture.bare import Bare, first_names, like, shell_of, tensors_of, weightless
+from ruda_compile.capture.bare import Bare, first_names, is_instance, like, shell_of, tensors_of, weightless
 from ruda_compile.capture.conversions import to_stored
 from ruda_compile.errors import CheckpointError, UnsupportedError
 from ruda_compile.storage.lazy import Lazy, in_memory
@@ -69,6 +69,7 @@ def _as_peft_loads(
         renames = getattr(bare.model, "_checkpoint_conversion_mapping", None)
         # The file is mapped, so a rank still reads only its own ranges.
         stored = peft.load_peft_weights(place, "cpu", None if config.is_prompt_learning else renames)
+        stored = {key.removeprefix(file_prefix(model)): each for key, each in stored.items()}
         with mock.patch.object(nn.Module, "load_state_dict", record):
             peft.set_peft_model_state_dict(shell, dict(stored), adapter)
     except CheckpointError:
@@ -168,6 +169,11 @@ def as_peft_finds(bare: Bare, config: Any, contents: Mapping[str, Lazy]) -> Mapp
             "leave that layer without an adapter."
         )
     return renamed
+
+
+def file_prefix(model: nn.Module) -> str:
+    """What a file's keys have before the model's own, which transformers' `add_adapter` leaves unwrapped."""
+    return "" if is_instance(model, "peft.peft_model", "PeftModel") else "base_model.model."
 
 
 def adapter_folder(folder: Path, adapter: str) -> Path:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ruda_compile.capture.adapter_files import adapter_contents, adapter_folder, as_peft_finds
+from ruda_compile.capture.adapter_files import adapter_contents, adapter_folder, as_peft_finds, file_prefix
 from ruda_compile.capture.adapter_settings import BASE_IN_ADAPTER, is_repeatable, rewrites_base
 from ruda_compile.capture.as_loaded import declared_ties, kept_in_float32
-from ruda_compile.capture.bare import Bare, is_instance, is_pretrained, under
+from ruda_compile.capture.bare import Bare, is_pretrained, under
 from ruda_compile.capture.conversions import to_stored
 from ruda_compile.capture.merging import Merger
 from ruda_compile.capture.sources import stored_tensors
@@ -127,7 +127,7 @@ class Export:
         rewritten, keys = self._rewritten_for_good(), bare.state_keys(self.model)
         dense = bare.dense_values(self.tensors)
         base = {keys[key]: dense[key] for key in (*rewritten, *self._not_in_base_files())}
-        prefix = "" if is_instance(self.model, "peft.peft_model", "PeftModel") else "base_model.model."
+        prefix = file_prefix(self.model)
         for adapter, (contents, _) in found.items():
             place, config = adapter_folder(folder, adapter), copy.deepcopy(configs[adapter])
             if rewritten and config.peft_type == "LORA":

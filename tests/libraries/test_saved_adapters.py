@@ -174,6 +174,15 @@ def test_keys_that_peft_renames_as_it_loads_are_found_again(tmp_path):
     assert_same_logits(peft.PeftModel.from_pretrained(model, tmp_path), wrapped)
 
 
+def test_an_adapter_that_transformers_has_added(base, tmp_path):
+    model, again = CAUSAL.from_pretrained(base), meta_model(base)
+    for each in (model, again):
+        each.add_adapter(lora(modules_to_save=["lm_head"]))
+    export(trained(model), tmp_path)
+    assert_same_logits(CAUSAL.from_pretrained(tmp_path), model)
+    assert_same_logits(loaded(again, tmp_path), model)
+
+
 def test_several_adapters_are_saved_and_read_by_their_names(base, tmp_path):
     model = adapted(base, lora())
     model.add_adapter("other", lora(r=2, init_lora_weights=False))
