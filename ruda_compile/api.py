@@ -77,6 +77,7 @@ def compile(
             objective=objective,
             statistics=statistics,
             passes=passes,
+            original=model,
         )
         with default_modes():
             start = StartingValues(source, weights, seed)

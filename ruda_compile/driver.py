@@ -55,6 +55,7 @@ class Compiler:
         objective: Any = None,
         statistics: str = "window",
         passes: Any = None,
+        original: nn.Module | None = None,
     ) -> None:
         if precision not in ("fp32", "bf16"):
             raise UnsupportedError(f'There is no precision {precision!r}. Choose "fp32" or "bf16".')
@@ -65,7 +66,7 @@ class Compiler:
                 f"The objective is {objective!r}. Give an instance, such as ruda_compile.CausalLM(), or a "
                 "function of (model, batch)."
             )
-        self.copy = ModelCopy(model, precision)
+        self.copy = ModelCopy(model, precision, original)
         self.model = self.copy.model
         self.statistics, self._loss_task = statistics, LossTask(objective)
         self.packing, self.calls = Packing(self.model, objective), Calls(self)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ruda_compile.capture.copying import Copier
 from ruda_compile.storage.lazy import Lazy
 from ruda_compile.torch_private import own_buffers, own_modules, own_parameters
 
@@ -100,8 +101,8 @@ def shell_of(module: nn.Module, tensor_for: Callable[[Tensor], Tensor]) -> Any:
 
 def twin_of(model: nn.Module) -> nn.Module:
     """A copy whose layers may be changed. It shares the model's tensors and configs."""
-    configs = [vars(part).get(key) for part in model.modules() for key in ("config", "peft_config")]
-    return copy.deepcopy(model, {id(each): each for each in (*tensors_of(model).values(), *configs)})
+    twin: nn.Module = Copier(model, []).copy_of(model)
+    return twin
 
 
 def like(original: Tensor, values: Tensor) -> Tensor:

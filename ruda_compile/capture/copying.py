@@ -36,6 +36,12 @@ class Copier:
             return known
         return self._copy(value, list(value.modules()) if isinstance(value, nn.Module) else [])
 
+    def count_as_copy_of(self, original: nn.Module, model: nn.Module) -> None:
+        """`model`, which was copied, is itself a copy of `original` with some other parameters."""
+        for path, module in original.named_modules() if original is not model else ():
+            self._copies[id(module)] = weakref.ref(module), self.copy_of(model.get_submodule(path))
+            self._new.append(id(module))
+
     def objects(self) -> Iterator[tuple[Any, Any]]:
         """The modules and other objects that were copied since the last call, each with its copy."""
         while self._new:

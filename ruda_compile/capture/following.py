@@ -35,9 +35,12 @@ class Follower:
         self.updated: set[str] = set()
         self._paths = {id(copier.copy_of(module)): name for name, module in model.named_modules()}
         self._pairs = [_Pair(source, copy, copier) for source, copy in copier.objects()]
-        self._parameters = [_Parameter(name, value) for name, value in model.named_parameters()]
-        self._buffers = [_Buffer(name, value) for name, value in model.named_buffers()]
         self._twin: nn.Module = copier.copy_of(model)
+        # Loading may have tied, untied or packed some of the model's parameters.
+        sources = dict(model.named_parameters(remove_duplicate=False))
+        names = (name for name, _ in self._twin.named_parameters() if name in sources)
+        self._parameters = [_Parameter(name, sources[name]) for name in names]
+        self._buffers = [_Buffer(name, value) for name, value in model.named_buffers()]
 
     def follow(self, parameters: dict[str, Any]) -> list[str]:
         """Returns what cannot be carried over, for as long as it lasts. `parameters` are the program's."""

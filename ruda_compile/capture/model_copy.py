@@ -19,14 +19,17 @@ from ruda_compile.tracing.recorder import as_input
 class ModelCopy:
     """Its parameters are on the meta device until it adopts a program's."""
 
-    def __init__(self, source: nn.Module, precision: str) -> None:
+    def __init__(self, source: nn.Module, precision: str, original: nn.Module | None = None) -> None:
+        """`original` is the user's model, if `source` is a copy of it in the form that its weights have."""
+        original = source if original is None else original
         copier = copier_of(source, precision)
+        copier.count_as_copy_of(original, source)
         self.model: nn.Module = copier.copy_of(source)
         trained = ((name, each) for name, each in source.named_parameters() if each.requires_grad)
         self.known = Knowledge(
             left_behind=WeakKeyDictionary({each.untyped_storage(): name for name, each in trained})
         )
-        self._follower = Follower(source, copier, self.known.written)
+        self._follower = Follower(original, copier, self.known.written)
         self.updated_buffers = self._follower.updated
         self._weightless = self._parameters = dict(self.model.named_parameters())
         self._places = self._present_places()

@@ -37,6 +37,19 @@ def test_a_head_that_the_files_hold_apart_is_not_tied(tmp_path, make, kind):
     assert_identical(kind.from_pretrained(tmp_path / "out").state_dict(), expected.state_dict())
 
 
+def test_a_model_that_loading_has_untied_is_still_followed(tmp_path):
+    source = causal_model("llama", num_hidden_layers=1)
+    source.save_pretrained(tmp_path)
+    add_tensors(tmp_path, {"lm_head.weight": torch.randn_like(source.lm_head.weight)})
+    expected, empty, batch = CAUSAL.from_pretrained(tmp_path), meta_model(tmp_path), token_batch(2, 8)
+    program = rc.compile(empty, batch, weights=tmp_path)
+    for model in (empty, expected):
+        model.model.layers[0].self_attn.scaling = 1.5
+        model.model.norm.requires_grad_(False)
+        model.model.norm.register_forward_hook(lambda module, args, result: 2 * result)
+    assert_matches_eager(program, program.step(batch), expected, [batch])
+
+
 def test_a_tie_that_to_empty_has_cut_is_restored(base):
     model = loaded(meta_model(base).to_empty(device="cpu"), base)
     assert model.lm_head.weight is model.model.embed_tokens.weight

@@ -148,13 +148,13 @@ def test_an_adapter_that_would_lose_trained_weights_is_refused(tmp_path):
 
 def adapter_slices(folder):
     program = compiled(adapted("llama", target_modules=["q_proj"]))
-    adapters = [shard for shard in program.parameters() if shard.requires_grad]
+    adapters = [shard.detach().to_local() for shard in program.parameters() if shard.requires_grad]
     for shard in adapters:
-        shard.data.fill_(dist.get_rank() + 1)
+        shard.fill_(dist.get_rank() + 1)
     program.save_pretrained(folder / "adapter")
     program.save(folder / "checkpoint")
     for shard in adapters:
-        shard.data.zero_()
+        shard.zero_()
     program.load(folder / "checkpoint")
     return torch.cat(adapters).unique().tolist()
 
