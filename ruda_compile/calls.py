@@ -94,7 +94,7 @@ class Calls:
         if not any(isinstance(value, Tensor) and value.dim() for value in given.values()):
             return None
         module, method = self._entry(role, given)
-        packed = Packed.of(given)
+        packed = self._compiler.packing.documents_of(given)
         if packed is None or not len(packed.source.lengths):
             given = given if packed is None else packed.entries
             planned = self._plan_piece(module, method, _with_a_row(given) if is_empty(given) else given)

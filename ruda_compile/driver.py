@@ -27,7 +27,6 @@ from ruda_compile.passes.pipeline import EXPERT_LAYER_PASSES
 from ruda_compile.passes.recompute import LEVELS
 from ruda_compile.plan import Plan, default_modes
 from ruda_compile.runtime.batches import checked_batch, is_empty
-from ruda_compile.runtime.documents import Packed
 from ruda_compile.runtime.executable import Executable
 from ruda_compile.runtime.window import Planned
 from ruda_compile.storage.lazy import Lazy
@@ -97,7 +96,7 @@ class Compiler:
 
     def new_plan(self, example: Mapping[str, Any], trainable: frozenset[str]) -> Plan:
         """The plan of the loss on `example`, which may have no rows."""
-        packed = Packed.of(example)
+        packed = self.packing.documents_of(example)
         if packed is None:
             return self._trace(example, trainable, self._loss_task)
         make = partial(self._trace, trainable=trainable, task=self._loss_task)
@@ -105,7 +104,8 @@ class Compiler:
 
     def plan_loss(self, batch: Mapping[str, Any], trainable: frozenset[str]) -> list[Planned]:
         """What has to run for a micro-batch: nothing, itself, or the documents that it packs."""
-        packed, make = Packed.of(batch), partial(self.planned, trainable=trainable, task=self._loss_task)
+        packed = self.packing.documents_of(batch)
+        make = partial(self.planned, trainable=trainable, task=self._loss_task)
         if is_empty(batch):
             return []
         if packed is None:

@@ -1,12 +1,13 @@
 """Decides how a model runs a packed batch: in its rows as they are, or one document to a row."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ruda_compile.capture import huggingface
+from ruda_compile.capture.positions import PositionReading
 from ruda_compile.capture.tasks import Objective, takes
 from ruda_compile.errors import CaptureError, DocumentsMixError
 from ruda_compile.ir.batch import IGNORED_LABEL
@@ -21,7 +22,7 @@ class Packing:
     """Rows stay packed only where `passes.documents` proves that to be the same."""
 
     def __init__(self, model: nn.Module, objective: Objective | None) -> None:
-        self._model = model
+        self._model, self._positions = model, PositionReading(model)
         self._mixing: set[Any] = set()
         self._ignored = getattr(objective, "ignore_index", IGNORED_LABEL)
         self._masked = takes(model, "attention_mask")
@@ -36,6 +37,10 @@ class Packing:
         known_model = is_ours or huggingface.is_pretrained_or_wraps_one(model)
         built_in = isinstance(objective, CrossEntropyObjective)
         self._paddable = self._masked and (built_in or (objective is None and known_model))
+
+    def documents_of(self, batch: Mapping[str, Any]) -> Packed | None:
+        """The batch's documents, if it is packed for this model."""
+        return Packed.of(batch, self._positions.marks(batch))
 
     def together(self, packed: Packed, role: str, make: Callable[[dict[str, Any]], Made]) -> Made | None:
         """What `make` gives for the rows as they are, or None. A kind of batch that fails is tried once."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,6 +19,10 @@ _REDUNDANT = (*_BOUNDARIES, "max_length_q", "max_length_k", "max_seqlen", "seq_i
 _TARGETS = ("labels", LOSS_WEIGHTS)
 # Padding in a group of documents stays below this share of its tokens, or below this many.
 _MOST_PADDING, _FREE_PADDING = 0.25, 128
+
+# What in `position_ids` begins a document. With "breaks", positions that restart anywhere in the batch make
+# every step other than 1 a boundary, as it is in transformers.
+Marks = Literal["nothing", "restarts", "breaks"]
 
 
 @dataclass(frozen=True)
@@ -48,15 +52,15 @@ class Packed:
     target: Side | None
 
     @staticmethod
-    def of(batch: Mapping[str, Any]) -> Packed | None:
+    def of(batch: Mapping[str, Any], marks: Marks = "restarts") -> Packed | None:
         if not any(
             batch.get(f"{side}{key}") is not None
             for side in ("", _TARGET)
             for key in (*_BOUNDARIES, "position_ids")
         ):
             return None
-        source = _side(batch, "", ("input_ids", "inputs_embeds", "position_ids", *batch))
-        target = _side(batch, _TARGET, ("decoder_input_ids", "decoder_inputs_embeds", "labels"))
+        source = _side(batch, "", ("input_ids", "inputs_embeds", "position_ids", *batch), marks)
+        target = _side(batch, _TARGET, ("decoder_input_ids", "decoder_inputs_embeds", "labels"), marks)
         if source is None and target is None:
             return None
         if source is None or (target is None and "decoder_input_ids" in batch):
@@ -155,9 +159,9 @@ class Packed:
         return whole.view(*side.shape, *inner) if side else whole
 
 
-def _side(batch: Mapping[str, Any], prefix: str, token_keys: Sequence[str]) -> Side | None:
+def _side(batch: Mapping[str, Any], prefix: str, token_keys: Sequence[str], marks: Marks) -> Side | None:
     given = {key: batch[prefix + key] for key in _BOUNDARIES if batch.get(prefix + key) is not None}
-    positions = batch.get(f"{prefix}position_ids")
+    positions = None if marks == "nothing" else batch.get(f"{prefix}position_ids")
     tokens = next(
         (value for value in map(batch.get, token_keys) if isinstance(value, Tensor) and value.dim()), None
     )
@@ -174,6 +178,8 @@ def _side(batch: Mapping[str, Any], prefix: str, token_keys: Sequence[str]) -> S
     restarts = _restarts(positions.cpu().expand(shape), batch.get(f"{prefix}attention_mask"))
     if not restarts.any():
         return None
+    if marks == "breaks":
+        restarts[:, 1:] |= positions.cpu().diff() != 1
     restarts[:, 0] = True
     return Side(shape, torch.cat([restarts.view(-1).nonzero()[:, 0], torch.tensor([restarts.numel()])]))
 
