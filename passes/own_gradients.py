@@ -34,7 +34,8 @@ def check_own_functions(step: Step) -> None:
         if sizes.rows_fixed_at():
             raise refusal(node, "uses the number of rows on this rank")
         scopes = row_scopes(opened.graph, opened.outputs, rows)
-        check_row_order(replace(step, forward=opened), opened.outputs)
+        for inner in check_row_order(replace(step, forward=opened), opened.outputs):
+            raise refusal(inner, "has an index that may point to another row")
         for inner, scope in scopes.items():
             if scope is Scope.REDUCED and not _adds_up(inner, scopes, rows):
                 raise refusal(inner, "makes something of several rows that is not their sum")

@@ -1,7 +1,8 @@
 """Follows where each row's entries lie as dimensions are merged and split, and refuses what shuffles them.
 
 Shapes alone do not show this: [length, batch] can be reshaped to [batch, length], and both `repeat` and
-`repeat_interleave` give [batch * heads]. Where the order is not known, nothing is refused.
+`repeat_interleave` give [batch * heads]. Where the order is not known, nothing is refused
+but an index into the rows, which must be shown to point each row at itself.
 """
 
 import math
@@ -12,26 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from ruda_compile.ir import row_numbers
 from ruda_compile.ir.graph import Function, arguments, is_tensor, spec_of, symbols_of, tensor_specs
+from ruda_compile.ir.lookups import BAGS, BY_ELEMENT, WRITES, Lookup, lookups
+from ruda_compile.ir.row_numbers import RowNumbers, exact_quotient, per_row
 from ruda_compile.ir.rows import refusal
-from ruda_compile.ir.sizes import Expr, Size, evaluate, symbol_name, symbols_in
+from ruda_compile.ir.sizes import Expr, Size, evaluate, product, symbol_name, symbols_in
 from ruda_compile.ir.step import Step
 
 aten = torch.ops.aten
 
 _ROWS = 1_000_003  # a prime that no width is a multiple of
-_INDEXING = {
-    aten.index,
-    aten.index_put,
-    aten.index_select,
-    aten.index_add,
-    aten.index_copy,
-    aten.gather,
-    aten.scatter,
-    aten.scatter_add,
-    aten.take,
-    aten._embedding_bag,
-}
 
 
 class _Order(NamedTuple):
@@ -42,7 +34,7 @@ class _Order(NamedTuple):
 
     size: Size
     run: int | None
-    numbers: bool = False
+    numbers: RowNumbers | None = None
 
 
 class _Fault(NamedTuple):
@@ -50,13 +42,29 @@ class _Fault(NamedTuple):
     text: str
 
 
-def check_row_order(step: Step, results: Sequence[fx.Node]) -> None:
-    """Raise `UnsupportedError` if one of `results`, nodes of the forward, depends on shuffled rows."""
+class Offset(NamedTuple):
+    """`index` stays in its own row if its offset from `stride` times the row's number is below `stride`.
+
+    Along the index's dimension `dim`, each row has `run` entries in turn.
+    """
+
+    index: fx.Node
+    stride: Size
+    dim: int
+    run: Size
+
+
+def check_row_order(step: Step, results: Sequence[fx.Node]) -> dict[fx.Node, Offset]:
+    """Raise `UnsupportedError` if one of `results`, nodes of the forward, depends on shuffled rows.
+
+    Returns the operators that keep rows apart only if their index has the right values.
+    """
     follower = _Follower(step.row_symbols, step.hints)
     found = follower.follow(step.forward, [follower.order_of(node, ()) for node in step.forward.inputs])
     for result in results:
         if isinstance(fault := found[result], _Fault):
             raise refusal(*fault)
+    return follower.offsets
 
 
 class _Follower:
@@ -65,6 +73,7 @@ class _Follower:
     def __init__(self, rows: frozenset[str], hints: Mapping[str, int]) -> None:
         self._rows, self._sizes = rows, {**hints, **dict.fromkeys(rows, _ROWS)}
         self._calls: dict[Any, list[Any]] = {}
+        self.offsets: dict[fx.Node, Offset] = {}
 
     def follow(self, function: Function, inputs: Sequence[Any]) -> dict[fx.Node, Any]:
         found = dict(zip(function.inputs, inputs, strict=True))
@@ -88,7 +97,7 @@ class _Follower:
         if size is None:
             return None
         run = 1 if symbol_name(size) else next((own.run for own in like if own.size == size), None)
-        return _Order(size, run, any(own.numbers for own in like))
+        return _Order(size, run, RowNumbers() if any(own.numbers for own in like) else None)
 
     def _call(self, function: Function, inputs: tuple[Any, ...]) -> list[Any]:
         if (function, inputs) not in self._calls:
@@ -97,24 +106,103 @@ class _Follower:
         return self._calls[function, inputs]
 
     def _apply(self, node: fx.Node, given: dict[fx.Node, _Order]) -> _Order | _Fault | None:
-        kind, orders = getattr(node.target, "overloadpacket", None), list(given.values())
+        kind, args = getattr(node.target, "overloadpacket", None), arguments(node)
+        found = lookups(kind, args, spec_of)
+        if found and (kind in WRITES or args[0] in given) and self._rows & symbols_of(spec_of(args[0])):
+            return self._look_up(node, found, given)
         if not given:
             return self._begin(node)
-        source: Any = arguments(node)[0] if node.args else None
-        if kind is aten.remainder and self._wraps_each_row(source, arguments(node)[1]):
+        if kind is aten.remainder and self._wraps_each_row(*args):
             return self.order_of(node, ())
-        if kind in _INDEXING and (kind is aten._embedding_bag or self._rows & symbols_of(spec_of(source))):
-            order = self.order_of(node, ())
-            return order and order._replace(numbers=source in given and given[source].numbers)
+        numbered = {source: order.numbers for source, order in given.items() if order.numbers}
+        numbers = row_numbers.after(node, numbered, self._rows) if numbered else None
+        if numbers and numbers.stride is not None and not numbers.counting:
+            given = {source: self._in_row_order(order) for source, order in given.items()}
+        result = self._arrange(node, given)
+        return result._replace(numbers=numbers) if isinstance(result, _Order) else result
+
+    def _in_row_order(self, order: _Order) -> _Order:
+        """A stride holds for `arange(rows * length)` only if each row's entries are taken to lie together."""
+        if order.numbers and order.numbers.counting and order.numbers.stride is not None:
+            return order._replace(run=self._value(order.numbers.stride))
+        return order
+
+    def _look_up(
+        self, node: fx.Node, found: list[Lookup], given: dict[fx.Node, _Order]
+    ) -> _Order | _Fault | None:
+        """For an operator that reads or writes, by an index, a table that has the rows."""
+        kind, table = getattr(node.target, "overloadpacket", None), arguments(node)[0]
+        verb, dim = "writes to" if kind in WRITES else "reads", self._shape(table)[0]
+        into_rows = next((lookup for lookup in found if dim in lookup.dims), None)
+        others = [given[own.index] for own in found if own is not into_rows and own.index in given]
+        if any(order.numbers for order in others):
+            return _Fault(node, "uses each row's place on this rank")
+        orders = {source: order for source, order in given.items() if source is not table}
+        own = given.get(table) or self.order_of(table, ())
+        assert own is not None
+        if into_rows is None:
+            # Only an index of the table's own rank gives each row a choice of its own.
+            apart = spec_of(found[0].index).shape[dim] == own.size if kind in BY_ELEMENT else not others
+        else:
+            order = None if kind in BAGS else given.get(into_rows.index)
+            apart, (size, run) = True, self._run(node, into_rows, own)
+            if order and order.numbers and order.numbers.counting and size == order.size:
+                orders[into_rows.index] = _Order(size, run)
+            elif order and (run := self._own_run(node, into_rows, own, order, table in given)):
+                orders[into_rows.index] = self._in_row_order(order)._replace(numbers=None)
+                own = own._replace(run=run)
+            else:
+                apart = False
+        if not apart:
+            return _Fault(node, f"{verb} rows by an index that may point to another row")
+        if not given:
+            return None
+        like = [*orders.values(), *([own] if kind in WRITES or into_rows is None else [])]
+        if _misaligned(like):
+            return _Fault(node, "lines up entries of different rows")
+        result = self.order_of(node, sorted(like, key=lambda order: order.run is None))
+        return result._replace(numbers=RowNumbers()) if result and own.numbers else result
+
+    def _run(self, node: fx.Node, lookup: Lookup, table: _Order) -> tuple[Size, int | None]:
+        """The size of what `lookup` points into, and the rows' run there."""
+        source = arguments(node)[0]
+        shape, dim = spec_of(source).shape, self._shape(source)[0]
+        inner = self._value(product(shape[dim + 1 : lookup.dims.stop]))
+        return product(shape[at] for at in lookup.dims), table.run and table.run * inner
+
+    def _own_run(
+        self, node: fx.Node, lookup: Lookup, table: _Order, index: _Order, filled: bool
+    ) -> int | None:
+        """The table's run, if `lookup` points each row into its own part of the table."""
+        if index.numbers is None or (stride := index.numbers.stride) is None:
+            return None
+        size, run = self._run(node, lookup, table)
+        share = per_row(size, self._rows)
+        same_rows = self._rows & symbols_in(size) == self._rows & symbols_in(index.size)
+        if not same_rows or share is None or exact_quotient(share, stride) is None:
+            return None
+        # A table that is the same for all rows, such as zeros to be filled, takes the index's order.
+        blank = run is None and share == stride and not filled and len(lookup.dims) == 1
+        if not blank and run != self._value(stride):
+            return None
+        if index.numbers.shifted:
+            count = per_row(index.size, self._rows)
+            if stride == 1 or count is None or self._value(count) != index.run:
+                return None
+            self.offsets[node] = Offset(lookup.index, stride, self._shape(lookup.index)[0], count)
+        return table.run or self._value(stride)
+
+    def _arrange(self, node: fx.Node, given: dict[fx.Node, _Order]) -> _Order | _Fault | None:
+        kind, orders = getattr(node.target, "overloadpacket", None), list(given.values())
+        source: Any = arguments(node)[0] if node.args else None
         dtypes = [spec.dtype for spec in tensor_specs(node.meta["spec"])]
         if any(order.numbers for order in orders) and not set(dtypes) <= {torch.int32, torch.int64}:
             return _Fault(node, "uses each row's place on this rank")
-        runs = {(order.size, order.run) for order in orders if order.run}
         result = self.order_of(node, orders)
         if kind is aten.cat and result and all(result.size != order.size for order in orders):
             same = {order.run for order in orders}
             return result._replace(run=same.pop() if len(same) == 1 else None)
-        if len(runs) > len({size for size, _ in runs}):
+        if _misaligned(orders):
             return _Fault(node, "lines up entries of different rows")
         if result is None or not is_tensor(source) or source not in given or given[source].run is None:
             return result
@@ -134,12 +222,16 @@ class _Follower:
         ):
             return None
         if kind is aten.arange:
-            return order._replace(numbers=True)
+            return self._numbered(order, row_numbers.of_arange(node, self._rows))
         if kind is aten.repeat:
             dim, shape = self._shape(node)
             run = shape[dim] // self._value(arguments(node)[1][dim])
             return order._replace(run=run) if run > 1 else None
         return _Fault(node, "uses each row's place on this rank")
+
+    def _numbered(self, order: _Order, numbers: RowNumbers) -> _Order:
+        share = None if numbers.counting else per_row(order.size, self._rows)
+        return _Order(order.size, order.run if share is None else self._value(share), numbers)
 
     def _wraps_each_row(self, source: Any, divisor: Any) -> bool:
         """As `arange(rows * length) % length` does, which leaves nothing of the rows' numbers."""
@@ -172,3 +264,8 @@ class _Follower:
 
     def _value(self, size: Size) -> int:
         return int(evaluate(size, lambda name: self._sizes.get(name, 2)))
+
+
+def _misaligned(orders: Sequence[_Order]) -> bool:
+    runs = {(order.size, order.run) for order in orders if order.run}
+    return len(runs) > len({size for size, _ in runs})

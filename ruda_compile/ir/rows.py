@@ -22,6 +22,7 @@ from ruda_compile.ir.graph import (
     where,
 )
 from ruda_compile.ir.listing import target_name
+from ruda_compile.ir.lookups import WRITES
 from ruda_compile.ir.sizes import Size, symbols_in, terms_of
 from ruda_compile.torch_private import OpOverload
 
@@ -38,7 +39,7 @@ LINEAR = {
     aten.sum,
     aten.mean,
 }
-# These name a dimension without making its entries depend on each other.
+# These name a dimension without making its entries depend on each other. `row_order` looks at the indices.
 _ROW_MOVES = {
     aten.permute,
     aten.cat,
@@ -47,6 +48,7 @@ _ROW_MOVES = {
     aten.slice_scatter,
     aten.gather,
     aten.index_select,
+    *WRITES,
 }
 
 

@@ -93,6 +93,27 @@ def without_the_first_tokens(layer, h, tokens):
     return flat.view_as(h)
 
 
+def numbers(h):
+    return torch.arange(h.shape[0])
+
+
+def starts(h):
+    return numbers(h) * h.shape[1]
+
+
+def partner(tokens):
+    return tokens[:, 0] % 2
+
+
+def flat(h):
+    return h.flatten(0, 1)
+
+
+def times(pick):
+    """`pick(h, tokens)` gives [rows, 6]."""
+    return lambda _, h, tokens: h * pick(h, tokens)[:, None]
+
+
 def overwrite(columns):
     def code(layer, h, tokens):
         out = h.clone()
@@ -131,10 +152,51 @@ APART = {
         nn.Identity,
         lambda layer, h, tokens: h * h[torch.arange(h.shape[0]), tokens[:, 0] % 4, None],
     ),
+    "a token by its flat offset": (nn.Identity, times(lambda h, t: flat(h)[starts(h) + t[:, 0] % 4])),
+    "the last token by a stepped range": (
+        nn.Identity,
+        times(lambda h, t: flat(h).index_select(0, torch.arange(0, t.numel(), h.shape[1]) + h.shape[1] - 1)),
+    ),
+    "entries by take": (nn.Identity, times(lambda h, t: h.take(starts(h)[:, None] * 6 + torch.arange(6)))),
+    "an entry of each token, length first": (
+        nn.Identity,
+        lambda _, h, t: (
+            h
+            * flat(h.transpose(0, 1))[token_numbers(h), t.T.flatten()].view(-1, t.shape[0], 1).transpose(0, 1)
+        ),
+    ),
+    "each token's row": (nn.Identity, lambda _, h, t: h * h[:, 0][token_numbers(h) // h.shape[1]].view_as(h)),
+    "a write to a token of each row": (
+        nn.Identity,
+        lambda _, h, t: h.index_put((numbers(h), t[:, 0] % 4), h[:, 0].tanh()),
+    ),
+    "an addition at flat offsets": (
+        nn.Identity,
+        lambda _, h, t: h + torch.zeros_like(flat(h)).index_add(0, starts(h) + 1, h[:, 0]).view_as(h),
+    ),
     "a set of tokens": (nn.Identity, lambda _, h, tokens: h * torch.isin(tokens, torch.arange(3))[..., None]),
 }
 
 MIXING = [
+    ("another row", lambda _, h, t: h[partner(t)]),
+    ("another row", lambda _, h, t: h[torch.arange(h.shape[0] - 1, -1, -1)]),
+    ("another row", lambda _, h, t: h[numbers(h) - 1]),
+    ("another row", lambda _, h, t: h[numbers(h) // 2 * 2]),
+    ("another row", lambda _, h, t: h[numbers(h) + partner(t)]),
+    ("another row", lambda _, h, t: h[torch.zeros_like(t[:, 0])]),
+    ("another row", lambda _, h, t: h.index_select(0, partner(t))),
+    ("another row", lambda _, h, t: h.gather(0, partner(t)[:, None, None].expand_as(h))),
+    ("another row", lambda _, h, t: h * h[:, 0].gather(1, t[None, :, 0]).T[..., None]),
+    ("another row", lambda _, h, t: h * h.take(t)[..., None]),
+    ("another row", lambda _, h, t: F.embedding(t, flat(h))),
+    ("another row", lambda _, h, t: h * flat(h)[numbers(h), None]),
+    ("another row", lambda _, h, t: h * flat(h)[numbers(h) * 4, None]),
+    ("another row", lambda _, h, t: h * flat(h.transpose(0, 1))[starts(h), None]),
+    ("another row", lambda _, h, t: torch.zeros_like(h).index_add(0, partner(t), h)),
+    ("another row", lambda _, h, t: torch.zeros_like(h).index_put((partner(t),), h, accumulate=True)),
+    ("another row", lambda _, h, t: h.scatter(0, partner(t)[:, None, None].expand_as(h), h * 2)),
+    ("another row", lambda _, h, t: h.index_fill(2, t[:, 0], 0)),
+    ("place on this rank", lambda _, h, t: h * h[numbers(h), numbers(h), None]),
     ("place on this rank", lambda _, h, tokens: h * torch.arange(h.shape[0])[:, None, None]),
     ("place on this rank", lambda _, h, tokens: h + torch.eye(6)[torch.arange(h.shape[0]) % 6, None]),
     ("number of rows", lambda _, h, tokens: h * torch.full_like(h, h.shape[0])),
