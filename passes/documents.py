@@ -18,7 +18,14 @@ from ruda_compile.torch_private import OpOverload
 
 aten = torch.ops.aten
 
-_TOKEN_BY_TOKEN = {operator.getitem, ops.routed_experts, ops.padding_mask, ops.window_starts, ops.uniform}
+_TOKEN_BY_TOKEN = {
+    operator.getitem,
+    ops.routed_experts,
+    ops.padding_mask,
+    ops.window_starts,
+    ops.uniform,
+    ops.checked,
+}
 _SAME_PLACES = {aten.permute, aten.expand, aten.detach, aten._to_copy, aten.full, aten.embedding}
 _PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1}
 _RESHAPES = (aten.view.default, aten._to_copy.default)

@@ -45,16 +45,19 @@ class Itinerary:
     gradients: tuple[str, ...] = ()
     terms: tuple[Term, ...] = ()
     draws_random: bool = False
+    # Whether the ranks must agree on recorded faults after the forward.
+    checks_values: bool = False
 
     @staticmethod
     def of(step: Step) -> Itinerary:
-        nodes = (node for function in step.functions() for node in function.graph.nodes)
+        targets = {node.target for function in step.functions() for node in function.graph.nodes}
         return Itinerary(
             _numbered(_events(step.forward, {})),
             _numbered(_events(step.backward, {})) if step.backward else (),
             tuple(step.differentiated),
             tuple(step.terms),
-            any(node.target is ops.draw_seed for node in nodes),
+            ops.draw_seed in targets,
+            ops.record_fault in targets,
         )
 
     @cached_property
@@ -71,13 +74,13 @@ class Itinerary:
 
     @staticmethod
     def parse(text: str) -> Itinerary:
-        forward, backward, gradients, terms, draws_random = json.loads(text)
+        forward, backward, gradients, terms, *flags = json.loads(text)
 
         def events(rows: Any) -> tuple[Event, ...]:
             return tuple(Event(*row[:3], tuple(map(tuple, row[3])), *row[4:]) for row in rows)  # type: ignore[call-arg]
 
         terms = tuple(Term(*term) for term in terms)
-        return Itinerary(events(forward), events(backward), tuple(gradients), terms, draws_random)
+        return Itinerary(events(forward), events(backward), tuple(gradients), terms, *flags)
 
     def expert_events(self, bucket: str) -> list[Event]:
         events = (*self.forward, *self.backward)
@@ -92,6 +95,7 @@ def merge(itineraries: Sequence[Itinerary]) -> Itinerary:
         tuple(sorted({name for own in itineraries for name in own.gradients})),
         max((own.terms for own in itineraries), key=len, default=()),
         any(own.draws_random for own in itineraries),
+        any(own.checks_values for own in itineraries),
     )
     for bucket in {event.bucket for event in merged.forward if event.kind == "experts"}:
         events = merged.expert_events(bucket)

@@ -2,6 +2,7 @@
 
 from ruda_compile.ops.attention import attention, attention_backward, causal_mask, padding_mask
 from ruda_compile.ops.base import Op, work_dtype
+from ruda_compile.ops.checks import checked, record_fault
 from ruda_compile.ops.collectives import (
     STARTS,
     all_to_all,
@@ -36,6 +37,7 @@ __all__ = [
     "attention",
     "attention_backward",
     "causal_mask",
+    "checked",
     "combine_rows",
     "constant",
     "cross_entropy",
@@ -52,6 +54,7 @@ __all__ = [
     "named_loss",
     "padding_mask",
     "permute_rows",
+    "record_fault",
     "reduce_rows",
     "reduce_scatter",
     "rescale",

@@ -1,7 +1,7 @@
 """What a generated program calls on `step` that involves no other rank."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -23,11 +23,24 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+class Check(NamedTuple):
+    """The arguments of one `ops.record_fault`."""
+
+    found: Tensor
+    what: str
+    low: int | None
+    high: int | None
+
+
 class Context:
     restore = staticmethod(ops.restore.meaning)
 
     def __init__(self, sizes: Mapping[str, int], device: torch.device) -> None:
         self.sizes, self.device = sizes, device
+        self.checks: list[Check] = []
+
+    def record_fault(self, found: Tensor, what: str, low: int | None, high: int | None) -> None:
+        self.checks.append(Check(found, what, low, high))
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return empty(shape, dtype, self.device)

@@ -17,6 +17,7 @@ from ruda_compile.ir.itinerary import Event, Itinerary
 from ruda_compile.runtime.context import to_device
 from ruda_compile.runtime.exchange import ExchangeContext, ExchangePlan
 from ruda_compile.runtime.executable import Executable, Prepared, checked_total
+from ruda_compile.runtime.faults import agree_on_faults
 from ruda_compile.runtime.traffic import Traffic
 from ruda_compile.runtime.window_sums import WindowSums
 
@@ -52,7 +53,7 @@ class Round(ExchangeContext):
         """This rank's loss sums or inference results; nothing if it has no rows. Updates `buffers`."""
         self._own_events, self._agreed_events = deque(self._own.forward), deque(self.agreed.forward)
         self._seeds.seed(self._seed)
-        results = []
+        results, updates, self.checks = [], {}, []
         if self.prepared:
             executable, batch = self.prepared.executable, self.prepared.batch
             prepared = self.prepared.values
@@ -68,10 +69,13 @@ class Round(ExchangeContext):
                 inputs.append(value if value is None or kind == "host" else to_device(value, self.device))
             results = list(executable.module.forward(self, *inputs))
             self._saved = results.pop() if "backward" in executable.inputs else None
-            buffers.update({name: results.pop().clone() for name in reversed(executable.updated_buffers)})
+            updates = {name: results.pop().clone() for name in reversed(executable.updated_buffers)}
             if terms := len(self._own.terms):
                 results, self._late = results[:terms], results[terms:]
         self._catch_up(None)
+        if self.agreed.checks_values:
+            agree_on_faults(self.traffic, self.checks)
+        buffers.update(updates)
         return results
 
     def forget(self) -> None:

@@ -149,6 +149,13 @@ def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) 
     return (first * second).sum(dim)
 
 
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
+    """ATen checks the classes only on tensors that have values."""
+    if num_classes != -1:
+        ops.checked(tensor, "a class of one_hot", 0, num_classes - 1, None)
+    return NotImplemented
+
+
 def _refuse_gradient(*_: Any, **__: Any) -> Any:
     raise UnsupportedError(
         f"The forward takes a gradient itself at {model_line()}, and a compiled step has only first "
@@ -168,6 +175,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.multi_head_attention_forward: _multi_head_attention,
     functional.instance_norm: _instance_norm,
     functional.cosine_similarity: _cosine_similarity,
+    functional.one_hot: _one_hot,
     torch.autograd.grad: _refuse_gradient,
     torch.autograd.backward: _refuse_gradient,
     Tensor.backward: _refuse_gradient,

@@ -77,6 +77,11 @@ def _dense_embedding(table: Tensor, ids: Tensor, *options: Any) -> Any:
     return aten.embedding.default(table, ids, *options[:2]) if options[2:] == (True,) else NotImplemented
 
 
+@rule(aten._assert_async.default, aten._assert_async.msg)
+def _assert(condition: Tensor, message: str = "") -> None:
+    ops.checked(condition, f"the condition of an assertion{message and f' ({message})'}", None, None, None)
+
+
 @rule(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
 def _count_nonzero(x: Tensor, dim: Any = None) -> Tensor:
     return (x != 0).sum(dim)

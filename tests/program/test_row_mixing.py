@@ -153,9 +153,9 @@ APART = {
         lambda layer, h, tokens: h * h[torch.arange(h.shape[0]), tokens[:, 0] % 4, None],
     ),
     "a token by its flat offset": (nn.Identity, times(lambda h, t: flat(h)[starts(h) + t[:, 0] % 4])),
-    "the last token by a stepped range": (
+    "the last token by index_select": (
         nn.Identity,
-        times(lambda h, t: flat(h).index_select(0, torch.arange(0, t.numel(), h.shape[1]) + h.shape[1] - 1)),
+        times(lambda h, t: flat(h).index_select(0, starts(h) + h.shape[1] - 1)),
     ),
     "entries by take": (nn.Identity, times(lambda h, t: h.take(starts(h)[:, None] * 6 + torch.arange(6)))),
     "an entry of each token, length first": (

@@ -22,7 +22,8 @@ aten = torch.ops.aten
 class PlainStep:
     """Every node of `graph` but a call with several results is one tensor, and has a `phase`.
 
-    `results` holds, by name, what each phase is for: the loss's sums, and the gradients' shards.
+    `results` holds, by name, what each phase is for: the loss's sums, a flag for each check of values, and
+    the gradients' shards.
     """
 
     def __init__(self, step: Step, sizes: dict[str, int]) -> None:
@@ -32,6 +33,7 @@ class PlainStep:
         self._values: dict[fx.Node, Any] = {}
         self._shards: dict[str, fx.Node] = {}
         self._phase = "forward"
+        self._faults: list[fx.Node] = []
         handlers: dict[Any, Any] = {
             ops.gather: self._gather,
             ops.reduce_scatter: self._reduce_scatter,
@@ -39,6 +41,7 @@ class PlainStep:
             ops.exchange_counts: self._exchange_counts,
             ops.start_all_to_all: self._all_to_all,
             ops.window_total: self._all_reduce,
+            ops.record_fault: self._record_fault,
             received_pairs: self._received_pairs,
             ops.wait: lambda node, finish: finish(node),
             operator.getitem: lambda node, parts, index: parts[index],
@@ -62,6 +65,8 @@ class PlainStep:
         for name, value in zip([*names, *step.updated_buffers], returned, strict=False):
             if isinstance(value, fx.Node):
                 self.results["forward"][name] = self._values[value]
+        for number, found in enumerate(self._faults):
+            self.results[found.meta.get("phase", "forward")][f"fault_{number}"] = found
 
     def _fixed(self, value: Any) -> Any:
         return map_sizes(value, self._scenario.value)
@@ -173,6 +178,9 @@ class PlainStep:
 
     def _exchange_counts(self, node: fx.Node, counts: fx.Node, *_: object) -> Any:
         return [*self._finish([self._exchange(node, counts)]), *self._fixed(node.meta["spec"][1:])]
+
+    def _record_fault(self, node: fx.Node, found: fx.Node, *_: object) -> None:
+        self._faults.append(found)
 
     def _received_pairs(self, node: fx.Node, arrived: fx.Node, counts: fx.Node) -> fx.Node:
         return self._add(aten.select.int, (arrived, 1, 1), self._fixed(node.meta["spec"]))
