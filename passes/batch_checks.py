@@ -58,12 +58,12 @@ def _require_own_row(node: fx.Node, offset: Offset) -> None:
     def add(target: Any, shape: Any, *args: Any) -> fx.Node:
         return add_node(node.graph, target, args, TensorSpec(tuple(shape), torch.int64), node)
 
-    shape = spec_of(offset.index).shape
+    shape = spec_of(offset.indices).shape
     line, column = [shape[offset.dim]], [shape[offset.dim], *[1] * (len(shape) - offset.dim - 1)]
     with node.graph.inserting_before(node):
         numbers = add(aten.floor_divide.default, line, add(aten.arange.default, line, *line), offset.run)
         starts = add(aten.view.default, column, add(aten.mul.Tensor, line, numbers, offset.stride), column)
-        offsets = add(aten.sub.Tensor, shape, offset.index, starts)
+        offsets = add(aten.sub.Tensor, shape, offset.indices, starts)
         add(ops.checked, shape, offsets, "an offset within its own row", 0, offset.stride - 1, None)
 
 

@@ -15,9 +15,9 @@ WRITES = {*BY_ELEMENT, *_BY_SLICE, aten.index_put, aten.put} - {aten.gather, ate
 
 
 class Lookup(NamedTuple):
-    """`index` points into the table's `dims`, taken as one. If it `wraps`, it may count from the end."""
+    """`indices` point into the table's `dims`, taken as one. With `wraps`, they may count from the end."""
 
-    index: Any
+    indices: Any
     dims: range
     wraps: bool = False
 

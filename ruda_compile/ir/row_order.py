@@ -43,12 +43,12 @@ class _Fault(NamedTuple):
 
 
 class Offset(NamedTuple):
-    """`index` stays in its own row if its offset from `stride` times the row's number is below `stride`.
+    """`indices` stay in their own rows if each one's offset from `stride` times the row's number is below `stride`.
 
-    Along the index's dimension `dim`, each row has `run` entries in turn.
+    Along their dimension `dim`, each row has `run` entries in turn.
     """
 
-    index: fx.Node
+    indices: fx.Node
     stride: Size
     dim: int
     run: Size
@@ -108,8 +108,12 @@ class _Follower:
     def _apply(self, node: fx.Node, given: dict[fx.Node, _Order]) -> _Order | _Fault | None:
         kind, args = getattr(node.target, "overloadpacket", None), arguments(node)
         found = lookups(kind, args, spec_of)
-        if found and (kind in WRITES or args[0] in given) and self._rows & symbols_of(spec_of(args[0])):
-            return self._look_up(node, found, given)
+        if found and self._rows & symbols_of(spec_of(args[0])):
+            if kind in WRITES or args[0] in given:
+                return self._look_up(node, found, given)
+            # The table is the same for all rows, so it does not matter which one is read.
+            others = [own.indices for own in found if self._shape(args[0])[0] not in own.dims]
+            given = {source: order for source, order in given.items() if source in others}
         if not given:
             return self._begin(node)
         if kind is aten.remainder and self._wraps_each_row(*args):
@@ -134,7 +138,7 @@ class _Follower:
         kind, table = getattr(node.target, "overloadpacket", None), arguments(node)[0]
         verb, dim = "writes to" if kind in WRITES else "reads", self._shape(table)[0]
         into_rows = next((lookup for lookup in found if dim in lookup.dims), None)
-        others = [given[own.index] for own in found if own is not into_rows and own.index in given]
+        others = [given[own.indices] for own in found if own is not into_rows and own.indices in given]
         if any(order.numbers for order in others):
             return _Fault(node, "uses each row's place on this rank")
         orders = {source: order for source, order in given.items() if source is not table}
@@ -142,14 +146,14 @@ class _Follower:
         assert own is not None
         if into_rows is None:
             # Only an index of the table's own rank gives each row a choice of its own.
-            apart = spec_of(found[0].index).shape[dim] == own.size if kind in BY_ELEMENT else not others
+            apart = spec_of(found[0].indices).shape[dim] == own.size if kind in BY_ELEMENT else not others
         else:
-            order = None if kind in BAGS else given.get(into_rows.index)
+            order = None if kind in BAGS else given.get(into_rows.indices)
             apart, (size, run) = True, self._run(node, into_rows, own)
             if order and order.numbers and order.numbers.counting and size == order.size:
-                orders[into_rows.index] = _Order(size, run)
+                orders[into_rows.indices] = _Order(size, run)
             elif order and (run := self._own_run(node, into_rows, own, order, table in given)):
-                orders[into_rows.index] = self._in_row_order(order)._replace(numbers=None)
+                orders[into_rows.indices] = self._in_row_order(order)._replace(numbers=None)
                 own = own._replace(run=run)
             else:
                 apart = False
@@ -189,7 +193,7 @@ class _Follower:
             count = per_row(index.size, self._rows)
             if stride == 1 or count is None or self._value(count) != index.run:
                 return None
-            self.offsets[node] = Offset(lookup.index, stride, self._shape(lookup.index)[0], count)
+            self.offsets[node] = Offset(lookup.indices, stride, self._shape(lookup.indices)[0], count)
         return table.run or self._value(stride)
 
     def _arrange(self, node: fx.Node, given: dict[fx.Node, _Order]) -> _Order | _Fault | None:

@@ -21,6 +21,7 @@ from ruda_compile.ir.graph import TensorSpec, identifier
 from tests.fusion.cases import CASES
 from tests.fusion.support import TargetInterpreter, assert_matches, example, fused
 from tests.models import Regressor, causal_model, feature_batch, token_batch
+from tests.program import test_value_checks as checks
 
 pytest.importorskip("torch_mlir")
 from tests.analysis.engine import execute, execute_phase
@@ -73,6 +74,17 @@ def run_exported(model, batch):
 def test_an_exported_step_gives_eagers_loss_and_gradients():
     model, batch = Regressor(), feature_batch(5)
     assert compare(run_exported(model, batch), eager_outcome(model, batch)).matches()
+
+
+def test_a_check_on_the_device_is_a_result_of_the_forward():
+    model = checks.Picking(checks.gathering)
+    text = export(plan(model, checks.batch(0, 1), mesh=rc.Mesh(1)), "linalg").files["forward.mlir"]
+    position = re.findall(r"^//   (\w+)$", text, re.MULTILINE).index("fault_0")
+    values = {identifier(f"shard_{key}"): value.flatten() for key, value in model.named_parameters()}
+    values["buffer_calls"] = model.calls
+    for pick in (3, 4):
+        values |= {f"batch_{key}": value for key, value in checks.batch(0, pick).items()}
+        assert execute_phase(text, "forward", dict(values))[position] == (pick == 4)
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from ruda_compile.runtime.transport import Collectives
 from tests.eager import assert_as_close_as_eager_bf16, assert_matches_eager
 from tests.gpu.cuda_emulator import emulated_cuda
 from tests.models import Regressor, causal_model, feature_batch, token_batch
+from tests.program import test_value_checks as checks
 
 GPUS = torch.cuda.device_count()
 needs_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU")
@@ -82,6 +83,16 @@ def test_bf16_is_as_close_to_fp32_as_eager_bf16(kind, target):
     with gpu_or_stand_in():
         program = rc.compile(model, token_batch(2, 8), target=target, precision="bf16")
         assert_as_close_as_eager_bf16(program, model, token_batch(3, 9, padding="right"))
+
+
+@targets
+def test_an_index_out_of_range_raises(target):
+    model, good = checks.Picking(checks.gathering), checks.batch(0, 3, 2)
+    with gpu_or_stand_in():
+        program = rc.compile(model, good, target=target)
+        with pytest.raises(rc.RudaError, match="outside 0 to 3"):
+            program.step(checks.batch(0, 4))
+        assert_matches_eager(program, program.step(good), model, [good])
 
 
 @targets

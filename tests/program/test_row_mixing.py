@@ -174,6 +174,10 @@ APART = {
         nn.Identity,
         lambda _, h, t: h + torch.zeros_like(flat(h)).index_add(0, starts(h) + 1, h[:, 0]).view_as(h),
     ),
+    "a table that is the same for all rows": (
+        nn.Identity,
+        times(lambda h, t: torch.ones_like(h)[numbers(h), t[:, 0] % 4]),
+    ),
     "a set of tokens": (nn.Identity, lambda _, h, tokens: h * torch.isin(tokens, torch.arange(3))[..., None]),
 }
 

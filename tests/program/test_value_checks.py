@@ -171,7 +171,13 @@ def test_an_expert_that_does_not_exist():
         Evaluation(step, model, batch(0, 5))
 
 
-def test_positions_in_a_block_are_checked_once_on_the_host():
+def test_an_index_from_the_batch_is_checked_on_the_host_also_inside_a_block():
+    step = step_after("batch_checks", Picking(gathering, on_device=False), batch(0, 1))
+    assert [(check.keys, check.low, check.high) for check in step.checks] == [(("picks",), 0, 4)]
+    assert not calls(step, ops.checked)
+
+
+def test_rotary_positions_are_checked_on_the_host():
     sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "rotary_dim": 4, "bos_token_id": 0, "eos_token_id": 0}
     model = transformers.GPTJForCausalLM(transformers.GPTJConfig(vocab_size=32, n_positions=8, **sizes))
     tokens = torch.ones(2, 6, dtype=torch.int64)
