@@ -85,6 +85,8 @@ class _Checker:
                     node.update_arg(1, f"{required.what} {comment(where(node))}")
                 elif not settled:
                     _check_on_device(node, required)
+                if kind is ops.routed_experts and not self._holds(required):
+                    _weigh_no_expert_by_zero(node, required.ignored)
         remove_dead_nodes(function.graph)
 
     def _holds(self, required: Requirement) -> bool:
@@ -140,6 +142,17 @@ class _Checker:
                         copies[node] = copy_node(call.graph, node, copies.__getitem__)
             uses.append(copies[values])
         return uses
+
+
+def _weigh_no_expert_by_zero(layer: fx.Node, no_expert: int | None) -> None:
+    """The routing kernels count on every pair having an expert."""
+    ids, weights = arguments(layer)[4:6]
+    with layer.graph.inserting_before(layer):
+        spec = TensorSpec(spec_of(ids).shape, torch.bool)
+        unused = add_node(layer.graph, aten.eq.Scalar, (ids, no_expert), spec, layer)
+        for position, part in ((4, ids), (5, weights)):
+            zeroed = add_node(layer.graph, aten.masked_fill.Scalar, (part, unused, 0), spec_of(part), layer)
+            layer.update_arg(position, zeroed)
 
 
 def _feeds(values: Any) -> list[Input]:

@@ -67,6 +67,8 @@ def _looks_for_documents(model: Any) -> bool:
             python_state.restored(model),
             huggingface.traceable(model),
             mock.patch.object(masking, "find_packed_sequence_indices", stop),
+            # It would look for the padding token among the tokens.
+            mock.patch("transformers.PreTrainedModel.warn_if_padding_and_no_attention_mask"),
             torch.no_grad(),
             torch.random.fork_rng(devices=[]),
             # A model that cannot run so is given its positions as they are, and then does what eager does.
@@ -79,8 +81,11 @@ def _looks_for_documents(model: Any) -> bool:
 
 
 def _decodes(model: Any) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto
 
-    return bool(
-        model.config.is_encoder_decoder or model.config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    # A family such as RoFormer has a causal form too, but its other heads sit on an encoder.
+    causal = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()
+        - modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     )
+    return bool(model.can_generate() or model.config.is_encoder_decoder or model.config.model_type in causal)

@@ -34,7 +34,9 @@ def requirements(
     if kind is ops.cross_entropy:
         return [Requirement(args[1], "a class of the loss", 0, spec(args[0]).shape[1] - 1, args[2])]
     if kind is ops.routed_experts:
-        return [Requirement(args[4], "an expert", 0, args[1].boundaries[-1] - 1)]
+        # In transformers, the id after the last stands for no expert.
+        experts = args[1].boundaries[-1]
+        return [Requirement(args[4], "an expert", 0, experts - 1, experts)]
     if kind is aten.binary_cross_entropy:
         return [Requirement(values, "a probability", 0, 1) for values in args[:2]]
     if kind in (aten.floor_divide, aten.remainder, aten.fmod) or kwargs.get("rounding_mode"):

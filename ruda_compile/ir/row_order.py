@@ -43,7 +43,7 @@ class _Fault(NamedTuple):
 
 
 class Offset(NamedTuple):
-    """`indices` stay in their own rows if each one's offset from `stride` times the row's number is below `stride`.
+    """`indices` stay in their own rows if each is `stride` times its row's number plus less than `stride`.
 
     Along their dimension `dim`, each row has `run` entries in turn.
     """

@@ -51,7 +51,7 @@ def bounds(model, batch):
 
 def test_which_batches_are_packed():
     llama, documents = causal_model("llama"), [0, 3, 6, 9, 12]
-    assert bounds(llama, BATCH) == bounds(causal_model("gpt2"), BATCH) == documents
+    assert bounds(llama, BATCH) == bounds(causal_model("gpt2", pad_token_id=0), BATCH) == documents
     assert bounds(causal_model("bloom", n_head=4), MASKED) == documents
     assert bounds(bert(), MASKED) is None
     assert bounds(bert(), {**BATCH, "cu_seqlens": torch.tensor(documents)}) == documents

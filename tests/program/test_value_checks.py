@@ -167,6 +167,7 @@ class Routed(nn.Module):
 def test_an_expert_that_does_not_exist():
     model = Routed()
     step = step_after("experts", model, batch(0, 3))
+    assert_same_meaning(step, model, batch(0, 4, 3))  # the id after the last stands for no expert
     with pytest.raises(BatchError, match=rf"outside 0 to 3 as an expert .*{LINE}"):
         Evaluation(step, model, batch(0, 5))
 
