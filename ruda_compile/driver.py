@@ -33,7 +33,6 @@ from ruda_compile.passes.recompute import LEVELS
 from ruda_compile.plan import Plan, default_modes
 from ruda_compile.plans import Plans
 from ruda_compile.runtime.batches import checked_batch, is_empty
-from ruda_compile.runtime.documents import Packed
 from ruda_compile.runtime.executable import Executable
 from ruda_compile.runtime.window import Planned
 from ruda_compile.storage.lazy import Lazy
@@ -69,7 +68,7 @@ class Compiler:
         self.copy = ModelCopy(model, precision, original)
         self.model = self.copy.model
         self.statistics, self._loss_task = statistics, LossTask(objective)
-        self.packing, self.calls = Packing(self.model, objective), Calls(self)
+        self.packing, self.calls = Packing(self.copy, objective), Calls(self)
         self.layout = plan_layout(self.model, mesh, precision)
         self.target, self._user_passes = target, passes
         dtypes = {info.compute_dtype for info in self.layout.parameters.values()}
@@ -114,14 +113,15 @@ class Compiler:
             self._example = stand_in_for(outline_of(batch)), made
             return made
 
-        packed = Packed.of(example)
+        packed = self.packing.documents_of(example)
         if packed is None:
             return make(example)
         return self.packing.together(packed, "loss", make) or make(next(self.packing.apart(packed))[1])
 
     def plan_loss(self, batch: Mapping[str, Any], trainable: frozenset[str]) -> list[Planned]:
         """What has to run for a micro-batch: nothing, itself, or the documents that it packs."""
-        packed, make = Packed.of(batch), partial(self.planned, trainable=trainable, task=self._loss_task)
+        packed = self.packing.documents_of(batch)
+        make = partial(self.planned, trainable=trainable, task=self._loss_task)
         if is_empty(batch):
             return []
         if packed is None:

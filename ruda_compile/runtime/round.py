@@ -18,6 +18,7 @@ from ruda_compile.runtime.buffers import BufferUpdates
 from ruda_compile.runtime.context import to_device
 from ruda_compile.runtime.exchange import ExchangeContext, ExchangePlan
 from ruda_compile.runtime.executable import Executable, Prepared, checked_total
+from ruda_compile.runtime.faults import agree_on_faults
 from ruda_compile.runtime.traffic import Traffic
 from ruda_compile.runtime.window_sums import WindowSums
 
@@ -59,7 +60,7 @@ class Round(ExchangeContext):
         """This rank's loss sums or inference results; nothing if it has no rows."""
         self._own_events, self._agreed_events = deque(self._own.forward), deque(self.agreed.forward)
         self._seeds.seed(self._seed)
-        results = []
+        results, self.checks = [], []
         if self.prepared:
             executable, batch = self.prepared.executable, self.prepared.batch
             prepared = self.prepared.values
@@ -82,6 +83,8 @@ class Round(ExchangeContext):
             if terms := len(self._own.terms):
                 results, self._late = results[:terms], results[terms:]
         self._catch_up(None)
+        if self.agreed.checks_values:
+            agree_on_faults(self.traffic, self.checks)
         return results
 
     def forget(self) -> None:
