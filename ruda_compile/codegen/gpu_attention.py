@@ -132,7 +132,10 @@ class GpuAttention:
         # Flash attention aligns a causal mask with the last key rather than the first.
         if width % 8 or width > 192 or (causal and queries != keys):
             return "efficient"
-        if width <= 128 and min(queries, keys) >= _SHORTEST_FOR_CUDNN:
+        # cuDNN's backward scores the missing half of a last tile of keys as 0 unless a causal mask hides it.
+        # Beside very negative scores that overflows, and the query's gradient is NaN (pytorch issue 196678).
+        half_tile = not causal and keys % 128 == 64
+        if width <= 128 and min(queries, keys) >= _SHORTEST_FOR_CUDNN and not half_tile:
             layer = heads, key.shape[2], width, causal, query.dtype
             if layer not in self._shapes:
                 self._shapes[layer] = PlannedShapes()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ruda_compile import ops
+from ruda_compile.codegen import gpu_attention
 from ruda_compile.codegen.gpu_attention import GpuAttention, PlannedShapes
 from ruda_compile.codegen.triton.attention import masked_attention, masked_attention_backward
 from tests.cpu.reference import spans, wild_starts
@@ -126,3 +127,31 @@ def test_only_the_first_shape_and_a_lasting_one_get_a_cudnn_graph():
     assert not any(shapes.admits(length % 3) for length in range(2000))
     assert [shapes.admits("lasting") for _ in range(2000)][::1999] == [False, True]
     assert shapes.admits("first")
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal", "kernel"),
+    [
+        (704, 704, False, "flash"),
+        (512, 320, False, "flash"),
+        (320, 512, False, "cudnn"),
+        (704, 704, True, "cudnn"),
+        (700, 700, False, "cudnn"),
+    ],
+)
+def test_cudnn_gets_no_unmasked_half_tile_of_keys(monkeypatch, queries, keys, causal, kernel):
+    monkeypatch.setattr(gpu_attention, "_suits_cudnn", lambda *_: True)
+    query, key, value, _ = inputs(torch.device("meta"), torch.bfloat16, queries, keys, 64, 64)
+
+    assert GpuAttention().kernel_for(query, key, value, None, None, causal) == kernel
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_very_negative_scores_leave_the_gradients_finite(device):
+    query, key, value, _ = inputs(device, torch.bfloat16, 320, 320, 64, 64)
+    query[..., 0], key[..., 0] = 30, -30
+    attention, args = GpuAttention(), (query, key, value, None, None, False, 0.2)
+
+    gradients = attention.backward(value.repeat(1, 1, 2, 1), *attention.forward(*args), *args)
+
+    assert all(gradient.isfinite().all() for gradient in gradients)
