@@ -36,7 +36,7 @@ class Entry:
 
     @property
     def key(self) -> str:
-        return _digest("".join(f"{len(part)}:{part}" for part in (*self.key_parts, self.suffix)).encode())
+        return _key(self.key_parts, self.suffix)
 
 
 def cache_directory() -> Path:
@@ -48,9 +48,21 @@ def cache_directory() -> Path:
 
 
 def cached_file(key_parts: Sequence[str], suffix: str, produce: Callable[[Path], None]) -> Path:
-    """The intact file for this key, produced now if no process has done so yet."""
+    """The intact file for this key, produced now if no process has done so yet.
+
+    `produce` runs under a lock that other ranks wait for, so it must not use a GPU, which may wait for them.
+    """
     with slow_work():
         return _obtain(Entry(key_parts, suffix, produce))
+
+
+def stored_file(key_parts: Sequence[str], suffix: str) -> Path | None:
+    """What `cached_file` has produced for this key, if anything. It takes no lock."""
+    for folder in _trusted_folders():
+        found = _find(folder / _FORMAT / _key(key_parts, suffix), suffix)
+        if found or os.access(folder, os.W_OK):
+            return found
+    return None
 
 
 def cached_files(entries: Sequence[Entry], workers: int = 1) -> list[Path]:
@@ -138,6 +150,10 @@ def _store(home: Path, content: bytes, suffix: str) -> Path:
     finally:
         with suppress(OSError):
             os.unlink(draft)
+
+
+def _key(key_parts: Sequence[str], suffix: str) -> str:
+    return _digest("".join(f"{len(part)}:{part}" for part in (*key_parts, suffix)).encode())
 
 
 def _digest(content: bytes) -> str:

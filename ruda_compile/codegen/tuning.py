@@ -10,18 +10,16 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ruda_compile.codegen.cache import cached_file
+from ruda_compile.codegen.cache import cached_file, stored_file
+from ruda_compile.codegen.in_flight import await_collectives
 from ruda_compile.errors import BuildError
+from ruda_compile.patience import slow_work
 
 Config = TypeVar("Config")
 
 _REPEATS = 9
 _MARGIN = 0.02  # a smaller gain over the default is noise
 _SHORTEST_SECONDS = 12e-6  # below this, a launch times the launch and not the kernel
-
-
-class _TooShortError(Exception):
-    """The call is too small to tell the candidates apart."""
 
 
 class Tuner(Generic[Config]):
@@ -63,25 +61,32 @@ class Tuner(Generic[Config]):
     def _recall_or_measure(
         self, device: torch.device, launch: Callable[[Config], None], overwritten: Sequence[Tensor]
     ) -> int:
-        def produce(path: Path) -> None:
+        key = [torch.cuda.get_device_name(device), repr(self.candidates), *map(str, self.identity)]
+        if stored := stored_file(key, ".choice"):
+            return int(stored.read_text())
+        # A collective beside the candidates would take multiprocessors and bandwidth from them.
+        await_collectives()
+        with slow_work(), torch.no_grad():
             saved = [tensor.clone() for tensor in overwritten]
             try:
-                path.write_text(str(_fastest(self.candidates, launch, device)))
+                best = _fastest(self.candidates, launch, device)
             finally:
                 for tensor, before in zip(overwritten, saved, strict=True):
                     tensor.copy_(before)
-
-        # Queued work may need a peer, and that peer may be waiting for the cache's lock: finish it first.
-        torch.cuda.current_stream(device).synchronize()
-        key = [torch.cuda.get_device_name(device), repr(self.candidates), *map(str, self.identity)]
-        try:
-            with torch.no_grad():
-                return int(cached_file(key, ".choice", produce).read_text())
-        except _TooShortError:
+        if best is None:
             return 0  # and nothing is stored, so that a later job with real sizes tunes
 
+        def produce(path: Path) -> None:
+            path.write_text(str(best))
 
-def _fastest(candidates: Sequence[Config], launch: Callable[[Config], None], device: torch.device) -> int:
+        # Ranks time side by side, outside the cache's lock. All take the choice of the first to finish.
+        return int(cached_file(key, ".choice", produce).read_text())
+
+
+def _fastest(
+    candidates: Sequence[Config], launch: Callable[[Config], None], device: torch.device
+) -> int | None:
+    """None if the call is too small to tell the candidates apart."""
     seconds: dict[int, float] = {}
     for position, candidate in enumerate(candidates):
         try:
@@ -92,7 +97,7 @@ def _fastest(candidates: Sequence[Config], launch: Callable[[Config], None], dev
             continue
         seconds[position] = device_seconds(partial(launch, candidate), device)
         if position == 0 and seconds[0] < _SHORTEST_SECONDS:
-            raise _TooShortError
+            return None
     best = min(seconds, key=seconds.__getitem__)
     return 0 if 0 in seconds and seconds[best] > seconds[0] * (1 - _MARGIN) else best
 

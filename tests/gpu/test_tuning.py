@@ -1,11 +1,10 @@
 """The tuner, on a stand-in clock so that no GPU is needed."""
 
-from types import SimpleNamespace
-
+import filelock
 import pytest
 import torch
 
-from ruda_compile.codegen import tuning
+from ruda_compile.codegen import in_flight, tuning
 from ruda_compile.codegen.tuning import Tuner
 from ruda_compile.errors import BuildError
 
@@ -19,9 +18,6 @@ def clock(monkeypatch, tmp_path):
     monkeypatch.delenv("RUDA_TUNE", raising=False)
     monkeypatch.setattr(tuning, "device_seconds", lambda call, device: call())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(
-        torch.cuda, "current_stream", lambda device: SimpleNamespace(synchronize=lambda: None)
-    )
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: f"model {device.index}")
 
 
@@ -70,3 +66,25 @@ def test_nothing_is_timed_on_the_cpu_or_when_switched_off(clock, monkeypatch):
     assert Tuner(["kernel"], [2.0, 1.0]).choose(torch.device("cpu"), never) == 2.0
     monkeypatch.setenv("RUDA_TUNE", "0")
     assert Tuner(["kernel"], [2.0, 1.0]).choose(GPU, never) == 2.0
+
+
+def test_timing_waits_for_collectives_and_a_known_choice_does_not(clock, monkeypatch):
+    events = []
+    monkeypatch.setattr(in_flight, "drains", [lambda: events.append("drained")])
+
+    Tuner(["kernel"], [2.0, 1.0]).choose(GPU, lambda config: events.append(config) or config)
+    assert events == ["drained", 2.0, 2.0, 1.0, 1.0]
+
+    monkeypatch.setattr(in_flight, "drains", [lambda: pytest.fail("nothing should wait")])
+    assert Tuner(["kernel"], [2.0, 1.0]).choose(GPU, never) == 1.0
+
+
+def test_timing_holds_no_lock_and_the_first_choice_to_be_stored_stands(clock, tmp_path):
+    def launch_while_a_peer_tunes(config):
+        for lock in tmp_path.rglob("lock"):
+            with filelock.FileLock(lock, timeout=0):
+                pass
+        assert Tuner(["kernel"], [3.0, 1.0, 2.0]).choose(GPU, lambda own: 1 + abs(own - 2)) == 2.0
+        return config
+
+    assert Tuner(["kernel"], [3.0, 1.0, 2.0]).choose(GPU, launch_while_a_peer_tunes) == 2.0

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from ruda_compile.codegen.cuda.compiler import cubin
+from ruda_compile.codegen.in_flight import await_collectives
 from ruda_compile.errors import BuildError
 from ruda_compile.torch_private import current_raw_stream
 
@@ -83,6 +84,7 @@ class GpuDriver:
         major, minor = torch.cuda.get_device_capability(device)
         image, index = cubin(source, major * 10 + minor), device.index
         context, module, function = _primary_context(index), ctypes.c_void_p(), ctypes.c_void_p()
+        await_collectives()
         with _entered(context):
             _call("cuModuleLoadData", ctypes.byref(module), image)
             _call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())

@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 
 from ruda_compile.codegen.cache import cached_file
+from ruda_compile.codegen.in_flight import await_collectives
 from ruda_compile.errors import BuildError
+from ruda_compile.patience import slow_work
 from ruda_compile.torch_private import current_raw_stream
 
 # Each dtype as a signature spells it, and as `triton.language` does.
@@ -175,8 +177,10 @@ class TritonKernel:
         if interpreting():
             raise BuildError("TRITON_INTERPRET=1 runs kernels on CPU tensors. Unset it to use the GPU.")
         try:
-            kernel = self.specialization(args, constants).compile()
-            kernel.run  # noqa: B018 (loads the binary, and checks that it fits this GPU)
+            with slow_work():
+                kernel = self.specialization(args, constants).compile()
+                await_collectives()
+                kernel.run  # noqa: B018 (loads the binary, and checks that it fits this GPU)
         except (require_triton().TritonError, RuntimeError, OSError, CalledProcessError) as error:
             raise BuildError(f"Triton could not build {self.name} with {dict(constants)}: {error}") from error
         return kernel, (None,) * (len(self.function.arg_names) - len(args))

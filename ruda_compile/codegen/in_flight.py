@@ -1,0 +1,15 @@
+"""Lets work that needs a quiet GPU wait for the collectives that the runtime has queued on it.
+
+Timing needs one, and so does loading a kernel, which may wait for the running ones inside the driver. A wait
+there, as in `torch.cuda.synchronize`, can block the thread that would abort them after a fault.
+"""
+
+from collections.abc import Callable
+
+# Each returns once its job's collectives have finished or been aborted.
+drains: list[Callable[[], None]] = []
+
+
+def await_collectives() -> None:
+    for drain in tuple(drains):
+        drain()
