@@ -145,6 +145,11 @@ def coalesced(group: Any) -> Any:
     return torch.distributed.distributed_c10d._coalescing_manager(group, async_ops=True)
 
 
+def nccl_has_failed(group: Any) -> bool:
+    """Whether torch's watchdog has seen an asynchronous error in this NCCL group. It makes no CUDA call."""
+    return group._get_backend(torch.device("cuda")).get_error().name != "SUCCESS"
+
+
 def fake_store() -> Any:
     """The store of torch's fake process group. The import registers the "fake" back end."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
