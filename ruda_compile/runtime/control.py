@@ -14,6 +14,7 @@ import torch.distributed as dist
 from ruda_compile import errors
 from ruda_compile.errors import CommunicationError, RudaError
 from ruda_compile.patience import slow_work
+from ruda_compile.runtime.waits import Wait
 from ruda_compile.runtime.watch import Transfers, Watch
 
 Result = TypeVar("Result")
@@ -21,7 +22,14 @@ Result = TypeVar("Result")
 # A back end's own timeout cannot tell a compiling peer from a stalled one, so `Watch` keeps the time instead.
 _PATIENCE = timedelta(days=7)
 _SHORT_MESSAGE_BYTES = 504
-_NCCL_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_SET_UP_SECONDS = 600  # of one group, whose members have just met
+# torch reads these when it makes a group. At NCCL's first error it would otherwise hold up the group's calls
+# for a minute and the process's exit for eight, to write a trace, and end the process with no cause given.
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+}
 
 
 @contextmanager
@@ -48,28 +56,42 @@ class Control:
             with communicating(self.rank, "reach the other ranks"):
                 _await_everyone()
                 self.watch = Watch(dist.new_group(backend="gloo", timeout=_PATIENCE))
-                self.group = self.new_group(list(range(self.world)), "gloo", "control")
+                self.group = dist.new_group(backend="gloo", timeout=_PATIENCE, group_desc="control")
+                self.watch.groups.append(self.group)
 
     @property
     def broken(self) -> bool:
         return self.watch is not None and self.watch.cause is not None
 
     def new_group(self, members: list[int], backend: str, name: str) -> Any:
-        """As `dist.new_group`. Errors call it `name`, and a fault on any rank closes it."""
-        with _without_nccl_watchdog() if backend == "nccl" else nullcontext():
-            group = dist.new_group(members, _PATIENCE, backend, group_desc=name)
-        if self.watch and self.rank in members:
-            (self.watch.groups if backend == "gloo" else self.watch.device_groups).append(group)
-        return group
+        """As `dist.new_group`, but connected. Errors call it `name`, and a fault on any rank closes it."""
+        watch, made = self.watch, []
+        assert watch is not None
+        device = torch.cuda.current_device() if backend == "nccl" else None
+
+        def set_up() -> None:
+            with nullcontext() if device is None else torch.cuda.device(device):  # each thread has its own
+                made.append(group := dist.new_group(members, _PATIENCE, backend, group_desc=name))
+                if self.rank in members:
+                    (watch.groups if device is None else watch.device_groups).append(group)
+                    if device is not None:
+                        _connect(group)
+
+        with self._timeout(_SET_UP_SECONDS), _environment({} if device is None else _NCCL_SETTINGS):
+            watch.run_aside(Wait(self.group, f"meeting to set up {name!r}"), set_up)
+        return made[0]
 
     def set_timeout(self, seconds: float) -> None:
         if self.watch:
             self.watch.timeout = seconds
 
+    def without_timeout(self) -> AbstractContextManager[None]:
+        return self._timeout(math.inf)
+
     @contextmanager
-    def without_timeout(self) -> Iterator[None]:
+    def _timeout(self, seconds: float) -> Iterator[None]:
         before = self.watch.timeout if self.watch else math.inf
-        self.set_timeout(math.inf)
+        self.set_timeout(seconds)
         try:
             yield
         finally:
@@ -194,16 +216,20 @@ def connect() -> Control:
 
 
 @contextmanager
-def _without_nccl_watchdog() -> Iterator[None]:
-    """For groups made inside. torch would end the process at NCCL's first error, with no cause given."""
-    before, os.environ[_NCCL_HANDLING] = os.environ.get(_NCCL_HANDLING), "0"
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
     try:
         yield
     finally:
-        if before is None:
-            del os.environ[_NCCL_HANDLING]
-        else:
-            os.environ[_NCCL_HANDLING] = before
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _connect(group: Any) -> None:
+    """torch may leave this to the first collective, where no abort ends the wait for a rank that raised."""
+    dist.all_reduce(torch.zeros(1, device="cuda"), group=group)
 
 
 def _await_everyone() -> None:

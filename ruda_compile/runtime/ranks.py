@@ -2,11 +2,13 @@
 
 import os
 import socket
+import warnings
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ruda_compile.codegen.library import KernelLibrary
 from ruda_compile.mesh import Mesh
@@ -43,18 +45,39 @@ def own_device(device_type: str, control: Control) -> torch.device:
 
 
 def join_mesh(control: Control, mesh: Mesh, device: torch.device, kernels: KernelLibrary) -> Ranks:
-    """Collective. NCCL needs a GPU for each rank; ranks that share one use gloo."""
-    backend = "gloo"
-    if device.type == "cuda":
-        gpus = control.exchange(f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}")
-        backend = "nccl" if len(set(gpus)) == len(gpus) else "gloo"
-    backend = "fake" if isinstance(control, SimulatedControl) else backend
+    """Collective."""
+    backend = "fake" if isinstance(control, SimulatedControl) else _backend(control, device)
     transport = _TRANSPORTS[backend]
     groups: dict[str, Transport] = {}
     for name, partition in mesh.partitions().items():
         group = _process_group(control, backend, name, partition)
         groups[name] = (transport if group else Alone)(group, kernels)
     return Ranks(control, device, groups, mesh)
+
+
+def _backend(control: Control, device: torch.device) -> str:
+    if device.type != "cuda" or control.world == 1:
+        return "gloo"
+    gpu = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+    obstacle = _obstacle_to_nccl(control.exchange([gpu, dist.is_nccl_available()]))
+    if obstacle and control.rank == 0:
+        warnings.warn(
+            "All ranks will exchange their tensors through host memory, which is far slower than NCCL, "
+            f"because {obstacle}",
+            stacklevel=4,
+        )
+    return "gloo" if obstacle else "nccl"
+
+
+def _obstacle_to_nccl(ranks: list[tuple[str, bool]]) -> str | None:
+    owners: dict[str, int] = {}
+    for rank, (gpu, _) in enumerate(ranks):
+        if owners.setdefault(gpu, rank) != rank:
+            return f"ranks {owners[gpu]} and {rank} share a GPU. Start one rank for each GPU."
+    for rank, (_, has_nccl) in enumerate(ranks):
+        if not has_nccl:
+            return f"rank {rank} has a build of torch without it."
+    return None
 
 
 @cache

@@ -41,11 +41,17 @@ class Wait:
 
 @dataclass
 class Queued:
-    """A collective on its way. `is_done` may be called from any thread, and never blocks."""
+    """A collective on its way."""
 
     wait: Wait
     device: torch.device
     is_done: Callable[[], bool] = field(default=lambda: False)
+
+    def is_pending(self) -> bool:
+        """It may be called from any thread, and never blocks."""
+        # On a thread with no device of its own, CUDA would make a context on the first GPU.
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            return not self.is_done()
 
     def follow_works(self, works: Sequence[Any]) -> None:
         self.is_done = lambda: all(work.is_completed() for work in works)
@@ -61,7 +67,7 @@ class Queued:
 
 
 class DeviceQueue:
-    """The collectives that the host has queued and left behind. One thread adds, and one other looks."""
+    """The collectives that the host has queued and left behind. One thread adds, and one other removes."""
 
     def __init__(self) -> None:
         self._queued: deque[Queued] = deque()
@@ -75,13 +81,14 @@ class DeviceQueue:
         """The first that has not finished. Its time counts from when it became the first."""
         while self._queued:
             first = self._queued[0]
-            # On a thread with no device of its own, CUDA would make a context on the first GPU.
-            with torch.cuda.device(first.device if first.device.type == "cuda" else -1):
-                if not first.is_done():
-                    first.wait.began = first.wait.began or time.monotonic()
-                    return first.wait
+            if first.is_pending():
+                first.wait.began = first.wait.began or time.monotonic()
+                return first.wait
             self._queued.popleft()
         return None
+
+    def is_busy(self) -> bool:
+        return any(queued.is_pending() for queued in reversed(tuple(self._queued)))
 
     def vouch_for(self, values: Tensor) -> Tensor:
         """`values`, or NaN if `taint` is called before the device gets to them.

@@ -13,24 +13,30 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from queue import Empty, SimpleQueue
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ruda_compile.codegen import in_flight
 from ruda_compile.errors import CommunicationError
 from ruda_compile.runtime.inquiry import GRACE_SECONDS, TICK_SECONDS, Inquiry, gone
 from ruda_compile.runtime.mailbox import DATA, NEVER_SENT, NOTICE, Mailbox
 from ruda_compile.runtime.waits import DeviceQueue, Wait
+from ruda_compile.torch_private import nccl_has_failed
 
 _LONGEST_CAUSE = 900
 _ABORT_SECONDS = 10
+_WARNING_SECONDS = 5 * TICK_SECONDS  # between a notice and the abort
+_DRAIN_TICK_SECONDS = 0.001
 _WAY_OUT = "To go on, compile again on every rank and load a checkpoint."
 
 Transfers = Sequence[tuple[int, Tensor]]
 # For transfers that go another way: the peer, and a function that starts one and returns its handle.
 Posts = Sequence[tuple[int, Callable[[], Any]]]
+_Works = list[tuple[Any, Any]]  # the peer, if one is known, and the handle
 
 
 class Watch:
@@ -50,14 +56,15 @@ class Watch:
         self._cause: str | None = None
         self._host_wait: Wait | None = None
         self._device_wait: Wait | None = None
-        self._jobs: SimpleQueue[tuple[Wait, list[tuple[int, Any]]] | None] = SimpleQueue()
-        self._outcomes: SimpleQueue[RuntimeError | None] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[Wait, _Works] | None] = SimpleQueue()
+        self._outcomes: SimpleQueue[Exception | None] = SimpleQueue()
         self._closed = threading.Event()
         threading.Thread(target=self._wait_for_transfers, name="ruda-compile transfers", daemon=True).start()
         self._lookout = threading.Thread(target=self._look_out, name="ruda-compile watch", daemon=True)
         self._lookout.start()
         # A thread that returns from torch while the interpreter shuts down aborts the process.
         atexit.register(self._close)
+        in_flight.drains.append(self._drain)
 
     @property
     def cause(self) -> str | None:
@@ -70,10 +77,15 @@ class Watch:
                 self._shut_down()
         return self._cause
 
-    def check(self) -> None:
+    def check(self, wait: Wait | None = None) -> None:
         """Raise if the job is known to be broken. Call it after reading what a GPU computed."""
+        self._ask_nccl()
         if self._cause is not None:
-            self._raise(None)
+            self._raise(wait)
+
+    def run_aside(self, wait: Wait, job: Callable[[], None]) -> None:
+        """Run `job`, which blocks on other ranks where no abort reaches it. A fault leaves it behind."""
+        self._finish(wait, [(None, SimpleNamespace(wait=job))])
 
     def start(
         self, group: Any, operation: str, sends: Transfers, receives: Transfers, posts: Posts = ()
@@ -96,8 +108,8 @@ class Watch:
         self, group: Any, operation: str, device: torch.device, launch: Callable[[], list[Any]]
     ) -> Callable[[], None]:
         """Follow a collective of the back end's own. `launch` gives its works; the result waits for them."""
-        self.check()
-        # Added first, because a group's first launch blocks until every member has connected.
+        self.check(Wait(group, operation))
+        # Added first, because a launch blocks while NCCL connects the peers that it has not used before.
         queued = self.device_queue.add(group, operation, device)
         with self._blaming(queued.wait):
             works = launch()
@@ -133,11 +145,11 @@ class Watch:
     def _blaming(self, wait: Wait) -> Iterator[None]:
         try:
             yield
-        except dist.DistError as error:
+        except RuntimeError as error:  # not always a DistError
             self._lost_peer(wait, error)
-        self.check()
+        self.check(wait)
 
-    def _finish(self, wait: Wait, works: list[tuple[int, Any]]) -> None:
+    def _finish(self, wait: Wait, works: _Works) -> None:
         # Nothing wakes a thread that waits in gloo for a half-sent tensor, so another thread does that.
         wait.peer = works[0][0]
         if self._cause is not None:
@@ -154,7 +166,7 @@ class Watch:
         if error is not None:
             self._lost_peer(wait, error)
 
-    def _outcome_of(self, wait: Wait) -> RuntimeError | None:
+    def _outcome_of(self, wait: Wait) -> Exception | None:
         while True:
             with suppress(Empty):
                 return self._outcomes.get(timeout=TICK_SECONDS)
@@ -169,16 +181,30 @@ class Watch:
             if fault is not None:
                 self._record(fault)
 
-    def _lost_peer(self, wait: Wait, error: RuntimeError) -> NoReturn:
+    def _ask_nccl(self) -> None:
+        """A collective that NCCL has given up on looks finished, or else never ends. Only its group knows."""
+        if self.device_groups and self.cause is None:
+            for group in filter(nccl_has_failed, self.device_groups):
+                self._explain(Wait(group, "collectives"), "NCCL failed, and NCCL_DEBUG=WARN shows why")
+
+    def _drain(self) -> None:
+        while self.device_queue.is_busy() and not self._closed.wait(_DRAIN_TICK_SECONDS):
+            pass
+
+    def _lost_peer(self, wait: Wait, error: Exception) -> NoReturn:
+        self._explain(wait, error)
+        self._raise(wait, error)
+
+    def _explain(self, wait: Wait, error: object) -> None:
         """A peer that hangs up because of a fault says so first. One that says nothing is the fault."""
+        self.device_queue.taint()
         deadline = time.monotonic() + GRACE_SECONDS
         while self.cause is None and time.monotonic() < deadline:
             time.sleep(TICK_SECONDS / 10)
         if self.cause is None:
-            whom = "its group" if wait.peer is None else f"rank {wait.awaited[0]}"
+            whom = f"group {wait.group.group_desc!r}" if wait.peer is None else f"rank {wait.awaited[0]}"
             lost = f"rank {self._rank} lost its connection to {whom}: {error}."
             self._record(next(map(gone, filter(self._inquiry.is_gone, wait.awaited)), lost))
-        self._raise(wait, error)
 
     def _raise(self, wait: Wait | None, error: Exception | None = None) -> NoReturn:
         wait = self._device_wait or wait
@@ -203,7 +229,10 @@ class Watch:
         self.device_queue.taint()
         for group in self.groups:
             _hang_up(group)
-        _abort(self.device_groups)
+        if self.device_groups:
+            # An aborted kernel may let its peers finish on garbage, so they must hear of the fault first.
+            time.sleep(_WARNING_SECONDS)
+            _abort(self.device_groups)
         # Lets the notices leave, and the other thread return from gloo, before this process may exit.
         time.sleep(TICK_SECONDS)
         self._close()
@@ -214,6 +243,8 @@ class Watch:
         if threading.current_thread() is not self._lookout:
             self._lookout.join()
         atexit.unregister(self._close)
+        with suppress(ValueError):  # both threads may get here
+            in_flight.drains.remove(self._drain)
 
     def _wait_for_transfers(self) -> None:
         while job := self._jobs.get():
@@ -224,9 +255,7 @@ class Watch:
     def _look_out(self) -> None:
         while not self._closed.wait(TICK_SECONDS):
             if self._cause is None:
-                before, self._device_wait = self._device_wait, self.device_queue.oldest()
-                if before is not None and before is self._device_wait and self._host_wait is None:
-                    self._investigate(before)
+                self._follow_device()
             self._inquiry.answer(self._device_wait or self._host_wait)
             if dist.group.WORLD is not self._world and not self._closed.wait(GRACE_SECONDS):
                 # The process has left the job. Peers that still wait for it should learn that.
@@ -234,12 +263,21 @@ class Watch:
                     _hang_up(group)
                 self._close()
 
+    def _follow_device(self) -> None:
+        try:
+            before, self._device_wait = self._device_wait, self.device_queue.oldest()
+        except RuntimeError as error:  # a kernel has crashed, and every CUDA call now fails
+            return self._record(f"The GPU of rank {self._rank} failed: {str(error).splitlines()[0]}.")
+        self._ask_nccl()
+        if before is not None and before is self._device_wait and self._host_wait is None:
+            self._investigate(before)
 
-def _wait_in_order(wait: Wait, works: list[tuple[int, Any]]) -> RuntimeError | None:
+
+def _wait_in_order(wait: Wait, works: _Works) -> Exception | None:
     try:
         for wait.peer, work in works:
             work.wait()
-    except RuntimeError as error:
+    except Exception as error:
         return error
     finally:
         works.clear()

@@ -6,16 +6,23 @@ returns as if it had worked. The wait blocks the caller here, as a read from the
 
 import threading
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import torch.distributed as dist
 
 from ruda_compile.runtime import transport
 
 
-class Abortable:
-    def __init__(self):
+class Communicator:
+    """What the watch sees of an NCCL group. `error` is what torch's watchdog has recorded."""
+
+    def __init__(self, group):
+        self.group_desc, self.rank, self.error = group.group_desc, group.rank, "SUCCESS"
         self.aborted = threading.Event()
         self.abort = self.aborted.set
+
+    def _get_backend(self, device):
+        return SimpleNamespace(get_error=lambda: SimpleNamespace(name=self.error))
 
 
 class DeafWork:
@@ -37,7 +44,10 @@ class DeafWork:
 
 
 def fail_like_nccl(program, patch):
-    ranks, communicator = program._shards.ranks, Abortable()
+    ranks = program._shards.ranks
+    everyone = ranks.groups["all"].group
+    communicator, members = Communicator(everyone), dist.distributed_c10d._world.pg_group_ranks
+    patch.setitem(members, communicator, members[everyone])
     patch.setattr(ranks.control.watch, "device_groups", [communicator])
     for name, own in ranks.groups.items():
         if own.size > 1:
@@ -55,3 +65,4 @@ def fail_like_nccl(program, patch):
     patch.setattr(transport, "coalesced", coalesced)
     for name in ("all_reduce", "all_to_all_single"):
         patch.setattr(dist, name, deaf(getattr(dist, name)))
+    return communicator
