@@ -1,7 +1,10 @@
 """Every private torch API that the project uses, so that a torch upgrade is checked in one place."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -92,6 +95,10 @@ def is_composite(op: OpOverload) -> bool:
 @contextmanager
 def intercepted_autograd_functions(hook: Callable[..., Any]) -> Iterator[None]:
     """Send every `torch.autograd.Function.apply` to `hook(function class, real apply, *args)`."""
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        with _intercepted_native_apply(hook):
+            yield
+        return
     base: Any = torch.autograd.function._SingleLevelFunction
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,6 +109,54 @@ def intercepted_autograd_functions(hook: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         del base.apply
+
+
+_apply_hooks: list[Callable[..., Any]] = []
+
+
+def _native_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    return vars(torch._C._FunctionBase)["apply"](cls, *args, **kwargs)
+
+
+def _hooked_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _apply_hooks:  # through an alias that was taken during a trace
+        return _native_apply(cls, *args, **kwargs)
+    if torch.autograd.function._is_setup_context_defined(cls.setup_context):
+        bound = inspect.signature(cls.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
+    return _apply_hooks[-1](cls, partial(_native_apply, cls), *args, **kwargs)
+
+
+@contextmanager
+def _intercepted_native_apply(hook: Callable[..., Any]) -> Iterator[None]:
+    """For a torch whose `apply` is all C++, so that an alias like `gelu = Gelu.apply` misses any patch of it.
+
+    Such a call shows when it looks up `_backward_cls`, and the `forward` that it then gets goes to the hook.
+    """
+    grad_modes: dict[type, bool] = {}
+
+    def look_up(cls: type, name: str) -> Any:
+        if name == "_backward_cls" and sys._getframe(1).f_code is not _native_apply.__code__:
+            grad_modes[cls] = torch.is_grad_enabled()
+        elif name == "forward" and cls in grad_modes:
+            return partial(forward, cls, grad_modes.pop(cls))
+        return type.__getattribute__(cls, name)
+
+    def forward(cls: Any, grad_enabled: bool, *args: Any, **kwargs: Any) -> Any:
+        contexts = 0 if torch.autograd.function._is_setup_context_defined(cls.setup_context) else 1
+        with torch.set_grad_enabled(grad_enabled):
+            return _hooked_apply(cls, *args[contexts:], **kwargs)
+
+    _apply_hooks.append(hook)
+    try:
+        with (
+            mock.patch.object(torch.autograd.Function, "apply", classmethod(_hooked_apply)),
+            mock.patch.object(torch.autograd.function.FunctionMeta, "__getattribute__", look_up),
+        ):
+            yield
+    finally:
+        _apply_hooks.pop()
 
 
 @contextmanager
