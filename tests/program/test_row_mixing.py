@@ -120,7 +120,8 @@ APART = {
     "nn.Transformer": (transformer, translate),
     "attention with the length first": (lambda: nn.MultiheadAttention(6, 2), time_first),
     "a group norm on a transposed input": (lambda: nn.GroupNorm(2, 6), in_channels),
-    "an instance norm": (lambda: nn.InstanceNorm1d(6, affine=True), in_channels),
+    # Without the tanh, the norm would cancel the first bias, whose gradient would be rounding noise.
+    "an instance norm": (lambda: nn.Sequential(nn.Tanh(), nn.InstanceNorm1d(6, affine=True)), in_channels),
     "heads merged with rows": (nn.Identity, by_head(lambda tokens: tokens.repeat_interleave(2, 0))),
     "two passes joined": (nn.Tanh, lambda layer, h, tokens: sum(layer(torch.cat([h, h * 2])).chunk(2))),
     "two passes interleaved": (
