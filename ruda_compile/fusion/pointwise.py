@@ -193,6 +193,9 @@ def _is_exact(name: str, formula: Formula, dtype: torch.dtype, args: Any, kwargs
         return len(args) == 3
     if dtype.is_floating_point:
         return name not in _ONLY_ON_INTEGERS and kwargs.get("rounding_mode") != "floor"
+    if name == "div" or name in _ONLY_ON_INTEGERS:
+        # A kernel cannot raise, so a divisor that may be 0 is left to ATen.
+        return isinstance(args[1], int) and args[1] != 0
     return name != "pow" or (isinstance(args[1], int) and 0 <= args[1] <= _LARGEST_MULTIPLIED_EXPONENT)
 
 

@@ -1,13 +1,15 @@
 """Each lowered operator against ATen. A test's operators share a graph, so that few kernels are built."""
 
 import math
+import operator
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional
 
 from ruda_compile import ops
-from tests.fusion.support import B, T, assert_matches, example, fused, left_to_torch, spec
+from tests.fusion.support import B, T, TargetInterpreter, assert_matches, example, fused, left_to_torch, spec
 
 SPECIAL = [
     0.0,
@@ -57,10 +59,13 @@ def test_float_functions_match_on_special_values(runner, dtype):
         torch.testing.assert_close({number: got}, {number: wanted}, rtol=tolerance, atol=tiny, equal_nan=True)
 
 
+DIVISIONS = [operator.floordiv, operator.mod, torch.fmod, partial(torch.div, rounding_mode="trunc")]
+
+
 def integer_functions(x, y):
     return (
         *(x + y, x - y, x * y * y, -x, x.abs(), x**2, x.sign(), x / y, x * 0.5, x.sum(), x.amax(), x.amin()),
-        *(x // y, x % y, torch.fmod(x, y), torch.div(x, y, rounding_mode="trunc"), x // 3, x % 4),
+        *(divide(x, n) for divide in DIVISIONS for n in ((3, 4, -1, -7) if x.is_signed() else (3, 4))),
         *(x & y, x | y, x ^ y, ~x, x << 2, x >> 1, torch.maximum(x, y), x.clamp(1, 5), x < y, x == 7),
         *((x > 2) ^ (y > 2), ~(x > 2), (x > 2) + (y > 2), (x > 2).float(), (x * 0.3).to(x.dtype)),
     )
@@ -72,6 +77,19 @@ def test_integer_functions_match(runner, dtype):
     x, y = torch.cartesian_prod(numbers, numbers[1:]).T.contiguous()
     actual = run(runner, integer_functions, [spec(T, dtype=dtype)] * 2, [x, y])
     assert_matches(actual, integer_functions(x, y))
+
+
+@pytest.mark.parametrize("divide", DIVISIONS)
+@pytest.mark.parametrize("divisor", [lambda y: y - 1, lambda y: y.shape[0] - 2], ids=["tensor", "size"])
+def test_an_integer_divided_by_zero_raises_as_in_eager(divide, divisor):
+    def code(x):
+        return divide(x * -3, divisor(x)) + 1
+
+    function, x = fused(code, [spec(T, dtype=torch.int64)]), torch.tensor([7, -2, 5, 3])
+    interpreter = partial(TargetInterpreter, "description", torch.device("cpu"), function)
+    assert_matches(interpreter().results(function, [x]), code(x))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        interpreter().results(function, [torch.tensor([7, 1])])
 
 
 def reductions(x):
