@@ -142,7 +142,8 @@ class GpuPlan:
         varying = [value for value in self.kernel.values if value.columns is not None]
         arrays = len(self.sums) + sum(value.op == "load" for value in varying)
         has_functions = any(value.op in ELEMENTARY_FUNCTIONS or value.op == "uniform" for value in varying)
-        return _BASE_REGISTERS * (1 + has_functions) + items * arrays
+        needed = _BASE_REGISTERS * (1 + has_functions) + items * arrays
+        return needed + -needed % 8  # they are handed out in eights
 
 
 class Launcher(Protocol):
