@@ -89,7 +89,9 @@ def test_streaming_kernels_move_128_bits_at_a_time(library, dtype, architecture)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_routing_kernels_use_warp_shuffles(library, architecture):
     codes = {code.name: code for code in compiled(architecture, run_routing, library, torch.float32, 3)}
-    assert "SHFL" in codes["topk"].sass and "SHFL" in codes["scan_counts"].sass
+    assert "SHFL" in codes["scan_counts"].sass
+    # Triton 3.9 has one instruction reduce the whole warp.
+    assert "SHFL" in codes["topk"].sass or "REDUX" in codes["topk"].sass
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
