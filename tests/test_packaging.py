@@ -109,8 +109,13 @@ def test_a_triton_that_torch_refuses_does_not_resolve(checkout):
     assert "No solution" in done.stderr and "triton==3.6.0" in done.stderr
 
 
-def test_the_oldest_supported_releases_resolve(checkout):
-    done = resolve(checkout, ["torch==2.11.0", "transformers==5.17.0", "numpy==2.5.2"], LINUX, "3.12")
+@pytest.mark.parametrize(
+    "releases",
+    [["torch==2.11.0", "transformers==5.17.0", "numpy==2.5.2"], ["torch==2.16.0", "transformers==5.27.*"]],
+    ids=["oldest", "newest"],
+)
+def test_the_supported_releases_resolve(checkout, releases):
+    done = resolve(checkout, releases, LINUX, "3.12")
 
     assert done.returncode == 0, done.stderr
 
