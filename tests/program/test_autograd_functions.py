@@ -46,8 +46,8 @@ CALLS = {
     "an alias under no_grad": lambda h: h * torch.no_grad()(reverse)(h),
     "an alias on a constant": lambda h: h * reverse(h.detach()),
     "an alias inside another": twice,
-    "setup_context": lambda h: torch.mul(*Scale.apply(h)) + Scale.apply(h, slope=5.0)[0],
-    "an alias with setup_context": lambda h: torch.mul(*scale(h)) + scale(h, slope=5.0)[0],
+    "setup_context": lambda h: torch.mul(*Scale.apply(h)) + Scale.apply(h, 5.0)[0],
+    "an alias with setup_context": lambda h: torch.mul(*scale(h)) + scale(h, 5.0)[0],
 }
 
 
