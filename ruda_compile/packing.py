@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ruda_compile.capture import huggingface
+from ruda_compile.capture.model_copy import ModelCopy
 from ruda_compile.capture.positions import PositionReading
 from ruda_compile.capture.tasks import Objective, takes
 from ruda_compile.errors import CaptureError, DocumentsMixError
@@ -21,8 +22,9 @@ _OPTIONAL = ("position_ids", "decoder_position_ids", "decoder_attention_mask")
 class Packing:
     """Rows stay packed only where `passes.documents` proves that to be the same."""
 
-    def __init__(self, model: nn.Module, objective: Objective | None) -> None:
-        self._model, self._positions = model, PositionReading(model)
+    def __init__(self, copy: ModelCopy, objective: Objective | None) -> None:
+        self._model = model = copy.model
+        self._positions = PositionReading(copy)
         self._mixing: set[Any] = set()
         self._ignored = getattr(objective, "ignore_index", IGNORED_LABEL)
         self._masked = takes(model, "attention_mask")

@@ -64,8 +64,8 @@ def copier_of(model: nn.Module, precision: str) -> Copier:
         if isinstance(layer, Packed):
             layer.decode_as(lambda dtype: torch.bfloat16 if precision == "bf16" else widened(dtype))
     # Each trace that needs these makes them anew, so it does not matter which rank's model has run.
-    hooks: list[Any] = [table for _, table in forward_hook_tables(twin)][2:]
-    for table in [*map(vars, twin.modules()), *hooks]:
+    tables: list[Any] = [table for _, table in forward_hook_tables(twin)][2:]
+    for table in tables + list(map(vars, twin.modules())):
         for key in [key for key, value in table.items() if is_bookkeeping(key, value)]:
             del table[key]
     return copier

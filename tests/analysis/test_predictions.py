@@ -39,7 +39,9 @@ def predicted_and_measured(kind, expert, precision, shapes):
             optimizer.zero_grad()
         if dist.get_rank() == 0:
             report = plan(model, batch, mesh=mesh, precision=precision).report(routing=counted.routing)
-            assert report.parameter_bytes_per_rank == sum(shard.nbytes for shard in program.parameters())
+            assert report.parameter_bytes_per_rank == sum(
+                shard.to_local().nbytes for shard in program.parameters()
+            )
             results.append((report, counted.collectives, memory.peak))
     return results
 

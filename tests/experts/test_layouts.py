@@ -42,7 +42,7 @@ def train_beside_eager():
             optimizer.zero_grad()
     torch.testing.assert_close(program.full_state_dict(), dict(model.state_dict()), rtol=0, atol=1e-5)
     shards = (program.get_parameter(f"model.layers.{at}.mlp.experts.down_proj") for at in (0, 2, 4, 5))
-    return [len(shard) / (32 * 22) for shard in shards]
+    return [len(shard.to_local()) / (32 * 22) for shard in shards]
 
 
 def test_degrees_1_2_and_4_with_uneven_owners_match_eager(ranks):

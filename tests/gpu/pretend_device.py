@@ -26,7 +26,9 @@ from torch.utils._pytree import tree_leaves
 from ruda_compile.codegen import gpu_attention, targets
 from ruda_compile.codegen.cuda.build import CudaKernel
 from ruda_compile.codegen.triton.build import TritonKernel
+from ruda_compile.runtime import sharded_tensor
 from ruda_compile.runtime.watch import Watch
+from ruda_compile.torch_private import tensor_without_storage
 from tests.gpu.cuda_emulator import emulated_cuda
 
 GPU = torch.device("cuda", 0)
@@ -151,6 +153,14 @@ def _as_kernel(real):
     return launch
 
 
+def _with_real_device(real):
+    def make(*args):
+        with torch._C.DisableTorchFunction():
+            return real(*args)
+
+    return make
+
+
 def _over_gloo(real):
     def start(watch, group, operation, sends, receives, *rest):
         if any(map(_on_gpu, _tensors((sends, receives)))):
@@ -190,6 +200,9 @@ def pretend_gpu():
             mock.patch.multiple(torch.cuda, **cuda),
             mock.patch.object(targets.Target, "device_type", property(_device_type)),
             mock.patch("ruda_compile.api.target_named", _target_named),
+            mock.patch.object(
+                sharded_tensor, "tensor_without_storage", _with_real_device(tensor_without_storage)
+            ),
             mock.patch.object(Watch, "start", _over_gloo(Watch.start)),
             *(mock.patch.object(owner, name, _as_kernel(getattr(owner, name))) for owner, name in kernels),
             mode,

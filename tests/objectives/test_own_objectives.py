@@ -169,7 +169,7 @@ def test_the_extra_pass_repeats_dropout_and_counts_buffers_once():
     loss = program.step([{"x": torch.ones(rows, 5)} for rows in (4, 3, 6)])
     # The loss is c * gain^2 only if both passes saw the same values.
     torch.testing.assert_close(program.full_gradients()["gain"], loss.global_mean())
-    assert (program.steps, program.calls) == (1, 3)
+    assert (program.steps, program.calls) == (1, 1)
 
 
 def classify(mesh):

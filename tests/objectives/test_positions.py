@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 
 import ruda_compile as rc
-from ruda_compile.capture.skeleton import weightless_copy
+from ruda_compile.capture.model_copy import ModelCopy
 from ruda_compile.packing import Packing
 from tests.eager import assert_matches_eager
 from tests.models import causal_model
@@ -45,7 +45,7 @@ def test_other_models_get_them_as_they_are(make, batch):
 
 
 def bounds(model, batch):
-    packed = Packing(weightless_copy(model, "fp32"), None).documents_of(batch)
+    packed = Packing(ModelCopy(model, "fp32"), None).documents_of(batch)
     return packed and packed.source.bounds.tolist()
 
 

@@ -71,7 +71,7 @@ def train_beside_eager(kind, data, expert):
     torch.testing.assert_close(program.full_state_dict(), dict(model.state_dict()), rtol=0, atol=1e-5)
     assert "program_2.py" not in program.source()
     assert not program.report().aten_operators
-    return float(loss.global_mean()), sum(shard.numel() for shard in program.parameters())
+    return float(loss.global_mean()), sum(shard.to_local().numel() for shard in program.parameters())
 
 
 @pytest.mark.parametrize(("kind", "mesh"), CASES)
@@ -80,7 +80,7 @@ def test_five_steps_match_eager(ranks, kind, mesh):
     losses, held = zip(*ranks.run(world, train_beside_eager, kind, *mesh), strict=True)
     assert len(set(losses)) == 1
     whole = sum(parameter.numel() for parameter in causal_model(kind).parameters())
-    assert whole <= sum(held) < 1.01 * whole
+    assert sum(held) == whole
     assert max(held) < 1.2 * whole / world
 
 
@@ -95,9 +95,7 @@ def plain_module_by_backward():
     for name, shard in program.named_parameters():
         whole = model.get_parameter(name).detach().flatten()
         size = math.ceil(len(whole) / 3)
-        assert torch.equal(
-            shard, torch.nn.functional.pad(whole, (0, 3 * size - len(whole))).view(3, size)[rank]
-        )
+        assert torch.equal(shard.to_local(), whole[rank * size :][:size])
         assert (shard.grad is None) == name.startswith("unused")
     return loss.mean().item(), loss.global_mean().item()
 
@@ -117,7 +115,7 @@ def starved_experts(expert):
     program = rc.compile(model, batches[0], mesh=rc.Mesh(expert=expert))
     assert_matches_eager(program, program.step(batches[dist.get_rank()]), model, batches)
     idle = model.model.layers[0].mlp.experts.down_proj.grad.abs().sum((1, 2)) == 0
-    return program.get_parameter("model.layers.0.mlp.experts.down_proj").numel(), int(idle.sum())
+    return program.get_parameter("model.layers.0.mlp.experts.down_proj").to_local().numel(), int(idle.sum())
 
 
 def test_an_expert_with_no_tokens_and_a_rank_with_no_experts(ranks):

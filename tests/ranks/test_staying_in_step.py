@@ -135,8 +135,8 @@ def buffer_updates():
     return program.get_buffer("calls").item(), state["calls"].item()
 
 
-def test_an_empty_round_updates_no_buffer_and_rank_0s_are_reported(ranks):
-    assert ranks.run(2, buffer_updates) == [(2, 2), (0, 2)]
+def test_a_rank_with_no_rows_gets_the_buffers_of_the_others(ranks):
+    assert ranks.run(2, buffer_updates) == [(1, 1), (1, 1)]
 
 
 class HugeCounts(Regressor):
