@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -51,13 +51,17 @@ def require_equal_states(control: Control, parameters: Mapping[str, Any], digest
 
 
 class Settings:
-    """`loss_digest` is the compiler's."""
+    """`loss_digest` is the compiler's. The `buffers` are read now, so that no step has to wait for a GPU."""
 
-    def __init__(self, control: Control, loss_digest: Callable[[Mapping[str, Any]], str]) -> None:
+    def __init__(
+        self, control: Control, loss_digest: Callable[[Mapping[str, Any]], str], buffers: Iterable[Tensor]
+    ) -> None:
         self._control, self._loss_digest = control, loss_digest
         self._samples = WeakTensorKeyDictionary()
         self._harmless: set[tuple[Any, ...]] = set()
         self._tensors: dict[str, list[float]] = {}
+        for buffer in buffers if control.world > 1 else ():
+            self._sample(buffer)
 
     def digests(self, planned: Sequence[Planned], buffers: Mapping[str, Tensor]) -> list[int]:
         """Of the fixed settings, the varying numbers, and the tensors. `buffers` are those that are read."""

@@ -87,7 +87,8 @@ class Coordinator:
         self._terms: tuple[Term, ...] = (Term("loss"),)
         self._itineraries: dict[str, Itinerary] = {}
         self._agreed: dict[frozenset[str | None], tuple[Itinerary, list[Event]]] = {}
-        self._buffers, self._settings = Buffers(compiler.model), Settings(self.control, compiler.loss_digest)
+        self._buffers = Buffers(compiler.model)
+        self._settings = Settings(self.control, compiler.loss_digest, compiler.model.buffers())
 
     def open(
         self, action: str, plan: Callable[[frozenset[str]], list[Planned]], gradients: bool, loss: bool = True

@@ -33,8 +33,9 @@ def predicted_and_measured(kind, expert, precision, shapes):
         state = [
             value for own in optimizer.state.values() for value in own.values() if torch.is_tensor(value)
         ]
-        with counted_traffic(program) as counted, TensorMemory([*program.parameters(), *state]) as memory:
-            program.step(batch)
+        with TensorMemory([*program.parameters(), *state]) as memory:
+            with counted_traffic(program) as counted:
+                program.step(batch)
             optimizer.step()
             optimizer.zero_grad()
         if dist.get_rank() == 0:

@@ -27,6 +27,7 @@ from ruda_compile.codegen import gpu_attention, targets
 from ruda_compile.codegen.cuda.build import CudaKernel
 from ruda_compile.codegen.triton.build import TritonKernel
 from ruda_compile.runtime import sharded_tensor
+from ruda_compile.runtime.waits import DeviceQueue
 from ruda_compile.runtime.watch import Watch
 from ruda_compile.torch_private import tensor_without_storage
 from tests.gpu.cuda_emulator import emulated_cuda
@@ -171,6 +172,18 @@ def _over_gloo(real):
 
 
 @contextmanager
+def _forgetting_collectives():
+    """A thread goes on following them, and would ask a real GPU once the emulation has ended."""
+    made, add = [], DeviceQueue.add
+    with mock.patch.object(DeviceQueue, "add", lambda *args: made.append(add(*args)) or made[-1]):
+        try:
+            yield
+        finally:
+            for queued in made:
+                queued.device = torch.device("cpu")
+
+
+@contextmanager
 def pretend_gpu():
     """Inside, the default target is "cuda". Ranks share one GPU, and so talk over gloo."""
     mode = PretendGpu()
@@ -205,6 +218,7 @@ def pretend_gpu():
             ),
             mock.patch.object(Watch, "start", _over_gloo(Watch.start)),
             *(mock.patch.object(owner, name, _as_kernel(getattr(owner, name))) for owner, name in kernels),
+            _forgetting_collectives(),
             mode,
         ):
             stack.enter_context(patch)

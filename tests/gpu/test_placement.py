@@ -20,9 +20,8 @@ def test_the_emulation_finds_a_tensor_in_the_wrong_place_and_a_wait():
         gpu.waits.clear()
         program.full_state_dict()
         assert len(gpu.waits) >= len(list(program.parameters()))
-        program.gain.grad = rc.ShardedTensor(torch.zeros(1), program.gain.cut)
         with pytest.raises(PlacementError, match="on the host"):
-            rc.AdamW(program).step()
+            program._shards.kernels.rescale(torch.zeros(1), torch.ones(()))
 
 
 def waits_of_a_window(kind):
