@@ -10,6 +10,7 @@ from benchmarks.zoo.table import page
 from benchmarks.zoo.tiny import architectures
 
 SLOW = (
+    "causal/deepseek_v32",
     "causal/falcon",
     "causal/granitemoe",
     "causal/opt",
@@ -24,7 +25,8 @@ SLOW = (
 )
 def test_an_architecture_matches_eager(ranks, name):
     result = ranks.run(2, check, name)[0]
-    assert (result["outcome"], result["experts"]) == ("matches", "parallel" if "moe" in name else "")
+    experts = "parallel" if "moe" in name or "deepseek" in name else ""
+    assert (result["outcome"], result["experts"]) == ("matches", experts)
 
 
 def test_a_refusal_is_listed_with_its_cause(ranks):

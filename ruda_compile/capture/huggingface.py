@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ruda_compile.capture.attention import plain_attention
 from ruda_compile.capture.bare import is_pretrained
+from ruda_compile.capture.indexers import indexers_row_by_row
 
 # Attributes of a key-value cache that grow with each token.
 CACHE_COUNTERS = frozenset({"cumulative_length"})
@@ -26,6 +27,7 @@ def traceable(model: nn.Module) -> Iterator[None]:
             if getattr(config, "use_cache", False):
                 stack.enter_context(mock.patch.object(config, "use_cache", False))
         stack.enter_context(plain_attention(model))
+        stack.enter_context(indexers_row_by_row(parts))
         for module in model.modules() if parts else ():
             if getattr(module, "gradient_checkpointing", False):
                 stack.enter_context(mock.patch.object(module, "gradient_checkpointing", False))
