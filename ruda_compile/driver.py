@@ -184,6 +184,7 @@ class Compiler:
     def _trace(self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task) -> Plan:
         with default_modes():
             step, form, guards = capture(self.model, self.layout, batch, trainable, task, self.copy.known)
+        self.copy.updated_buffers.update(step.updated_buffers)
         sizes = BatchForm.of(batch)[1]
         made = Plan(step, form, sizes, self.target, self._dtype, user_passes=self._user_passes, guards=guards)
         if not all(guard.holds({**step.hints, **sizes}) for guard in made.step.guards[len(step.guards) :]):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ruda_compile.capture.copying import Copier
 from ruda_compile.capture.python_state import is_bookkeeping
 from ruda_compile.capture.skeleton import widened
+from ruda_compile.storage.tensor_files import raw_bytes
 from ruda_compile.torch_private import (
     HOOK_OPTIONS,
     HOOK_TABLES,
@@ -164,7 +165,7 @@ class _Buffer:
     @staticmethod
     def _mark_of(source: Tensor) -> Any:
         small = source.is_cpu and source.numel() <= _SMALL_BUFFER
-        return repr(source.tolist()) if small else version_of(source)
+        return raw_bytes(source.detach()).numpy().tobytes() if small else version_of(source)
 
 
 def _has_tensors(module: Any) -> bool:

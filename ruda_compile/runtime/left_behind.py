@@ -30,10 +30,12 @@ def _install() -> None:
 def _check(optimizer: Optimizer, *_: Any) -> None:
     """The model may also be trained eagerly, beside the program. It then has gradients of its own."""
     left = [each for group in optimizer.param_groups for each in group["params"] if each in _successors]
-    if any(each.grad is not None for each in left):
+    if any(each.grad is not None and each.grad.any() for each in left):
         return
+    cleared = all(each.grad is None for each in left)
     for name, successor in map(_successors.get, left):
-        if getattr(successor(), "grad", None) is not None:
+        gradient = getattr(successor(), "grad", None)
+        if gradient is not None and (cleared or getattr(gradient, "local", gradient).any()):
             raise RudaError(
                 f"This optimizer holds {name} of the model that was compiled, but the gradients are on the "
                 "program's parameters, so nothing would learn. Make it from program.parameters()."

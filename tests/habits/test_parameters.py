@@ -229,5 +229,16 @@ def refusals():
     assert_same_step(program, eager)
 
 
+def test_an_optimizer_on_the_model_raises_although_it_has_old_gradients():
+    model = Small()
+    forgotten = optim.SGD(model.parameters(), 0.1)
+    model(**rows()).backward()
+    forgotten.zero_grad(set_to_none=False)
+    program = rc.compile(model, rows())
+    program.step(rows())
+    with pytest.raises(rc.RudaError, match="nothing would learn"):
+        forgotten.step()
+
+
 def test_what_would_mix_shards_up_raises(ranks):
     ranks.run(2, refusals)
