@@ -165,7 +165,11 @@ class _Buffer:
     @staticmethod
     def _mark_of(source: Tensor) -> Any:
         small = source.is_cpu and source.numel() <= _SMALL_BUFFER
-        return raw_bytes(source.detach()).numpy().tobytes() if small else version_of(source)
+        return (
+            raw_bytes(source.detach().contiguous().view(-1)).numpy().tobytes()
+            if small
+            else version_of(source)
+        )
 
 
 def _has_tensors(module: Any) -> bool:
