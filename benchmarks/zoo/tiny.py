@@ -50,6 +50,11 @@ _OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "codegen": {"n_head": 4},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _SECTIONED_ROPE}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        **dict.fromkeys(["n_input_layers", "n_recurrent_layers", "n_output_layers"], 1),
+    },
     "falcon_h1": {"mamba_d_head": 16},
     "granitemoehybrid": {"layer_types": _MIXED},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},

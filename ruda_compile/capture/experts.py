@@ -74,6 +74,10 @@ def expert_body(layer: nn.Module, variant: str) -> Callable[..., Tensor]:
             first = "gate_up_proj" if base.has_gate else "up_proj"
             hidden = project(first, rows, offsets, torch.ones_like(row_weights))
             hidden = base._apply_gate(hidden) if base.has_gate else base.act_fn(hidden)
+            if getattr(base, "has_post_expert_norm", False):
+                # It has no parameters here, and so no use for the experts' ids.
+                results = project("down_proj", hidden, offsets, torch.ones_like(row_weights))
+                return (base._apply_post_expert_norm(results, None) * row_weights).to(rows.dtype)
             # Weighting before the last, linear step joins the activation's kernel and saves less.
             return project("down_proj", hidden * row_weights, offsets, row_weights).to(rows.dtype)
 
