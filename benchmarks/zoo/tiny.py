@@ -57,6 +57,7 @@ _OWN_SETTINGS: dict[str, dict[str, Any]] = {
     },
     "falcon_h1": {"mamba_d_head": 16},
     "granitemoehybrid": {"layer_types": _MIXED},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"qk_head_dim": 16, "head_dim": 8},
     "mamba2": {"num_heads": 4},

@@ -121,6 +121,7 @@ def test_operands_that_do_not_fit_are_refused():
         LIBRARIES["cpu"].chosen_dots(torch.ones(2, 3, 4, 8), torch.ones(1, 5, 8), torch.ones(2, 3, 6).long())
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_compile_for_hopper_and_a_new_length_builds_nothing():
     library = LIBRARIES["triton"]
 

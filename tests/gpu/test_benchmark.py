@@ -1,8 +1,11 @@
 import json
 
+import pytest
+
 from benchmarks.gpu.__main__ import _CHECKS, main
 
 
+@pytest.mark.slow
 def test_the_gpu_command_runs_at_toy_sizes(device, tmp_path):
     assert main(["--toy", "--json", str(tmp_path / "gpu.json")]) == 0
 

@@ -234,6 +234,7 @@ def test_a_branch_that_no_number_of_rows_would_change_is_accepted():
     assert_matches_eager(program, program.step(batch(2, 5)), model, [batch(2, 5)])
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_function_is_traced_as_its_source():
     @torch.jit.script
     def shrunk(x: torch.Tensor):
