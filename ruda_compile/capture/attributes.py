@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import nn
 
+from ruda_compile.capture.numbers import Varying
 from ruda_compile.torch_private import real_tensors
 
 # These are compared as the inputs of the block, or module by module.
@@ -57,6 +58,8 @@ def behaves_alike(
             return True
         if type(mine) is not type(twin) or depth > _DEEPEST:
             return False
+        if type(mine) is Varying:  # comparing the values would count as the model's use of them
+            return bool(mine.formula.text == twin.formula.text)
         if isinstance(mine, torch.Tensor):
             with real_tensors():
                 return type(mine) is torch.Tensor and mine.dtype == twin.dtype and torch.equal(mine, twin)
