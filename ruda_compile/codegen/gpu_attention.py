@@ -133,7 +133,7 @@ class GpuAttention:
         if width % 8 or width > 192 or (causal and queries != keys):
             return "efficient"
         # cuDNN's backward scores the missing half of a last tile of keys as 0 unless a causal mask hides it.
-        # Beside very negative scores that overflows, and the query's gradient is NaN (pytorch issue 196678).
+        # Beside very negative scores that overflows, and the query's gradient is NaN (cuDNN 9.20, Hopper).
         half_tile = not causal and keys % 128 == 64
         if width <= 128 and min(queries, keys) >= _SHORTEST_FOR_CUDNN and not half_tile:
             layer = heads, key.shape[2], width, causal, query.dtype
