@@ -168,7 +168,7 @@ def time_memory_bound(count: int = 4 << 20) -> None:
         "sum_squares",
         4 * count,
         "GB/s",
-        lambda: library.sum_squares([next(flats)]),
+        lambda: library.sums_of_squares([next(flats)]).sum(),
         lambda: next(flats).norm(),
     )
     tokens, rows = random(1024, 512), random(4096, 512)

@@ -21,7 +21,7 @@ from ruda_compile.capture.tasks import LossTask, Task
 from ruda_compile.codegen.targets import Target, target_named
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.ir.batch import BatchForm, outline_of, stand_in_for
-from ruda_compile.ir.equality import digest_of
+from ruda_compile.ir.equality import step_digest
 from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.itinerary import Event
 from ruda_compile.ir.sizes import symbol
@@ -156,7 +156,7 @@ class Compiler:
         """Of the graph for such a batch, with each number at its present value."""
         known, batch = replace(self.copy.known, varying=set()), stand_in_for(outline)
         with default_modes():
-            return digest_of(
+            return step_digest(
                 capture(self.model, self.layout, batch, self.trainable, self._loss_task, known).step
             )
 

@@ -138,7 +138,7 @@ def test_sums_and_updates_of_shards(fences, target, size):
     first, second, narrow = fences.floats(size), fences.floats(size), fences.empty((size,), torch.bfloat16)
     library.sum_into(narrow, [first, second])
     assert torch.equal(narrow, (first + second).bfloat16())
-    assert float(library.sum_squares([first, second])) == pytest.approx(
+    assert float(library.sums_of_squares([first, second]).sum()) == pytest.approx(
         float(first @ first + second @ second)
     )
     assert library.rescale(narrow, fences.floats(1)[0]).isfinite().all()

@@ -77,7 +77,7 @@ def optimizer_cases(library: KernelLibrary, sizes: Sizes) -> Iterator[Case]:
     yield Case("sum_into, cast", partial(sum_into, half, first), [first.bfloat16()], EXACT, size * 3 // 2)
     yield Case("sum_into, add", partial(sum_into, first, first, second), [first + second], EXACT, size * 3)
     squares = first.double().square().sum()
-    yield Case("sum_squares", partial(library.sum_squares, [first]), [squares], FLOAT32, size)
+    yield Case("sum_squares", lambda: library.sums_of_squares([first]).sum(), [squares], FLOAT32, size)
     ratio = torch.tensor(0.9, device=sizes.device)
     yield Case("rescale", partial(library.rescale, first, ratio), [first * ratio], EXACT, size * 2)
 

@@ -82,7 +82,7 @@ def _run_a_kernel(target: str, device: torch.device) -> None:
         tempfile.TemporaryDirectory(dir=cache_directory()) as folder,
         patch.dict(os.environ, RUDA_CACHE_DIR=folder),
     ):
-        total = float(Target(target).library.sum_squares([torch.arange(100.0, device=device)]))
+        total = float(Target(target).library.sums_of_squares([torch.arange(100.0, device=device)]).sum())
     if total != sum(number**2 for number in range(100)):
         raise RudaError(f"A kernel ran, but gave a wrong sum, {total}.")
 

@@ -175,9 +175,6 @@ class KernelLibrary(CompressionKernels, ABC):
         `index` is the parameter's place in `scalars.step`.
         """
 
-    def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        return self.sums_of_squares(tensors).sum()
-
     def linear_row_losses(
         self,
         hidden: Tensor,

@@ -23,12 +23,19 @@ def are_same(first: Step, second: Step) -> bool:
     )
 
 
-def digest_of(step: Step) -> str:
+def step_digest(step: Step) -> str:
     """Equal in any two processes whose steps are the same."""
     outline, constants = _outline(step)
     digest = hashlib.sha256(outline.encode())
     for constant in (each for each in constants if not each.is_meta):
-        digest.update(constant.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+        digest.update(
+            constant.detach()
+            .cpu()
+            .flatten()
+            .clone(memory_format=torch.contiguous_format)
+            .view(torch.uint8)
+            .numpy()
+        )
     return digest.hexdigest()
 
 

@@ -110,12 +110,15 @@ class AdamW(torch.optim.Optimizer):
         counts = torch.stack([_count(state["step"], device) for state in states]) + taken
         lr, (first, second) = float(group["lr"]), map(float, group["betas"])
         scalars = AdamWStep(counts, lr, first, second, group["eps"], group["weight_decay"], scale, taken)
-        for index, (parameter, state, count) in enumerate(zip(parameters, states, counts, strict=True)):
-            state.update(
-                {key: shard_like(parameter, state[key]) for key in ("exp_avg", "exp_avg_sq")}, step=count
-            )
-            moments = state["exp_avg"].local, state["exp_avg_sq"].local
-            parameter.cut.kernels.adamw(parameter.local, local_gradient(parameter), *moments, scalars, index)
+        operands = []
+        for parameter, state, count in zip(parameters, states, counts, strict=True):
+            mean = state["exp_avg"] = shard_like(parameter, state["exp_avg"])
+            square_mean = state["exp_avg_sq"] = shard_like(parameter, state["exp_avg_sq"])
+            state["step"] = count
+            operands.append((parameter.local, local_gradient(parameter), mean.local, square_mean.local))
+        # A loop of its own: on a CPU each kernel empties the caches, which makes the Python above slow.
+        for index, (parameter, tensors) in enumerate(zip(parameters, operands, strict=True)):
+            parameter.cut.kernels.adamw(*tensors, scalars, index)
         increment_version([parameter.local for parameter in parameters])
 
     def _start_moments(self, parameters: Sequence[Any]) -> None:

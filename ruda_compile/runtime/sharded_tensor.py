@@ -139,14 +139,9 @@ class ShardedTensor(Tensor):
 
 def shard_like(like: ShardedTensor, values: Tensor) -> ShardedTensor:
     """`values`, cut as `like` is. Collective unless they are cut so already."""
-    alike = values.device == like.device
-    if (
-        isinstance(values, ShardedTensor)
-        and alike
-        and values.is_whole
-        and values.cut.description == like.cut.description
-    ):
-        return values
+    if isinstance(values, ShardedTensor) and values.is_whole and values.local.device == like.local.device:
+        if values.cut is like.cut or values.cut.description == like.cut.description:
+            return values
     cut: Any = torch.empty_like(like).copy_(values.detach())
     return cut
 

@@ -45,9 +45,9 @@ def test_rescale(library, dtype, count, ratio):
 def test_sum_squares_is_formed_in_float64(library, dtype):
     tensors = [torch.randn(count).to(dtype) * 1e25 for count in COUNTS] + [torch.randn(7, 3) * 1e25]
     expected = sum(tensor.double().square().sum() for tensor in tensors)
-    assert_matches(library.sum_squares(tensors), expected, torch.float64)
+    assert_matches(library.sums_of_squares(tensors).sum(), expected, torch.float64)
     tensors[2][-1] = torch.nan
-    assert library.sum_squares(tensors).isnan()
+    assert library.sums_of_squares(tensors).sum().isnan()
 
 
 @pytest.mark.parametrize("count", COUNTS)

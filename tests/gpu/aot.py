@@ -1,7 +1,7 @@
 """Compiles the kernels that a call launches for a GPU that is not there, and reads the machine code.
 
 with recorded_launches() as launches:
-    library.sum_squares([torch.empty(1000)])
+    library.sums_of_squares([torch.empty(1000)]).sum()
 for launch in launches:
     assert compile_ahead(launch, 90).spill_bytes == 0
 """

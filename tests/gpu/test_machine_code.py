@@ -34,7 +34,7 @@ def run_streaming(library, dtype, tokens):
     library.adamw(shard, shard, shard, shard, AdamWStep(tokens, 1, 0.9, 0.99, 1e-8, 0))
     library.sum_into(hidden, [shard])
     library.sum_into(shard, [shard] * 8)
-    library.sum_squares([shard])
+    library.sums_of_squares([shard]).sum()
     library.rescale(hidden, scalar)
     library.permute_rows(hidden, indices(tokens * 8), indices(tokens, 8))
     library.combine_rows(hidden, indices(tokens), indices(tokens, 8))

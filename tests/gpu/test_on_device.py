@@ -40,7 +40,10 @@ def test_no_kernel_waits_for_the_device(library, device):
         source, place, offsets = library.sort_pairs(keys, 8, 2 * count)
         rows = library.grouped_matmul(library.permute_rows(tokens, source, place), weights, offsets)
         gradient = library.grouped_outer(rows, rows, offsets)
-        hidden, scale = library.combine_rows(rows, source, place), library.sum_squares([gradient]).float()
+        hidden, scale = (
+            library.combine_rows(rows, source, place),
+            library.sums_of_squares([gradient]).sum().float(),
+        )
         library.linear_cross_entropy(
             hidden, weights[0], None, keys[:, 0], None, (-100,), None, scale, (True, True, False)
         )
@@ -66,7 +69,7 @@ def test_offsets_pass_32_bits(library, device):
     last, scale = torch.tensor([rows - 1], device=device), torch.tensor(2.0, device=device)
     row = large[-1:].normal_().clone()
 
-    assert_matches(library.sum_squares([large]), row.double().square().sum())
+    assert_matches(library.sums_of_squares([large]).sum(), row.double().square().sum())
     assert torch.equal(library.rescale(large, scale)[-1:], row * 2)
     assert torch.equal(library.permute_rows(large, last, last.expand(rows, 1)), row * 2)
     assert torch.equal(library.combine_rows(large, last, last[None]), row * 2)

@@ -66,7 +66,9 @@ def test_sum_squares_does_not_overflow_float32(library, device, dtype):
     tensors = [
         random(count, dtype=dtype, device=device, aligned=aligned).mul_(1e25) for count, aligned in SIZES
     ]
-    assert_matches(library.sum_squares(tensors), sum(part.double().square().sum() for part in tensors))
+    assert_matches(
+        library.sums_of_squares(tensors).sum(), sum(part.double().square().sum() for part in tensors)
+    )
 
 
 @pytest.mark.parametrize(
