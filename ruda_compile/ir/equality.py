@@ -28,14 +28,8 @@ def step_digest(step: Step) -> str:
     outline, constants = _outline(step)
     digest = hashlib.sha256(outline.encode())
     for constant in (each for each in constants if not each.is_meta):
-        digest.update(
-            constant.detach()
-            .cpu()
-            .flatten()
-            .clone(memory_format=torch.contiguous_format)
-            .view(torch.uint8)
-            .numpy()
-        )
+        flat = constant.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

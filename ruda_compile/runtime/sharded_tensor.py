@@ -139,9 +139,13 @@ class ShardedTensor(Tensor):
 
 def shard_like(like: ShardedTensor, values: Tensor) -> ShardedTensor:
     """`values`, cut as `like` is. Collective unless they are cut so already."""
-    if isinstance(values, ShardedTensor) and values.is_whole and values.local.device == like.local.device:
-        if values.cut is like.cut or values.cut.description == like.cut.description:
-            return values
+    if (
+        isinstance(values, ShardedTensor)
+        and (values.cut is like.cut or values.cut.description == like.cut.description)
+        and values.is_whole
+        and values.local.device == like.local.device
+    ):
+        return values
     cut: Any = torch.empty_like(like).copy_(values.detach())
     return cut
 

@@ -196,10 +196,10 @@ class CpuLibrary(CpuCompression, KernelLibrary):
         self._scaled_sum(out, parts, 1.0)
 
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        threads, sums = torch.get_num_threads(), []
-        for tensor in tensors:
-            kernels, flat = self._flat_operands("sum_squares", [tensor])
-            sums.append(kernels.sum_squares(flat, (ctypes.c_double * threads)(), threads))
+        threads = torch.get_num_threads()
+        operands = [self._flat_operands("sum_squares", [tensor]) for tensor in tensors]
+        partial_sums = (ctypes.c_double * threads)()
+        sums = [kernels.sum_squares(flat, partial_sums, threads) for kernels, flat in operands]
         return torch.tensor(sums, dtype=torch.float64, device=CPU)
 
     def adamw(
