@@ -1,6 +1,7 @@
-"""A small student learns from a frozen teacher and from the text itself, on ranks.
+r"""A small student learns from a frozen teacher and from the text itself, on ranks.
 
-torchrun --standalone --nproc-per-node 2 examples/distillation.py --teacher distilbert/distilgpt2
+TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --rdzv-backend c10d --rdzv-conf store_type=file \
+    --local-addr 127.0.0.1 --nproc-per-node 2 examples/distillation.py --teacher distilbert/distilgpt2
 """
 
 import argparse

@@ -1,6 +1,7 @@
-"""Direct preference optimisation on ranks.
+r"""Direct preference optimisation on ranks.
 
-torchrun --standalone --nproc-per-node 2 examples/dpo.py --model distilbert/distilgpt2
+TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --rdzv-backend c10d --rdzv-conf store_type=file \
+    --local-addr 127.0.0.1 --nproc-per-node 2 examples/dpo.py --model distilbert/distilgpt2
 """
 
 import argparse

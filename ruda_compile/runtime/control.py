@@ -14,6 +14,7 @@ import torch.distributed as dist
 from ruda_compile import errors
 from ruda_compile.errors import CommunicationError, RudaError
 from ruda_compile.patience import slow_work
+from ruda_compile.runtime.rendezvous import join_from_environment
 from ruda_compile.runtime.waits import Wait
 from ruda_compile.runtime.watch import Transfers, Watch
 
@@ -208,7 +209,7 @@ def connect() -> Control:
     global _latest
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         with communicating(int(os.environ.get("RANK", "0")), "join the job"):
-            dist.init_process_group("gloo")
+            join_from_environment()
     if _latest is None or _latest[0] is not dist.group.WORLD or _latest[1].broken:
         simulated = dist.is_initialized() and dist.get_backend() == "fake"
         _latest = dist.group.WORLD, SimulatedControl() if simulated else Control()

@@ -21,11 +21,16 @@ import torch
 import torch.distributed as dist
 
 from ruda_compile.errors import CommunicationError, MeshError, RudaError
+from ruda_compile.machine import usable_cores
+from ruda_compile.runtime.rendezvous import (
+    LOOPBACK_ADDRESS,
+    LOOPBACK_INTERFACE,
+    join_from_environment,
+    join_on_loopback,
+)
 
 Result = TypeVar("Result")
 
-_LOOPBACK_ADDRESS = "127.0.0.1"
-_LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 # A rank that sees a peer fail can report before that peer does.
 _SECONDS_FOR_LATE_CAUSES = 0.5
 _SECONDS_TO_EXIT = 5.0
@@ -55,7 +60,7 @@ def launch(
     """
     if ranks < 1:
         raise MeshError(f"Cannot start {ranks} ranks. Ask for at least one.")
-    with socket.create_server((_LOOPBACK_ADDRESS, 0), backlog=socket.SOMAXCONN) as listener:
+    with socket.create_server((LOOPBACK_ADDRESS, 0), backlog=socket.SOMAXCONN) as listener:
         job = _Job(ranks, backend, threads or _threads_per_rank(ranks), listener, dict(os.environ))
         if disposable and ranks == 1:
             with _membership(job, 0):
@@ -85,7 +90,7 @@ def torchrun_ranks() -> int | None:
 
 def join_torchrun(function: Callable[..., Result], *arguments: Any) -> Result:
     """Call `function(*arguments)` as this process's rank of the torchrun job."""
-    dist.init_process_group("gloo")
+    join_from_environment()
     result = function(*arguments)
     dist.barrier()
     dist.destroy_process_group()
@@ -128,8 +133,7 @@ def _threads_per_rank(ranks: int) -> int:
     requested = os.environ.get("OMP_NUM_THREADS", "")
     if requested.isdecimal() and int(requested) > 0:
         return int(requested)
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, cores // ranks)
+    return max(1, usable_cores() // ranks)
 
 
 def _process_context(function: Callable[..., Any], disposable: bool) -> Any:
@@ -150,20 +154,16 @@ def _membership(job: _Job, rank: int) -> Iterator[None]:
         WORLD_SIZE=str(job.ranks),
         LOCAL_WORLD_SIZE=str(job.ranks),
         OMP_NUM_THREADS=str(job.threads),
-        GLOO_SOCKET_IFNAME=_LOOPBACK_INTERFACE,
-        NCCL_SOCKET_IFNAME=_LOOPBACK_INTERFACE,
+        GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE,
+        NCCL_SOCKET_IFNAME=LOOPBACK_INTERFACE,
     )
     torch.set_num_threads(job.threads)
     if "nccl" in job.backend:
         torch.cuda.set_device(rank)
     port = job.listener.getsockname()[1]
-    # Left to itself, the store would listen on every interface.
-    descriptor = job.listener.detach() if rank == 0 else None
-    job.listener.close()
-    store = dist.TCPStore(
-        _LOOPBACK_ADDRESS, port, job.ranks, is_master=rank == 0, master_listen_fd=descriptor
-    )
-    dist.init_process_group(job.backend, store=store, rank=rank, world_size=job.ranks)
+    if rank:
+        job.listener.close()
+    join_on_loopback(job.backend, rank, job.ranks, port, None if rank else job.listener)
     yield
     # Not on failure: tearing down a group with a collective in flight can hang.
     if dist.is_initialized():

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from ruda_compile.codegen.cache import Entry, cached_files
 from ruda_compile.errors import BuildError
+from ruda_compile.machine import usable_cores
 
 # No -ffast-math: NaN and infinity must propagate, and loading a kernel must not change the FP modes.
 _FLAGS = (
@@ -41,7 +42,7 @@ def load_libraries(sources: Sequence[str]) -> list[ctypes.CDLL]:
         return []
     compiler, toolchain = _compiler(), toolchain_key()
     entries = [Entry((source, *toolchain), ".so", partial(_compile, compiler, source)) for source in sources]
-    return [_load(path) for path in cached_files(entries, workers=_cores())]
+    return [_load(path) for path in cached_files(entries, workers=usable_cores())]
 
 
 def toolchain_key() -> tuple[str, ...]:
@@ -124,7 +125,3 @@ def _host() -> str:
         return "\n".join(lines)
     # The CPU's features are unknown, so share nothing with other machines.
     return "\n".join([*lines, platform.node()])
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
