@@ -48,13 +48,21 @@ class Export:
             name = self.source or getattr(self._bare.model, "name_or_path", None)
             self._origin = ModelFolder(name, fetch=False) if name else None
 
-    def write(self, folder: Path, tokenizer: Any, merge: bool, dtype: torch.dtype | None) -> None:
+    def write(
+        self, folder: Path, tokenizer: Any, merge: bool, dtype: torch.dtype | None, with_weights: bool = True
+    ) -> int:
+        """Gives the bytes of the weights."""
+        self._with_weights, self._bytes = with_weights, 0
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise CheckpointError(f"dtype is {dtype!r}. Give a floating torch dtype, such as torch.bfloat16.")
         if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
             raise CheckpointError(f"tokenizer is a {type(tokenizer).__name__}. Give a loaded tokenizer.")
         as_adapter = bool(getattr(self.model, "peft_config", None)) and not merge
         self._check_neighbours(folder, as_adapter)
+        if not with_weights and any(folder.glob("*.safetensors")):
+            raise CheckpointError(
+                f"{folder} holds weights, which a trial would replace. Use an empty folder."
+            )
         try:
             with staged(folder) as staging:
                 (self._write_adapters if as_adapter else self._write_model)(staging, dtype)
@@ -62,6 +70,11 @@ class Export:
                     tokenizer.save_pretrained(staging)
         finally:
             forget_wholes()
+        return self._bytes
+
+    def _counted(self, tensors: Mapping[str, Lazy]) -> Mapping[str, Lazy]:
+        self._bytes += sum(each.nbytes for each in tensors.values())
+        return tensors if self._with_weights else {}
 
     def _check_neighbours(self, folder: Path, as_adapter: bool) -> None:
         """transformers adds a folder's adapter to the weights that lie beside it."""
@@ -93,7 +106,7 @@ class Export:
         ]
         weights = [key for key in weights if not kept_in_float32(model, key, dtype or torch.bfloat16)]
         kept |= {key: converted(kept[key], dtype) for key in weights if dtype}
-        write_weights(folder, kept if config is None else to_stored(model, kept))
+        write_weights(folder, self._counted(kept if config is None else to_stored(model, kept)))
         if config is not None:
             widest = max((kept[key].dtype for key in weights), key=lambda each: each.itemsize, default=None)
             self._write_configs(folder, config, widest)
@@ -137,7 +150,9 @@ class Export:
                 prefix + key: converted(each, dtype) if dtype and each.dtype.is_floating_point else each
                 for key, each in (base | contents).items()
             }
-            write_tensors(place / ADAPTER_WEIGHTS, as_peft_finds(bare, config, tensors), {"format": "pt"})
+            write_tensors(
+                place / ADAPTER_WEIGHTS, self._counted(as_peft_finds(bare, config, tensors)), {"format": "pt"}
+            )
 
     def _rewritten_for_good(self) -> list[str]:
         """The base weights that an adapter's initialisation changed, unless loading it changes them alike."""

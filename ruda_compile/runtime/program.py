@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from ruda_compile.errors import RudaError, UnsupportedError
 from ruda_compile.runtime.backward import Pending, through_autograd
-from ruda_compile.runtime.batches import micro_batches
+from ruda_compile.runtime.batches import checked_batch, micro_batches
+from ruda_compile.runtime.buffers import Buffers
 from ruda_compile.runtime.inference import Inference
 from ruda_compile.runtime.loss import Loss
 from ruda_compile.runtime.module import IN_DDP
@@ -24,6 +25,13 @@ if TYPE_CHECKING:
     from ruda_compile.report import Report
 
 Batch = Mapping[str, Any]
+
+
+class Forecast(NamedTuple):
+    """`peak_bytes` is counted as for a memory budget. `targets` is the count of the loss's first term."""
+
+    peak_bytes: int
+    targets: int
 
 
 class Program(ShardedState):
@@ -115,6 +123,16 @@ class Program(ShardedState):
         """
         chosen = self._coordinator
         return self._compiler.example_plan.at_level(chosen.level).report(chosen.residency.gathered_once)
+
+    def forecast(self, batch: Batch) -> Forecast:
+        """What this micro-batch would take on this rank, as one of several. Nothing runs; not collective."""
+        self._compiler.copy.check()
+        peak = count = 0
+        for own in self._compiler.plan_loss(checked_batch(batch), self._compiler.trainable):
+            prepared = own.plan.executable.prepare(own.batch, own.sizes, Buffers(self), own.outside.inputs)
+            peak = max(peak, own.plan.memory.peak(own.sizes, accumulating=True))
+            count += sum(total for total, _ in prepared.totals[:1])
+        return Forecast(peak, count)
 
     def _open(self, action: str, window: Any, gradients: bool) -> Window:
         def plan(trainable: frozenset[str]) -> list[Planned]:

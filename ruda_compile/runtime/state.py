@@ -67,14 +67,20 @@ class ShardedState(ShardedModule):
         return norm.value.to(self._compiler.loss_dtype)
 
     def save(
-        self, path: str | os.PathLike[str], optimizer: Optimizer | None = None, extra: Any = None
+        self,
+        path: str | os.PathLike[str],
+        optimizer: Optimizer | None = None,
+        extra: Any = None,
+        *,
+        frozen: bool = True,
     ) -> None:
         """Write a checkpoint that loads on any mesh. It replaces the folder's last one whole, or not at all.
 
         `extra` is anything that JSON can hold, such as the position in the data. It may differ by rank.
+        Without `frozen`, frozen parameters are left out, and `load` refuses a program in which they differ.
         """
         self._meet("save")
-        save_checkpoint(self._shards, Buffers(self), path, optimizer, extra)
+        save_checkpoint(self._shards, Buffers(self), path, optimizer, extra, frozen)
 
     def load(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> Any:
         """Restore what `save` wrote, and return its `extra`. A refused checkpoint changes nothing."""
@@ -94,15 +100,29 @@ class ShardedState(ShardedModule):
         A peft model gives its adapter alone, or with `merge` a whole model. Without `tokenizer`, the one
         beside the model's first weights is saved. `dtype` converts the parameters.
         """
+        self._export(path, tokenizer, merge, dtype, with_weights=True)
+
+    def try_save_pretrained(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        tokenizer: Any = None,
+        merge: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> int:
+        """As `save_pretrained`, but its files of weights stay empty. Gives the bytes that they would take."""
+        return self._export(path, tokenizer, merge, dtype, with_weights=False)
+
+    def _export(self, path: Any, tokenizer: Any, merge: bool, dtype: Any, with_weights: bool) -> int:
         self._meet("save_pretrained")
         trainable = [name for name, shard in self._shards.parameters.items() if shard.requires_grad]
 
-        def write(parameters: dict[str, Lazy]) -> None:
+        def write(parameters: dict[str, Lazy]) -> int:
             buffers = {name: in_memory(buffer) for name, buffer in self.named_buffers()}
             with self._compiler.export(parameters | buffers, trainable) as export:
-                export.write(as_folder(path), tokenizer, merge, dtype)
+                return export.write(as_folder(path), tokenizer, merge, dtype, with_weights)
 
-        on_rank_0(self._shards, "save_pretrained", write)
+        return on_rank_0(self._shards, "save_pretrained", write)
 
     def _scalar(self, value: float) -> Tensor:
         return torch.full((), value, dtype=self._compiler.loss_dtype, device=self._shards.ranks.device)

@@ -17,6 +17,7 @@ from ruda_compile.runtime.control import on_every_rank
 from ruda_compile.runtime.sharded_tensor import ShardedTensor
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.storage import extras, optimizer_state, random_state
+from ruda_compile.storage.checksums import checksum, own_sums
 from ruda_compile.storage.lazy import Lazy, concatenated
 from ruda_compile.storage.manifest import MANIFEST, parsing, read_manifest
 from ruda_compile.storage.saving import as_folder
@@ -31,17 +32,29 @@ def load_checkpoint(
     """Collective. Returns the `extra` that was saved."""
     control = shards.ranks.control
 
-    def check() -> tuple[Callable[[], Any], Any]:
+    def check() -> tuple[tuple[_Checkpoint, Callable[[], Any]], Any]:
         checkpoint = _Checkpoint(as_folder(path))
         with parsing(checkpoint.folder / MANIFEST):
             restore = _restorer(checkpoint, shards, buffers, optimizer)
-            return restore, [checkpoint.manifest.shards[0]["sha256"], optimizer is None]
+            return (checkpoint, restore), [checkpoint.manifest.shards[0]["sha256"], optimizer is None]
 
-    restore, found = control.agree("load", check)
+    (checkpoint, restore), found = control.agree("load", check)
     for rank, other in enumerate(found):
         if other != found[0]:
             what = "different checkpoints" if other[0] != found[0][0] else "an optimizer on only one of them"
             raise on_every_rank(CheckpointError(f"rank 0 and rank {rank} were given {what}."))
+    frozen = checkpoint.manifest.frozen
+    sums = control.agree("load", lambda: (None, own_sums(shards, frozen)))[1] if frozen else []
+    if other_name := next(
+        (name for name in frozen if checksum(name, sums) != frozen[name].get("checksum")), None
+    ):
+        raise on_every_rank(
+            CheckpointError(
+                f"The checkpoint in {checkpoint.folder} leaves out its frozen weights, and was trained on "
+                f"another base: {other_name} differs. Compile with the same first weights, precision and "
+                "quantisation."
+            )
+        )
     return control.agree("load", lambda: (restore(), None))[0]
 
 
@@ -59,7 +72,7 @@ class _Checkpoint:
                 raise CheckpointError(
                     f"{unfit}: its {name} has shape {saved[name]['shape']}, and this one's {list(shape)}."
                 )
-            found = DTYPES[saved[name]["dtype"]]
+            found = dtype if name in self.manifest.frozen else DTYPES[saved[name]["dtype"]]
             widens = found.is_floating_point and dtype.is_floating_point and found.itemsize < dtype.itemsize
             if found != dtype and not widens:
                 raise CheckpointError(
@@ -135,7 +148,7 @@ def _restorer(
     manifest, control, device = checkpoint.manifest, shards.ranks.control, shards.ranks.device
     parameters, infos = shards.parameters, shards.layout.parameters
     specs = {name: (tuple(infos[name].shape), shard.dtype) for name, shard in parameters.items()}
-    checkpoint.check_fit("parameter", manifest.parameters, specs)
+    checkpoint.check_fit("parameter", manifest.parameters | manifest.frozen, specs)
     specs = {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in buffers.items()}
     checkpoint.check_fit("buffer", manifest.buffers, specs)
     checkpoint.check_ranges()
@@ -165,7 +178,8 @@ def _restorer(
     def restore() -> Any:
         for name, shard in parameters.items():
             shard.grad = None
-            fill(shard.local, "parameter", name)
+            if name in manifest.parameters:
+                fill(shard.local, "parameter", name)
         for name in manifest.buffers:
             buffers[name].copy_(own_tensors[f"buffer/{name}"].whole())
         if restore_optimizer:

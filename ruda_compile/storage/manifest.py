@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class Manifest:
     parameters: dict[str, dict[str, Any]]
     buffers: dict[str, dict[str, Any]]
     optimizer: dict[str, Any] | None
+    frozen: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def shard_name(save_id: str, rank: int, ranks: int) -> str:
@@ -88,6 +89,8 @@ def claim(folder: Path) -> None:
 
 def commit(folder: Path, manifest: Manifest) -> None:
     fields = json.loads(json.dumps({"format": FORMAT, "version": VERSION, **vars(manifest)}))
+    if not manifest.frozen:
+        del fields["frozen"]
     with disk_errors("write", folder / MANIFEST):
         with (folder / _DRAFT).open("w") as file:
             json.dump({**fields, "checksum": _checksum(fields)}, file)

@@ -8,12 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ruda_compile.errors import CheckpointError
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.storage import extras, optimizer_state, random_state
+from ruda_compile.storage.checksums import checksum, own_sums
 from ruda_compile.storage.lazy import Lazy, in_memory
 from ruda_compile.storage.manifest import Manifest, claim, commit, shard_name, sweep
 from ruda_compile.storage.tensor_files import dtype_code, write_tensors
@@ -28,18 +29,27 @@ def as_folder(path: Any) -> Path:
 
 
 def save_checkpoint(
-    shards: Shards, buffers: Mapping[str, Tensor], path: Any, optimizer: Optimizer | None, extra: Any
+    shards: Shards,
+    buffers: Mapping[str, Tensor],
+    path: Any,
+    optimizer: Optimizer | None,
+    extra: Any,
+    frozen: bool,
 ) -> None:
     """Collective."""
     control = shards.ranks.control
-    spans = {name: shards.span(name) for name in shards.parameters}
+    # A parameter that was frozen only lately has been trained, which its optimizer state shows.
+    stepped = {name for name, each in shards.parameters.items() if optimizer and optimizer.state.get(each)}
+    saved = _saved_names(shards.parameters, frozen) | stepped
+    left_out = [name for name in shards.parameters if name not in saved]
     own: dict[str, Any] = {}
 
     def announce() -> tuple[Path, dict[str, Any]]:
         own.update(extras.encoded(extra))
         described = None if optimizer is None else optimizer_state.describe(optimizer, shards.parameters)
-        ranges = [(span.start, span.stop) for span in spans.values()]
-        return as_folder(path), {"ranges": ranges, "optimizer": described}
+        ranges = {name: (shards.span(name).start, shards.span(name).stop) for name in saved}
+        sums = own_sums(shards, left_out)
+        return as_folder(path), {"ranges": ranges, "optimizer": described, "sums": sums}
 
     folder, announced = control.agree("save", announce)
 
@@ -57,10 +67,10 @@ def save_checkpoint(
         if not folder.is_dir():
             raise CheckpointError(f"There is no folder {folder} here. {_UNSHARED}")
         tensors = {f"buffer/{name}": in_memory(buffer) for name, buffer in buffers.items()}
-        tensors |= _pieces(shards, optimizer, announced[control.rank]["optimizer"])
+        tensors |= _pieces(shards, saved, optimizer, announced[control.rank]["optimizer"])
         own["random"] = random_state.snapshot(shards.ranks.device)
-        checksum = write_tensors(file, tensors, {"rank": json.dumps(own)})
-        return None, {"file": file.name, "bytes": file.stat().st_size, "sha256": checksum}
+        digest = write_tensors(file, tensors, {"rank": json.dumps(own)})
+        return None, {"file": file.name, "bytes": file.stat().st_size, "sha256": digest}
 
     try:
         _, written = control.agree("save", write)
@@ -84,10 +94,27 @@ def save_checkpoint(
     control.agree("save", finish)
 
 
-def _pieces(shards: Shards, optimizer: Optimizer | None, described: Any) -> dict[str, Lazy]:
+def checkpoint_bytes(program: nn.Module, frozen: bool, ranks: int) -> int:
+    """With AdamW's state. Each rank writes its own buffers."""
+    parameters = dict(program.named_parameters())
+    saved = [parameters[name] for name in _saved_names(parameters, frozen)]
+    sizes = [each.numel() * each.element_size() * (3 if each.requires_grad else 1) for each in saved]
+    return sum(sizes) + ranks * sum(buffer.nbytes for buffer in program.buffers())
+
+
+def _saved_names(parameters: Mapping[str, Tensor], frozen: bool) -> set[str]:
+    """peft freezes the original of a module that it trains whole. It may be a new head, in no file."""
+    return {
+        name
+        for name, each in parameters.items()
+        if frozen or each.requires_grad or ".original_module." in name
+    }
+
+
+def _pieces(shards: Shards, saved: set[str], optimizer: Optimizer | None, described: Any) -> dict[str, Lazy]:
     pieces: dict[str, Tensor] = {}
     for name, parameter in shards.parameters.items():
-        if shards.span(name):
+        if shards.span(name) and name in saved:
             pieces[f"parameter/{name}"] = parameter.local
         if optimizer is not None and (kinds := described["state"].get(name)):
             state = optimizer.state[parameter]
@@ -101,13 +128,18 @@ def _pieces(shards: Shards, optimizer: Optimizer | None, described: Any) -> dict
 def _manifest(
     shards: Shards, buffers: Mapping[str, Tensor], announced: list[dict[str, Any]], extra: Any
 ) -> Manifest:
-    parameters = {}
-    for index, (name, shard) in enumerate(shards.parameters.items()):
-        ranges = sorted((*message["ranges"][index], rank) for rank, message in enumerate(announced))
+    if any(message["sums"].keys() != announced[0]["sums"].keys() for message in announced):
+        raise CheckpointError("The ranks would leave out different parameters. Freeze the same ones on all.")
+    parameters, frozen = {}, {}
+    for name, shard in shards.parameters.items():
+        shape = shards.layout.parameters[name].shape
+        if name in announced[0]["sums"]:
+            frozen[name] = {"shape": shape, "checksum": checksum(name, [each["sums"] for each in announced])}
+            continue
+        ranges = sorted((*message["ranges"][name], rank) for rank, message in enumerate(announced))
         pieces = [
             {"shard": rank, "start": start, "stop": stop} for start, stop, rank in ranges if start < stop
         ]
-        shape = shards.layout.parameters[name].shape
         parameters[name] = {"shape": shape, "dtype": dtype_code(shard.dtype), "pieces": pieces}
     described = optimizer_state.joined([message["optimizer"] for message in announced])
     return Manifest(
@@ -119,4 +151,5 @@ def _manifest(
             name: {"shape": each.shape, "dtype": dtype_code(each.dtype)} for name, each in buffers.items()
         },
         optimizer=described,
+        frozen=frozen,
     )

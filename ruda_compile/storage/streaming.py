@@ -14,8 +14,8 @@ _DONE = -1
 _OPERATION = "transfer of weights to rank 0"
 
 
-def on_rank_0(shards: Shards, action: str, work: Callable[[dict[str, Lazy]], None]) -> None:
-    """Collective. Rank 0 runs `work` on the parameters by name; if it raises, every rank does."""
+def on_rank_0(shards: Shards, action: str, work: Callable[[dict[str, Lazy]], int]) -> int:
+    """Collective. Rank 0 runs `work` on the parameters by name, and all get its result or its error."""
     control, pieces = shards.ranks.control, list(map(shards.local, shards.parameters))
     spans = [shards.span(name) for name in shards.parameters]
     _, ranges = control.agree(action, lambda: (None, [(span.start, span.stop) for span in spans]))
@@ -39,10 +39,10 @@ def on_rank_0(shards: Shards, action: str, work: Callable[[dict[str, Lazy]], Non
         control.transfer(_OPERATION, requests, places)
         return values
 
-    def lead() -> tuple[None, None]:
+    def lead() -> tuple[None, int]:
         infos = shards.layout.parameters
         try:
-            work(
+            return None, work(
                 {
                     name: _as_in_model(
                         infos[name], Lazy(infos[name].shape, shard.dtype, partial(read, index))
@@ -53,18 +53,17 @@ def on_rank_0(shards: Shards, action: str, work: Callable[[dict[str, Lazy]], Non
         finally:
             if not control.broken:
                 control.transfer(_OPERATION, [request(rank, _DONE, 0, 0) for rank in range(1, control.world)])
-        return None, None
 
-    def serve() -> tuple[None, None]:
+    def serve() -> tuple[None, int]:
         wanted = torch.zeros(3, dtype=torch.int64, device="cpu")
         with control.guarding():
             while True:
                 control.transfer(_OPERATION, receives=[(0, wanted)])
                 if wanted[0] == _DONE:
-                    return None, None
+                    return None, 0
                 control.transfer(_OPERATION, sends=[(0, own_part(*wanted.tolist()))])
 
-    control.agree(action, serve if control.rank else lead)
+    return int(control.agree(action, serve if control.rank else lead)[1][0])
 
 
 def _as_in_model(info: ParameterInfo, stored: Lazy) -> Lazy:

@@ -290,3 +290,33 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(trained, tmp
     with pytest.raises(CheckpointError, match="not this program's"):
         program.save(tmp_path / "new", torch.optim.SGD(Regressor().parameters()))
     assert os.listdir(tmp_path) == ["thesis.txt"]
+
+
+def partly_frozen(change=None):
+    torch.manual_seed(0)
+    model = Regressor()
+    frozen = model.body[0].weight.requires_grad_(False)
+    if change:
+        change(frozen.view(-1))
+    program = rc.compile(model, feature_batch(4))
+    return program, rc.AdamW(program, lr=0.1)
+
+
+def save_without_frozen(folder):
+    program, optimizer = partly_frozen()
+    program.step(own_rows(feature_batch(4)))
+    optimizer.step()
+    program.save(folder, optimizer, frozen=False)
+    return program.full_state_dict()
+
+
+def test_frozen_weights_can_be_left_out_and_must_then_be_the_same_on_any_mesh(ranks, tmp_path):
+    expected = ranks.run(2, save_without_frozen, tmp_path)[0]
+
+    program, optimizer = partly_frozen()
+    program.load(tmp_path, optimizer)
+    assert_identical(program.full_state_dict(), expected)
+    name = "body.0.weight"
+    assert not any(key.endswith(name) for file in tmp_path.glob("*.safetensors") for key in load_file(file))
+    for change in (lambda flat: flat[-1].mul_(1 + 2**-22), lambda flat: flat.copy_(flat.flip(0))):
+        assert_refused(*partly_frozen(change), tmp_path, f"another base: {name} differs")
