@@ -8,7 +8,7 @@ DEVELOPING := .venv/.developing
 .PHONY: demo test test-all lint bench gpu setup
 
 demo: $(INSTALLED)
-	$(BIN)/ruda-compile train
+	$(BIN)/ruda-compile train --out out/demo --overwrite
 
 test: lint
 	$(PYTEST) -m "not slow"

@@ -43,3 +43,7 @@ class CommunicationError(RudaError):
 
 class GraphError(RudaError):
     """A pass left the graph in a state that breaks one of its rules."""
+
+
+class UsageError(RudaError):
+    """An option of a command, or a file that it names, cannot be used."""

@@ -2,16 +2,16 @@
 
 import argparse
 import json
-import math
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from ruda_compile.analysis.cluster import Cluster
-from ruda_compile.cli.folders import OutputFolder, check_page_path
-from ruda_compile.cli.options import UsageError, add_step_options, mesh_sizes, whole_number
+from ruda_compile.cli.folders import CodeFolder, check_page_path
+from ruda_compile.cli.options import add_step_options, mesh_sizes, positive, whole_number
 from ruda_compile.cli.steps import add_pass_option
+from ruda_compile.errors import UsageError
 
 # Each option's field of `Cluster`, its unit, and its help.
 _CLUSTER_OPTIONS = {
@@ -65,7 +65,7 @@ def register(commands: Any) -> None:
     for flag, (field, unit, name, meaning) in _CLUSTER_OPTIONS.items():
         default = getattr(Cluster, field) / unit
         planning.add_argument(
-            flag, dest=field, type=_positive, metavar=name, help=f"{meaning} (default: {default:g})"
+            flag, dest=field, type=positive, metavar=name, help=f"{meaning} (default: {default:g})"
         )
     planning.add_argument(
         "--gpus-per-node",
@@ -81,7 +81,7 @@ def run(options: argparse.Namespace) -> None:
     mesh_sizes(options)
     _check_combination(options)
     if options.emit is not None:
-        OutputFolder(options.emit, "--emit").check()
+        CodeFolder(options.emit).check()
     if options.html is not None:
         check_page_path(options.html)
 
@@ -114,15 +114,3 @@ def _cluster(options: argparse.Namespace) -> Cluster:
     if options.precision == "fp32":
         given.setdefault("flops", Cluster.flops / _FP32_SLOWDOWN)
     return Cluster(gpus_per_node=options.gpus_per_node, **given)
-
-
-def _positive(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 1e-9 < value < 1e9:
-        raise argparse.ArgumentTypeError(
-            f"needs a positive number in the unit shown, such as 80, not {text!r}"
-        )
-    return value

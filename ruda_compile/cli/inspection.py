@@ -13,11 +13,12 @@ from ruda_compile.analysis.cluster import Cluster
 from ruda_compile.analysis.page import render_page
 from ruda_compile.analysis.simulation import simulate
 from ruda_compile.capture.skeleton import plan_layout, weightless_copy
-from ruda_compile.cli.folders import OutputFolder, write_page
-from ruda_compile.cli.models import checked_seq_len, find_model
-from ruda_compile.cli.options import UsageError, batch_size_of, mesh_sizes
+from ruda_compile.cli.folders import CodeFolder, write_page
+from ruda_compile.cli.models import find_model
+from ruda_compile.cli.options import batch_size_of, mesh_sizes
 from ruda_compile.cli.steps import example_batch, load_passes, note, note_unused_expert_axis
-from ruda_compile.errors import RudaError
+from ruda_compile.cli.traits import checked_seq_len
+from ruda_compile.errors import RudaError, UsageError
 from ruda_compile.mesh import Mesh
 from ruda_compile.passes.recompute import LEVELS
 from ruda_compile.plan import Plan
@@ -39,7 +40,7 @@ class Inspection:
             "passes": load_passes(options.passes),
         }
         self.model = find_model(options.model).build(weights=False)[0].train()
-        length = checked_seq_len(options.seq_len, getattr(self.model, "config", None))
+        length = checked_seq_len(options.seq_len, self.model)
         fullest_rank_rows = -(-batch_size_of(options) // self.mesh.ranks)
         self.batch = example_batch(self.model, fullest_rank_rows, length)
 
@@ -103,7 +104,7 @@ class Inspection:
     def _write_files(self) -> None:
         options = self.options
         if options.emit is not None:
-            _emit(self.plan.source() | self._mlir, OutputFolder(options.emit, "--emit"))
+            _emit(self.plan.source() | self._mlir, CodeFolder(options.emit))
         if options.html is not None:
             write_page(options.html, render_page(self.plan, _title(options.model), self.cluster))
             print(f"Wrote {options.html}", file=sys.stderr)
@@ -149,7 +150,7 @@ def _file_sections(files: dict[str, str]) -> list[str]:
     return [f"==> {name} <==\n{text}" for name, text in files.items()]
 
 
-def _emit(files: dict[str, str], folder: OutputFolder) -> None:
+def _emit(files: dict[str, str], folder: CodeFolder) -> None:
     try:
         folder.begin()
         for name, text in files.items():

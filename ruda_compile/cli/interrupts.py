@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop, which the ranks honour after the step that they are in."""
+"""Turns a signal into a request to stop, which the ranks honour after the step that they are in."""
 
 import multiprocessing
 import signal
@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 from ruda_compile.runtime.control import connect
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Schedulers give notice with the last three.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 # A wrapper such as `timeout` delivers one signal twice: to the process, and to its group.
 _SECONDS_OF_ECHO = 1.0
 
@@ -23,11 +24,13 @@ class Interrupts:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        before = [signal.signal(number, self._hear) for number in _SIGNALS]
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        heard = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+        before = {number: signal.signal(number, self._hear) for number in heard}
         try:
             yield
         finally:
-            for number, handler in zip(_SIGNALS, before, strict=True):
+            for number, handler in before.items():
                 signal.signal(number, handler)
 
     def defer(self) -> None:

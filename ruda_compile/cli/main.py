@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 
 from ruda_compile.cli import doctor, inspect, train, verify
-from ruda_compile.cli.options import Parser, UsageError
-from ruda_compile.errors import RudaError
+from ruda_compile.cli.options import Parser
+from ruda_compile.errors import RudaError, UsageError
 
 _COMMANDS = (train, inspect, verify, doctor)
 

@@ -5,8 +5,7 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,11 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.models.auto import modeling_auto as auto
 
 from ruda_compile.cli.built_in import BYTE_VOCABULARY, byte_tokenizer, small_moe_config
-from ruda_compile.cli.options import DEFAULT_SEQ_LEN, UsageError
+from ruda_compile.cli.options import explained
 from ruda_compile.cli.progress import say
 from ruda_compile.cli.tasks import CAUSAL, CLASSIFICATION, SEQ2SEQ
-from ruda_compile.errors import CheckpointError, RudaError
+from ruda_compile.cli.traits import text_setting, usual_dtype
+from ruda_compile.errors import CheckpointError, UsageError
 from ruda_compile.storage.model_folders import ModelFolder
 
 _FUNCTION_NAME = re.compile(r"[\w.]+:[\w.]+")
@@ -27,6 +27,12 @@ _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 _MODEL_FORMS = "--model takes a hub name, a folder with a config.json, or package.module:function."
+_BIDIRECTIONAL = {
+    "model_type": ("cpmant",),
+    "attn_type": ("bi",),
+    "use_bidirectional_attention": (True, "all"),
+    "is_causal": (False,),
+}
 _LOADERS = {
     CAUSAL: (auto.AutoModelForCausalLM, auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     SEQ2SEQ: (auto.AutoModelForSeq2SeqLM, auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
@@ -66,20 +72,31 @@ class ModelSource:
         with explained(f"Cannot build {self.name}", "Check its config.json."):
             return _LOADERS[self.task][0].from_config(self.config, dtype=dtype), None
 
-    def has_safetensors(self) -> bool:
-        """Fetches the weights and checks their headers, so that the ranks neither race nor fail to."""
+    def stored_weights(self) -> tuple[str, torch.dtype | None] | None:
+        """The digest and dtype of its safetensors. Fetches them, so that the ranks do not race to."""
         try:
             folder = ModelFolder(str(self.name))
             found = any(map(folder.file, _SAFETENSORS)) or any(Path(folder.name).glob("*.safetensors"))
-            return found and bool(folder.tensors())
+            tensors = folder.tensors() if found else {}
         except CheckpointError as error:
             raise UsageError(f"Cannot load the weights of {self.name}: {error}") from error
+        return (folder.digest, usual_dtype(tensors.values())) if tensors else None
 
-    def tokenizer(self, config: Any) -> Any:
-        """The model's own tokenizer, else the byte tokenizer."""
-        if self.name is not None and self.config is not None and _may_have_tokenizer(Path(self.name)):
-            with explained(f"Cannot load the tokenizer of {self.name}", "Check its tokenizer files."):
-                tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+    def stop_tokens(self, model: torch.nn.Module) -> list[int]:
+        """Those at which `generate` stops, once the model is loaded."""
+        stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        with suppress(CheckpointError):
+            settings = ModelFolder(str(self.name)).json("generation_config.json") if self.pretrained else {}
+            stops = settings.get("eos_token_id", stops)
+        return [] if stops is None else list(stops) if isinstance(stops, list | tuple) else [stops]
+
+    def tokenizer(self, config: Any, adapter: str | None = None) -> Any:
+        """That of the adapter or the model, else the byte tokenizer."""
+        has_own = adapter is not None and ModelFolder(adapter).file("tokenizer_config.json")
+        name = adapter if has_own else self.name
+        if name is not None and self.config is not None and _may_have_tokenizer(Path(name)):
+            with explained(f"Cannot load the tokenizer of {name}", "Check its tokenizer files."):
+                tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             # With no files to read, transformers makes a tokenizer that knows only special tokens.
             if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
                 return tokenizer
@@ -114,8 +131,8 @@ def find_model(name: str | None, task: str | None = None, labelled: bool = False
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     task = _checked_task(name, config, task or _usual_task(config, labelled))
     has_weights = not path.exists() or any(_WEIGHT_SUFFIXES & {*file.suffixes} for file in path.iterdir())
-    if task == CAUSAL and getattr(config, "is_decoder", None) is False and _is_encoder(config):
-        config.is_decoder = True  # or else it would see the tokens that it predicts
+    if task == CAUSAL:
+        _hide_later_tokens(name, config)
     if task == SEQ2SEQ and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = getattr(config, "pad_token_id", None) or 0
     return ModelSource(name, config, has_weights, task)
@@ -141,31 +158,28 @@ def own_classes(config: Any) -> list[str]:
     return [str(name) for _, name in sorted(config.id2label.items())]
 
 
-def text_setting(config: Any, name: str) -> int | None:
-    """A size from the configuration. A plain module may have neither."""
-    if hasattr(config, "get_text_config"):
-        config = config.get_text_config()
-    value = getattr(config, name, None)
-    return value if isinstance(value, int) and value > 0 else None
-
-
-def checked_seq_len(requested: int | None, config: Any) -> int:
-    positions = text_setting(config, "max_position_embeddings")
-    if requested is None:
-        return min(DEFAULT_SEQ_LEN, positions or DEFAULT_SEQ_LEN)
-    if positions is not None and requested > positions:
-        raise UsageError(
-            f"--seq-len is {requested}, but the model has {positions} positions. Use {positions} or less."
-        )
-    return requested
-
-
 def _declares(config: Any, *endings: str) -> bool:
     return any(name.endswith(endings) for name in getattr(config, "architectures", None) or [])
 
 
 def _is_encoder(config: Any) -> bool:
     return config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+
+def _hide_later_tokens(name: str, config: Any) -> None:
+    """Or else the model would see the tokens that it predicts."""
+    text = config.get_text_config()
+    is_encoder = _is_encoder(config) or config.model_type == "bert-generation"
+    for switch in ("is_decoder", "causal") if is_encoder else ():
+        if getattr(config, switch, None) is False:
+            setattr(config, switch, True)
+    for key, values in _BIDIRECTIONAL.items():
+        if getattr(text, key, None) in values:
+            raise UsageError(
+                f"{name} sees the whole text at once ({key} is {getattr(text, key)!r}), so it cannot learn "
+                "to predict the next token. Give it labelled texts and --task classification, or choose a "
+                "causal model."
+            )
 
 
 def _usual_task(config: Any, labelled: bool) -> str:
@@ -182,7 +196,10 @@ def _is_causal(config: Any) -> bool:
     if causal_class is None or config.is_encoder_decoder:
         return False
     # BERT has a causal class too, but a checkpoint of another class would see the tokens it predicts.
-    return not config.architectures or _declares(config, causal_class, "ForCausalLM")
+    if not config.architectures or _declares(config, causal_class, "ForCausalLM"):
+        return True
+    # Of a model for images and text, such as Qwen3.5, transformers loads the part that its causal class has.
+    return "text_config" in config.sub_configs and _declares(config, "ForConditionalGeneration")
 
 
 def _checked_task(name: str, config: Any, task: str) -> str:
@@ -221,15 +238,3 @@ def _call(name: str) -> tuple[torch.nn.Module, Any]:
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"{name} returned {type(model).__name__}. {remedy}")
     return model, tokenizer
-
-
-@contextmanager
-def explained(what: str, remedy: str) -> Iterator[None]:
-    """Loaders raise errors of every type for bad files, so all of them count as bad input."""
-    try:
-        yield
-    except RudaError:
-        raise
-    except Exception as error:
-        cause = " ".join(str(error).strip().split("\n\n")[0].split()).rstrip(".")
-        raise UsageError(f"{what}: {cause or type(error).__name__}. {remedy}") from error

@@ -2,17 +2,34 @@
 
 import argparse
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
-from ruda_compile.errors import RudaError
+from ruda_compile.errors import RudaError, UsageError
+from ruda_compile.machine import total_memory, usable_cores
 
 DEFAULT_SEQ_LEN = 128
 _BUILT_IN_RANKS = 2
+_MOST_ROWS = 1 << 20
+# Small machines may try out a larger mesh, slowly.
+_RANKS_ON_ANY_MACHINE, _RANKS_A_CORE, _BYTES_A_RANK = 32, 4, 100 << 20
 
 
-class UsageError(RudaError):
-    """An option, or a file that it names, cannot be used."""
+@contextmanager
+def explained(what: str, remedy: str) -> Iterator[None]:
+    """Loaders raise errors of every type for bad files, so all of them count as bad input."""
+    try:
+        yield
+    except RudaError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).strip().split("\n\n")[0].split()).rstrip(".")
+        raise UsageError(f"{what}: {cause or type(error).__name__}. {remedy}") from error
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,18 +61,32 @@ def not_negative(text: str) -> float:
     return value
 
 
+def positive(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 1e-9 < value < 1e9:
+        raise argparse.ArgumentTypeError(f"needs a positive number below a billion, not {text!r}")
+    return value
+
+
 def add_step_options(
-    parser: argparse.ArgumentParser, *, default_target: str, precisions: Sequence[str] = ("fp32", "bf16")
+    parser: argparse.ArgumentParser,
+    *,
+    default_target: str,
+    precisions: Sequence[str] = ("fp32", "bf16"),
+    trains: bool = False,
 ) -> None:
-    """The options that decide which step is compiled."""
+    """The options that decide which step is compiled. One that `trains` fits them to data and machine."""
+    ranks = "one for each GPU, else " * trains + "1; built-in model: 2"
+    length = "the longest record" if trains else DEFAULT_SEQ_LEN
     parser.add_argument(
         "--model",
         metavar="MODEL",
         help="a hub name, a folder, or package.module:function (default: a small built-in MoE)",
     )
-    parser.add_argument(
-        "--ranks", type=whole_number(1), metavar="N", help="ranks in all (default: 1; built-in model: 2)"
-    )
+    parser.add_argument("--ranks", type=whole_number(1), metavar="N", help=f"ranks in all (default: {ranks})")
     parser.add_argument(
         "--expert-parallel",
         type=whole_number(1),
@@ -64,7 +95,7 @@ def add_step_options(
     )
     parser.add_argument(
         "--batch-size",
-        type=whole_number(1),
+        type=whole_number(1, _MOST_ROWS),
         metavar="ROWS",
         help="sequences a step, over all ranks (default: 4; built-in model: 8)",
     )
@@ -72,7 +103,7 @@ def add_step_options(
         "--seq-len",
         type=whole_number(2),
         metavar="TOKENS",
-        help=f"tokens a sequence (default: {DEFAULT_SEQ_LEN}, or the model's limit if that is less)",
+        help=f"tokens a sequence (default: {length}, or the model's limit if that is less)",
     )
     parser.add_argument(
         "--target",
@@ -84,7 +115,7 @@ def add_step_options(
         "--precision",
         choices=precisions,
         default="fp32",
-        help="dtype of gathers and compute (default: fp32)",
+        help=f"dtype of gathers and compute (default: {'bf16 on a GPU, else ' * trains}fp32)",
     )
 
 
@@ -110,3 +141,14 @@ def mesh_sizes(options: argparse.Namespace, running: int | None = None) -> tuple
             f"Use a multiple of {expert} ranks, or --expert-parallel {math.gcd(ranks, expert)}."
         )
     return ranks // expert, expert
+
+
+def check_local_ranks(data: int, expert: int) -> None:
+    """Starting them would bring the machine to a halt."""
+    most = min(max(_RANKS_ON_ANY_MACHINE, _RANKS_A_CORE * usable_cores()), total_memory() // _BYTES_A_RANK)
+    if data * expert > most:
+        raise UsageError(
+            f"--ranks would be {data * expert:,}, but each is a process, and this machine can run at most "
+            f"{most}. Use one for each GPU, or up to {usable_cores()} on its CPU; for several machines, use "
+            "torchrun."
+        )

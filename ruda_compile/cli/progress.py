@@ -3,12 +3,19 @@
 import json
 import os
 import sys
+import time
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, TextIO
 
 from tqdm import tqdm
 
-_LOG_LINES = 10
+_FEWEST_LINES = 10
+_MOST_SECONDS_BETWEEN_LINES = 10
+_STEPS_FOR_TIME_LEFT = 50
+
+_said: set[str] = set()
 
 
 def is_first_rank() -> bool:
@@ -18,20 +25,44 @@ def is_first_rank() -> bool:
 def say(message: str) -> None:
     """Once for all ranks."""
     if is_first_rank():
-        tqdm.write(message, file=sys.stderr)
-        sys.stderr.flush()
+        _print(message, sys.stderr)
+
+
+def say_once(message: str) -> None:
+    """For what is found each time that a file is read."""
+    if message not in _said:
+        _said.add(message)
+        say(message)
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+
+
+def _print(text: str, stream: TextIO) -> bool:
+    """False if the reader or the terminal is gone, which must not keep a run from saving."""
+    try:
+        with tqdm.external_write_mode(stream):
+            print(text, file=stream, flush=True)
+    except OSError:
+        # Python would flush again on exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return False
+    return True
 
 
 class Progress:
-    """`unheard` becomes true when nothing reads `json_stream` any more."""
+    """`keep` gets each JSON line. `unheard` becomes true when nothing reads `json_stream` any more."""
 
-    def __init__(self, steps: int, json_stream: TextIO | None) -> None:
-        self._steps, self._json_stream = steps, json_stream
+    def __init__(self, json_stream: TextIO | None, keep: Callable[[str], None]) -> None:
+        self._json_stream, self._keep = json_stream, keep
         self._bar: Any = None
+        self._steps, self._last_line = 0, 0.0
         self._losses: list[float] = []
+        self._eval_losses: list[float] = []
         self._tokens: list[int] = []
         self._seconds: list[float] = []
-        self._unit, self._eval_loss = "tokens", ""
+        self._times: deque[float] = deque(maxlen=_STEPS_FOR_TIME_LEFT + 1)
         self.unheard = False
 
     def __enter__(self) -> Self:
@@ -41,52 +72,66 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
 
-    def start(self, done: int, unit: str) -> None:
-        self._unit = unit
+    def start(self, done: int, steps: int) -> None:
+        self._steps = steps
         if is_first_rank() and sys.stderr.isatty():
-            self._bar = tqdm(total=self._steps, initial=done, unit="step", dynamic_ncols=True)
+            self._bar = tqdm(total=steps, initial=done, unit="step", dynamic_ncols=True)
 
-    def record(self, facts: dict[str, Any], seconds: float) -> None:
-        """One finished step, as its JSON object."""
+    def record(self, facts: dict[str, Any], seconds: float = 0.0) -> None:
+        """A step that took `seconds`, or the evaluation before the first, as its JSON object."""
         if not is_first_rank():
             return
-        step, rate = facts["step"], facts["tokens"] / seconds
-        self._losses.append(facts["loss"])
-        self._tokens.append(facts["tokens"])
-        self._seconds.append(seconds)
-        status = f"loss {facts['loss']:.4f}, {rate:,.0f} {self._unit}/s"
-        if self._bar is not None:
-            self._bar.set_postfix_str(status, refresh=False)
-            self._bar.update()
-        elif len(self._losses) == 1 or step == self._steps or step % max(1, self._steps // _LOG_LINES) == 0:
-            say(f"step {step}/{self._steps}: {status}")
+        if "loss" in facts:
+            facts = facts | self._timing(facts, seconds)
+            self._show(facts)
         if "eval_loss" in facts:
-            self._eval_loss = f" Evaluation loss {facts['eval_loss']:.4f}."
-            counted = f"{facts['eval_tokens']:,} {self._unit}"
-            say(f"step {step}: evaluation loss {facts['eval_loss']:.4f} on {counted}")
-        self._print_json(facts | {"tokens_per_second": round(rate, 1)})
+            self._eval_losses.append(facts["eval_loss"])
+            counted = f"{facts['eval_tokens']:,} targets"
+            say(f"step {facts['step']}: evaluation loss {facts['eval_loss']:.4f} on {counted}")
+        self._keep(line := json.dumps(facts))
+        if self._json_stream is not None and not _print(line, self._json_stream):
+            self.unheard = True
 
     def summarise(self, folder: Path) -> None:
-        if not is_first_rank():
-            return
-        summary = f"Saved to {folder}"
+        parts = []
         if self._losses:
             # The first step also pays for touching every buffer.
             skipped = min(1, len(self._tokens) - 1)
             rate = sum(self._tokens[skipped:]) / sum(self._seconds[skipped:])
-            first, last = self._losses[0], self._losses[-1]
-            summary = (
-                f"Loss {first:.4f} -> {last:.4f} at {rate:,.0f} {self._unit}/s.{self._eval_loss} {summary}"
-            )
-        print(summary, file=sys.stdout if self._json_stream is None else sys.stderr)
+            parts.append(f"Loss {_course(self._losses)} at {rate:,.0f} tokens/s.")
+        if self._eval_losses:
+            parts.append(f"Evaluation loss {_course(self._eval_losses)}.")
+        if is_first_rank():
+            _print(" ".join([*parts, f"Saved to {folder}"]), sys.stderr if self._json_stream else sys.stdout)
 
-    def _print_json(self, record: dict[str, Any]) -> None:
-        if self._json_stream is None:
-            return
-        try:
-            with tqdm.external_write_mode(self._json_stream):
-                print(json.dumps(record), file=self._json_stream, flush=True)
-        except BrokenPipeError:
-            # Python would flush again on exit, and complain.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._json_stream.fileno())
-            self.unheard = True
+    def _timing(self, facts: dict[str, Any], seconds: float) -> dict[str, float]:
+        self._tokens.append(facts["all_tokens"])
+        self._seconds.append(seconds)
+        times = self._times
+        times.append(time.monotonic())
+        # From end to end, so that evaluations and checkpoints count too.
+        pace = (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else seconds
+        return {
+            "tokens_per_second": round(facts["all_tokens"] / seconds, 1),
+            "seconds_left": round(pace * (self._steps - facts["step"]), 1),
+        }
+
+    def _show(self, facts: dict[str, Any]) -> None:
+        step, now = facts["step"], time.monotonic()
+        self._losses.append(facts["loss"])
+        norm = f"norm {facts['grad_norm']:.3g}" if "grad_norm" in facts else "skipped"
+        status = (
+            f"loss {facts['loss']:.4f}, lr {facts['lr']:.2e}, {norm}, "
+            f"{facts['tokens_per_second']:,.0f} tokens/s, memory {size_text(facts['peak_memory'])}"
+        )
+        is_due = step == self._steps or step % max(1, self._steps // _FEWEST_LINES) == 0
+        if self._bar is not None:
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update()
+        elif is_due or len(self._losses) == 1 or now - self._last_line > _MOST_SECONDS_BETWEEN_LINES:
+            say(f"step {step}/{self._steps}: {status}, {tqdm.format_interval(facts['seconds_left'])} left")
+            self._last_line = now
+
+
+def _course(losses: list[float]) -> str:
+    return " -> ".join(f"{loss:.4f}" for loss in (losses[0], *losses[1:][-1:]))

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ruda_compile.cli.options import UsageError
+from ruda_compile.errors import UsageError
 
 
 def add_pass_option(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +39,9 @@ def example_batch(model: Any, rows: int, length: int, seed: int = 0) -> dict[str
     """Random tokens, the same in every process, with the labels that the model's task takes."""
     import torch
 
-    from ruda_compile.cli.models import task_of, text_setting
+    from ruda_compile.cli.models import task_of
     from ruda_compile.cli.tasks import CLASSIFICATION
+    from ruda_compile.cli.traits import text_setting
 
     config, generator = getattr(model, "config", None), torch.Generator().manual_seed(seed)
     tables = (module.num_embeddings for module in model.modules() if isinstance(module, torch.nn.Embedding))

@@ -6,8 +6,9 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,113 +16,189 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from ruda_compile import AdamW, Mesh, Program, api
+from ruda_compile import AdamW, CausalLM, Mesh, Program, api
+from ruda_compile.cli.checkpoints import Checkpoints, on_first_rank
 from ruda_compile.cli.data.rows import Batch, Rows
-from ruda_compile.cli.job import TrainingJob
+from ruda_compile.cli.job import TrainingJob, rows_in
+from ruda_compile.cli.memory import Memory, out_of_memory_explained
+from ruda_compile.cli.options import flag_of
 from ruda_compile.cli.progress import Progress, say
-from ruda_compile.cli.resuming import SavedRun, checkpoint_folder, drop_checkpoint
-from ruda_compile.cli.tasks import CLASSIFICATION
+from ruda_compile.cli.results import Result, largest_weight, require_shared
+from ruda_compile.cli.resuming import Kept, SavedRun, saved_options
+from ruda_compile.cli.tasks import CAUSAL
 from ruda_compile.cli.train_options import learning_rate_at
-from ruda_compile.errors import RudaError
+from ruda_compile.cli.traits import may_not_shift_labels, undecayed
+from ruda_compile.errors import CheckpointError, RudaError, UsageError
 from ruda_compile.runtime.agreement import require_equal
-from ruda_compile.runtime.control import connect
+from ruda_compile.runtime.control import connect, on_every_rank
 
 _MOST_SKIPS_IN_A_ROW = 5
+# Of the largest weight. Past an overflow, a norm gives zeros, and the loss is finite again.
+_MOST_GROWTH = 1e6
 # A difference in one of these would go unnoticed.
-_SHARED_OPTIONS = ("seed", "batch-size", "steps", "lr", "schedule", "warmup", "clip", "weight-decay")
+_SHARED_OPTIONS = (
+    *("seed", "batch_size", "steps", "epochs", "lr", "schedule", "warmup", "clip", "weight_decay"),
+    *("decay_all", "lora_alpha", "lora_dropout", "keep_checkpoints"),
+)
+
+
+class _DivergedError(RudaError):
+    """The weights are not worth saving."""
 
 
 def train_rank(job: TrainingJob) -> int:
     """The signal that stopped the run, or 0."""
-    progress = Progress(job.options.steps, sys.stdout if job.options.json else None)
+    json_stream = sys.stdout if job.options.json else None
     if dist.get_rank() != 0:
         transformers.logging.set_verbosity_error()  # rank 0 shows the same warnings
     if dist.get_rank() != 0 or not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     # Whatever a model prints must not land among the JSON lines.
-    with redirect_stdout(sys.stderr), progress, job.interrupts.listening(), warnings.catch_warnings():
+    with (
+        redirect_stdout(sys.stderr),
+        job.interrupts.listening(),
+        warnings.catch_warnings(),
+        out_of_memory_explained(job.options),
+    ):
         warnings.showwarning = lambda message, *_, **__: say(f"ruda-compile: warning: {message}")
+        require_shared(job.out)
         trainer = _Trainer(job)
-        if stopped_by := trainer.train(progress):
-            return stopped_by
-        trainer.export()
+        with Progress(json_stream, trainer.keep_metrics) as progress:
+            if stopped_by := trainer.run(progress):
+                return stopped_by
     progress.summarise(job.out.path)
     return 0
 
 
 class _Trainer:
-    def __init__(self, job: TrainingJob) -> None:
-        options = job.options
-        self._job, self._options, self._skips = job, options, 0
-        model, self._data = job.build()
-        self._rows_digest = self._data.rows.digest()
-        self._require_one_run()
-        self._program = self._compile(model, self._data.rows)
-        self._optimizer = AdamW(
-            self._program, options.lr, weight_decay=options.weight_decay, max_grad_norm=options.clip or None
-        )
-        self._saved_step = 0
-        if job.saved is not None:
-            self._saved_step = self._program.load(checkpoint_folder(job.out), self._optimizer)["step"]
-            say(f"Resuming after step {self._saved_step} of {options.steps}.")
+    """`_done` steps have been taken, on the first `_position` rows of the endless list of epochs."""
 
-    def train(self, progress: Progress) -> int:
-        options, interrupts = self._options, self._job.interrupts
-        progress.start(self._saved_step, "texts" if options.task == CLASSIFICATION else "tokens")
+    def __init__(self, job: TrainingJob) -> None:
+        self._job, self._options, self._memory = job, job.options, Memory(job.options)
+        options, saved = job.options, job.saved
+        model, self._data = job.build()
+        rows, eval_rows = self._data.rows, self._data.eval_rows
+        self._digests = {"--data": rows.digest(), "--eval-data": eval_rows.digest() if eval_rows else ""}
+        self._done, self._position = (saved.step, saved.position) if saved else (0, 0)
+        self._skips = 0
+        self._score: float | None = None
+        self._losses: list[float] = []
+        self._latest: list[Batch] = []
+        self._require_one_run()
+        self._memory.check_state(model)
+        self._saves_frozen = not job.can_rebuild_frozen(model)
+        self._program = self._compile(model.train())
+        self._fit_micro_batch()
+        groups = self._parameter_groups(set() if options.decay_all else undecayed(self._program))
+        self._optimizer = AdamW(groups, options.lr, max_grad_norm=options.clip or None)
+        self._checkpoints = Checkpoints(
+            job.out, saved, options.keep_checkpoints, self._digests["--eval-data"]
+        )
+        self._result = Result(job, self._program, self._data.stops)
+        self._result.check(self._checkpoints, self._saves_frozen)
+        if saved is not None:
+            try:
+                self._program.load(job.out.checkpoint, self._optimizer)
+            except CheckpointError as error:
+                raise UsageError(f"{error}{job.out.way_to_earlier()}") from error
+            say(f"Resuming after step {self._done} of {options.steps}.")
+        self._sound_limit = _MOST_GROWTH * max(largest_weight(self._program), 1)
+        # A run that is being replaced keeps its logs for as long as its weights are all that there is.
+        self._unlogged: list[str] | None = []
+        if not options.overwrite:
+            self._start_logs()
+
+    def run(self, progress: Progress) -> int:
+        try:
+            if stopped_by := self._train(progress):
+                return stopped_by
+            self._export()
+        except RudaError as error:
+            is_agreed = connect().world == 1 or vars(error).get("on_every_rank")
+            if is_agreed and not isinstance(error, _DivergedError):
+                with suppress(RudaError):
+                    self._save()
+            raise RudaError(f"{error} {self._way_back()}") from error
+        return 0
+
+    def keep_metrics(self, line: str) -> None:
+        if self._unlogged is None:
+            self._job.out.add_metrics(line)
+        else:
+            self._unlogged.append(line)
+
+    def _train(self, progress: Progress) -> int:
+        options, interrupts, eval_rows = self._options, self._job.interrupts, self._data.eval_rows
+        if eval_rows and not self._done:
+            progress.record({"step": 0, **self._evaluate(eval_rows)})
+        progress.start(self._done, options.steps)
         interrupts.defer()
-        for step in range(self._saved_step + 1, options.steps + 1):
+        for step in range(self._done + 1, options.steps + 1):
             started, last = time.perf_counter(), step == options.steps
             facts = self._step(step)
             seconds = time.perf_counter() - started
-            if self._data.eval_rows and (last or _is_due(step, options.eval_every)):
-                facts |= self._evaluate(self._data.eval_rows)
-            if options.save_every and (last or _is_due(step, options.save_every)):
-                self._save(step)
-            progress.record(facts, seconds)
+            saves = options.save_every and (last or _is_due(step, options.save_every))
+            if eval_rows and (last or saves or _is_due(step, options.eval_every)):
+                facts |= self._evaluate(eval_rows)
+            try:
+                if saves:
+                    self._save()
+            finally:
+                progress.record(facts, seconds)
             if progress.unheard:
                 interrupts.request(signal.SIGPIPE)
             if not last and (stopped_by := interrupts.agreed()):
                 say(f"Stopped by {signal.Signals(stopped_by).name}. Saving; Ctrl-C again gives that up.")
-                self._save(step)
+                self._save()
                 say(self._way_back())
                 return stopped_by
         return 0
 
-    def export(self) -> None:
-        out = self._job.out
-        self._optimizer.state.clear()
-        try:
-            self._on_first_rank(out.begin)
-            self._program.save_pretrained(out.staging, tokenizer=self._data.tokenizer, merge=self._job.merges)
-            self._on_first_rank(out.finish)
-        except RudaError as error:
-            raise RudaError(f"{error} {self._way_back()}") from error
-        if self._saved_step != self._options.steps:
-            self._on_first_rank(lambda: drop_checkpoint(out))  # it is not of the weights that lie beside it
+    def _export(self) -> None:
+        checkpoints, best = self._checkpoints, self._checkpoints.best()
+        if self._options.export_best and best is not None:
+            say(f"The result is step {best.step}, whose evaluation loss was {best.score:.4f}.")
+            self._program.load(self._job.out.path / best.name)
+        elif checkpoints.step != self._done:
+            self._check_sound()
+        self._result.write()
+        self._start_logs()
+        if checkpoints.step != self._done:
+            checkpoints.remove_all()  # resuming from one would replace the result with older weights
 
     def _require_one_run(self) -> None:
         """Under torchrun, each machine reads its own files and its own command line."""
-        eval_rows = self._data.eval_rows
-        facts = {
-            "--data": self._rows_digest[:12],
-            "--eval-data": eval_rows.digest()[:12] if eval_rows else "",
+        facts = {name: digest[:12] for name, digest in self._digests.items()} | {
+            "saved step": str(self._done)
         }
-        facts |= {f"--{name}": str(vars(self._options)[name.replace("-", "_")]) for name in _SHARED_OPTIONS}
-        require_equal(connect(), facts)
+        require_equal(
+            connect(), facts | {flag_of(name): str(vars(self._options)[name]) for name in _SHARED_OPTIONS}
+        )
 
-    def _compile(self, model: torch.nn.Module, rows: Rows) -> Program:
-        options = self._options
+    def _compile(self, model: torch.nn.Module) -> Program:
+        options, rows = self._options, self._data.rows
         mesh = Mesh(data=options.ranks // options.expert_parallel, expert=options.expert_parallel)
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        say(
-            f"Compiling {options.model or 'the built-in MoE'} ({options.task}, {trained:,} parameters to "
-            f"train) for data={mesh.data} x expert={mesh.expert} ranks. "
-            f"Data: {len(rows.store):,} tokens, in {len(rows):,} rows of up to {options.seq_len}."
+        epochs = options.epochs or (self._position + (options.steps - self._done) * options.batch_size) / len(
+            rows
         )
-        first = rows.drawn(options.seed, 0, options.batch_size)
-        return api.compile(
-            model.train(),
-            (self._own_share(rows, first) or [rows.batch(first[:1])])[0],
+        say(
+            f"Compiling {options.model or 'the built-in MoE'} ({options.task}, {options.precision}, "
+            f"{trained:,} parameters to train) for data={mesh.data} x expert={mesh.expert} ranks. Data: "
+            f"{len(rows.store):,} tokens, in {len(rows):,} rows of up to {rows.length:,}; {options.steps:,} "
+            f"steps of {self._batch_size} rows make {epochs:.3g} epochs."
+        )
+        if self._batch_size < mesh.ranks:
+            say(
+                "A step has fewer rows than there are ranks. To keep all busy, use --batch-size "
+                f"{mesh.ranks}."
+            )
+        first = rows.drawn(options.seed, 0, self._batch_size)
+        example = (self._own_share(rows, first) or [rows.batch(first[:1])])[0]
+        compiled = partial(
+            api.compile,
+            model,
+            example,
             mesh=mesh,
             target=options.target,
             precision=options.precision,
@@ -129,6 +206,34 @@ class _Trainer:
             memory_budget=None if options.memory_budget is None else int(options.memory_budget * 2**30),
             timeout=options.timeout,
         )
+        with torch.random.fork_rng([]):  # for the same first weights, if it has to be done again
+            program = compiled()
+        if options.task == CAUSAL and may_not_shift_labels(model) and _learns_own_input(program, example):
+            del program
+            return compiled(objective=CausalLM())
+        return program
+
+    @property
+    def _batch_size(self) -> int:
+        """Under `--epochs`, no row is drawn twice for lack of others."""
+        size: int = self._options.batch_size
+        return size if self._options.epochs is None else min(size, len(self._data.rows))
+
+    def _fit_micro_batch(self) -> None:
+        options = self._options
+        if options.micro_batch_size is None and options.memory_budget is None:
+            most = -(-self._batch_size // options.ranks)
+            if (size := self._memory.fitted_micro_batch(self._program, self._data.rows, most)) < most:
+                options.micro_batch_size = size
+
+    def _parameter_groups(self, spared: set[str]) -> list[dict[str, Any]]:
+        named = list(self._program.named_parameters())
+        groups = {
+            decays: [each for name, each in named if (name not in spared) == decays]
+            for decays in (True, False)
+        }
+        self._decays = [decays for decays, members in groups.items() if members]
+        return [{"params": groups[decays]} for decays in self._decays]
 
     def _own_share(self, rows: Rows, chosen: np.ndarray) -> list[Batch]:
         return rows.window(chosen, dist.get_rank(), dist.get_world_size(), self._options.micro_batch_size)
@@ -136,19 +241,31 @@ class _Trainer:
     def _step(self, step: int) -> dict[str, Any]:
         options, rows, optimizer = self._options, self._data.rows, self._optimizer
         _seed_dropout(options.seed, step)
-        chosen = rows.drawn(options.seed, step - 1, options.batch_size)
-        loss = self._program.step(self._own_share(rows, chosen))
+        left = math.inf if options.epochs is None else rows_in(options.epochs, len(rows)) - self._position
+        chosen = rows.drawn(options.seed, self._position, int(min(self._batch_size, left)))
+        window = self._own_share(rows, chosen)
+        loss = self._program.step(window)
         mean, rate = float(loss.global_mean()), learning_rate_at(step, options)
         if not math.isfinite(mean):
-            raise self._diverged(f"The loss is {mean}", step)
-        for group in optimizer.param_groups:
-            group.update(lr=rate, weight_decay=options.weight_decay)  # a checkpoint brings its own
+            raise _diverged(f"The loss is {mean} at step {step}")
+        for group, decays in zip(optimizer.param_groups, self._decays, strict=True):
+            group.update(lr=rate, weight_decay=options.weight_decay * decays)  # a checkpoint brings its own
         optimizer.step()
         optimizer.zero_grad()
-        self._skips = self._skips + 1 if optimizer.skipped else 0
+        self._done, self._position, self._latest = step, self._position + len(chosen), window[:1]
+        self._losses.append(mean)
+        self._score, self._skips = None, self._skips + 1 if optimizer.skipped else 0
         if self._skips == _MOST_SKIPS_IN_A_ROW:
-            raise self._diverged(f"The gradients of {self._skips} steps in a row were not finite", step)
-        facts = {"step": step, "loss": mean, "tokens": loss.global_count, "lr": rate}
+            raise _diverged(f"The gradients of {self._skips} steps in a row were not finite at step {step}")
+        facts = {
+            "step": step,
+            "epoch": round(self._position / len(rows), 4),
+            "loss": mean,
+            "tokens": loss.global_count,
+            "all_tokens": rows.token_count(chosen),
+            "lr": rate,
+            "peak_memory": self._memory.peak(),
+        }
         # JSON has no NaN.
         return facts | ({"skipped": True} if optimizer.skipped else {"grad_norm": optimizer.grad_norm})
 
@@ -156,40 +273,80 @@ class _Trainer:
         """The mean over all targets, not over batches. A balancing loss is no part of it."""
         total, weight, count = 0.0, 0.0, 0
         self._program.eval()
-        with torch.no_grad():
-            for chosen in rows.in_order(self._options.batch_size):
-                loss = self._program(self._own_share(rows, chosen))
+        try:
+            for chosen in rows.in_order(self._batch_size):
+                # A scheduler that has given notice will not wait for a long evaluation.
+                if self._done < self._options.steps and self._job.interrupts.agreed():
+                    return {}
+                with torch.no_grad():
+                    loss = self._program(self._own_share(rows, chosen))
                 total += float(loss.global_loss_sum)
                 weight, count = weight + float(loss.global_weight), count + loss.global_count
-        self._program.train()
-        return {"eval_loss": total / weight if weight else 0.0, "eval_tokens": count}
+        finally:
+            self._program.train()
+        if not math.isfinite(total):
+            raise _diverged(f"The evaluation loss is {total} at step {self._done}")
+        self._score = total / weight if weight else 0.0
+        return {"eval_loss": self._score, "eval_tokens": count}
 
-    def _save(self, step: int) -> None:
-        if step != self._saved_step:
-            self._on_first_rank(self._job.out.claim)
-            extra = SavedRun.of(step, self._rows_digest, self._options).as_extra()
-            self._program.save(checkpoint_folder(self._job.out), self._optimizer, extra)
-            self._saved_step = step
+    def _check_sound(self) -> None:
+        """An update may be the one that diverges, which only the loss after it shows."""
+        if (largest := largest_weight(self._program)) > self._sound_limit:
+            raise _diverged(f"The weights have grown to {largest:.3g} in step {self._done}")
+        if self._score is not None:
+            return
+        buffers = [(buffer, buffer.clone()) for buffer in self._program.buffers()]
+        mean = float(self._program.step(self._latest).global_mean())
+        self._optimizer.zero_grad()
+        for buffer, before in buffers:
+            if not torch.equal(buffer, before):
+                buffer.copy_(before)
+        if not math.isfinite(mean):
+            raise _diverged(f"The loss is {mean} after step {self._done}")
 
-    def _on_first_rank(self, action: Callable[[], None]) -> None:
-        def work() -> tuple[None, None]:
-            try:
-                if dist.get_rank() == 0:
-                    action()
-            except OSError as error:
-                raise self._job.out.unwritable(error) from error
-            return None, None
+    def _save(self) -> None:
+        job = self._job
 
-        connect().agree("writing to --out", work)
+        def write(folder: Path, kept: list[Kept]) -> None:
+            options, rows = saved_options(self._options), self._digests["--data"]
+            run = SavedRun(self._done, self._position, rows, options, job.base, kept, job.migrated)
+            self._program.save(folder, self._optimizer, run.as_extra(), frozen=self._saves_frozen)
 
-    def _diverged(self, cause: str, step: int) -> RudaError:
-        return RudaError(f"{cause} at step {step}. Try a lower --lr. {self._way_back()}")
+        if self._done != self._checkpoints.step:
+            self._check_sound()
+            score = self._score if self._data.eval_rows else float(np.mean(self._losses))
+            self._checkpoints.add(self._done, score, write)
+            self._losses.clear()
+            self._start_logs()
+
+    def _start_logs(self) -> None:
+        if self._unlogged is not None:
+            out, lines, saved = self._job.out, self._unlogged, self._job.saved
+            options = saved_options(self._options) | (
+                {"classes": self._data.classes} if self._data.classes else {}
+            )
+            on_first_rank(out, lambda: out.start_logs(options, saved.step if saved else 0))
+            self._unlogged = None
+            for line in lines:
+                self.keep_metrics(line)
 
     def _way_back(self) -> str:
-        if not self._saved_step:
+        if not self._checkpoints.step:
             return "Nothing was saved."
         command = f"ruda-compile train --resume --out {shlex.quote(str(self._job.out.path))}"
-        return f"Step {self._saved_step} is saved. To go on from there: {command}"
+        return f"Step {self._checkpoints.step} is saved. To go on from there: {command}"
+
+
+def _learns_own_input(program: Program, example: Batch) -> bool:
+    """Collective. BART's decoder and its kin do not shift their labels, so the first token has a loss."""
+    tokens = example["input_ids"]
+    batch = {key: each for key, each in example.items() if key != "cu_seqlens"} | {"labels": tokens}
+    counts = connect().agree("compile", lambda: (None, program.forecast(batch).targets / tokens.numel()))[1]
+    return bool(counts[0] >= 1 and counts[0] % 1 == 0)
+
+
+def _diverged(cause: str) -> Exception:
+    return on_every_rank(_DivergedError(f"{cause}. Try a lower --lr."))
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from ruda_compile import api, driver
 from ruda_compile.analysis.agreement import TOLERANCE, compare, eager_outcome
 from ruda_compile.analysis.meaning import Evaluation, Outcome
-from ruda_compile.cli.models import ModelSource, checked_seq_len, find_model
+from ruda_compile.cli.models import ModelSource, find_model
 from ruda_compile.cli.steps import example_batch, load_passes, note_unused_expert_axis
+from ruda_compile.cli.traits import checked_seq_len
 from ruda_compile.mesh import Mesh
 
 _DEFAULT_LENGTH = 32
@@ -85,7 +86,8 @@ class Check:
     def of(options: argparse.Namespace, data: int, expert: int) -> Check:
         """Raises for all that can be known to be wrong before the ranks start."""
         source, ranks = find_model(options.model), data * expert
-        checked_seq_len(options.seq_len, source.config)
+        if source.config is not None:
+            checked_seq_len(options.seq_len, source.build(weights=False)[0])
         load_passes(options.passes)
         rows = uneven_shares(options.batch_size or ranks + 3, ranks)
         return Check(
@@ -144,7 +146,7 @@ class Check:
     def _model_and_batch(self) -> tuple[nn.Module, Batch]:
         torch.manual_seed(self.seed)
         model = self.source.build()[0].eval()
-        length = self.seq_len or min(checked_seq_len(None, getattr(model, "config", None)), _DEFAULT_LENGTH)
+        length = self.seq_len or min(checked_seq_len(None, model), _DEFAULT_LENGTH)
         batch = example_batch(model, sum(self.rows_per_rank), length, self.seed)
         return model, _padded(batch) if _takes_padding(model) else batch
 

@@ -2,11 +2,12 @@
 
 import argparse
 import json
+import os
 import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-from ruda_compile.cli.options import add_step_options, mesh_sizes, whole_number
+from ruda_compile.cli.options import add_step_options, check_local_ranks, mesh_sizes, whole_number
 from ruda_compile.cli.steps import add_pass_option
 from ruda_compile.errors import RudaError
 
@@ -32,6 +33,8 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     data, expert = mesh_sizes(options)
+    if "WORLD_SIZE" not in os.environ:
+        check_local_ranks(data, expert)
 
     import torch
 

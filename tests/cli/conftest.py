@@ -1,5 +1,8 @@
 import pytest
+import torch
 from transformers import AutoConfig
+
+from ruda_compile.cli.main import main
 
 
 @pytest.fixture
@@ -21,3 +24,20 @@ def config_folder(tmp_path):
         return folder
 
     return make
+
+
+@pytest.fixture
+def job_of(tmp_path, monkeypatch, capsys):
+    """What the ranks of `train` would be given; if they would not start, its message."""
+    jobs = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr("ruda_compile.runtime.launch.launch", lambda _, __, job, **___: [jobs.append(job)])
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main(["train", *map(str, arguments)])
+        assert status in (0, 2)
+        return capsys.readouterr().err.splitlines()[-1] if status else jobs.pop()
+
+    return run

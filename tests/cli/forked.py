@@ -16,20 +16,25 @@ _SECONDS_BEFORE_HANG = 400
 
 
 class Training:
-    """`ruda-compile train --json`, started in `folder`."""
+    """`ruda-compile train --json`, started in `folder`. Its process first calls `before`."""
 
-    def __init__(self, folder, *arguments):
+    def __init__(self, folder, *arguments, before=None):
         self._arguments = ["train", "--json", *map(str, arguments)]
         self._streams = Path(tempfile.mkdtemp(dir=folder))
         for name in "12":
             (self._streams / name).touch()
-        self.process = process_context().Process(target=_run, args=(self._arguments, folder, self._streams))
+        self.process = process_context().Process(
+            target=_run, args=(self._arguments, folder, self._streams, before)
+        )
         self.process.start()
 
-    def signal_after(self, steps, number):
+    def wait_for(self, steps):
         deadline = time.monotonic() + _SECONDS_BEFORE_HANG
         while self._read(1).count("\n") < steps and self.process.is_alive() and time.monotonic() < deadline:
             time.sleep(0.005)
+
+    def signal_after(self, steps, number):
+        self.wait_for(steps)
         os.kill(self.process.pid, number)
         return self.result()
 
@@ -45,15 +50,18 @@ class Training:
 
 
 def train(folder, *arguments):
-    """The steps of a run that succeeds."""
+    """The steps of a run that succeeds, without the evaluation before the first."""
     result = Training(folder, *arguments).result()
     assert result.returncode == 0, result.stderr
-    return [json.loads(line) for line in result.stdout.splitlines()]
+    return [step for step in map(json.loads, result.stdout.splitlines()) if step["step"]]
 
 
-def _run(arguments, folder, streams):
+def _run(arguments, folder, streams, before):
     os.chdir(folder)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     for number in (1, 2):
         os.dup2(os.open(streams / str(number), os.O_WRONLY), number)
+    if before:
+        before()
     sys.exit(main(arguments))

@@ -4,12 +4,12 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from ruda_compile.cli.built_in import byte_tokenizer
-from ruda_compile.cli.main import main
-from tests.cli.forked import train
+from tests.cli.forked import Training, train
 from tests.cli.reading import write_records
+from tests.cli.test_resume import printed
 from tests.cli.test_tasks import WORDS, completion, labelled, llama, mean_loss, t5
 
 SIZES = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -74,16 +74,6 @@ def test_a_quantised_base_is_trained_resumed_and_merged(tmp_path):
     assert rest[-1]["eval_loss"] == pytest.approx(merged, rel=1e-5) and merged < dense
 
 
-@pytest.fixture
-def job_of(tmp_path, monkeypatch):
-    """What the ranks would be given; the exit status if they would not start."""
-    jobs = []
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr("ruda_compile.runtime.launch.launch", lambda _, __, job, **___: [jobs.append(job)])
-    return lambda *arguments: main(["train", *map(str, RUN), *map(str, arguments)]) or jobs.pop()
-
-
 def is_weightless(job):
     return all(parameter.is_meta for parameter in job.build()[0].parameters())
 
@@ -91,15 +81,16 @@ def is_weightless(job):
 def test_ranks_hold_a_whole_model_only_if_its_weights_are_not_safetensors(tmp_path, job_of, capsys):
     save_start(tmp_path, llama)
     weights = tmp_path / "start" / "model.safetensors"
-    assert is_weightless(job_of()) and is_weightless(job_of("--lora", 2)) and job_of().weights == "start"
+    assert is_weightless(job_of(*RUN)) and is_weightless(job_of(*RUN, "--lora", 2))
+    assert job_of(*RUN).weights == ["start"]
 
     torch.save(load_file(weights), weights.with_name("pytorch_model.bin"))
     weights.write_bytes(b"cut short")
-    assert job_of() == 2 and "Cannot load the weights" in capsys.readouterr().err
+    assert "Cannot load the weights" in job_of(*RUN)
     weights.unlink()
-    assert not is_weightless(job_of()) and "each rank loads all of it" in capsys.readouterr().err
+    assert not is_weightless(job_of(*RUN)) and "each rank loads all of it" in capsys.readouterr().err
     weights.with_name("pytorch_model.bin").unlink()
-    assert is_weightless(job_of()) and job_of().weights is None
+    assert is_weightless(job_of(*RUN)) and job_of(*RUN).weights is None
 
 
 def test_a_classifier_keeps_its_head_unless_the_classes_outgrow_it(tmp_path, job_of):
@@ -108,14 +99,69 @@ def test_a_classifier_keeps_its_head_unless_the_classes_outgrow_it(tmp_path, job
     transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "start")
     for labels, classes, sharded in [(["YES"], ["no", "yes"], True), ("abc", ["a", "b", "c"], False)]:
         write_records(tmp_path / "a.jsonl", [{"text": "some", "label": label} for label in labels])
-        job = job_of()
+        job = job_of(*RUN)
         model, _ = job.build()
         assert (list(model.config.id2label.values()), job.loads_in_shards) == (classes, sharded)
         assert len(model.classifier.weight) == len(classes)
 
 
-def test_an_adapter_never_replaces_its_own_base(tmp_path, job_of, capsys):
-    save_start(tmp_path, llama)
+def adapted(job):
+    names = (name for name, _ in job.build()[0].named_parameters() if ".lora_A." in name)
+    return {name.partition(".lora_A.")[0].split(".", 5)[5].replace(".base_layer", "") for name in names}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "targets", "layers"),
+    [
+        ("gpt_oss", [], {"mlp.experts", *(f"self_attn.{each}_proj" for each in "qkvo")}),
+        ("gpt_oss", ["experts,q_proj"], {"mlp.experts", "self_attn.q_proj"}),
+        ("mamba", [], {"mixer.in_proj", "mixer.x_proj"}),
+        ("llama", ["q_proj", "mlp.up_proj"], {"self_attn.q_proj", "mlp.up_proj"}),
+    ],
+)
+def test_the_layers_that_get_adapters(config_folder, job_of, model_type, targets, layers):
+    choice = ["--lora-targets", *targets] if targets else []
+    assert adapted(job_of("--model", config_folder(model_type), "--lora", 2, *choice)) == layers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [llama, bert])
+def test_training_goes_on_from_a_saved_adapter(tmp_path, job_of, kind):
+    auto_class, batches = save_start(tmp_path, kind)
+    settings = ["--lora", 2, "--lora-alpha", 3, "--lora-dropout", 0.2]
+    first = train(tmp_path, *RUN, *settings, "--lr", 0.02, "--steps", 3, "--ranks", 2)
+
+    result = Training(tmp_path, *RUN, "--model", "end", "--out", "next", "--steps", 2, "--lr", 0.02).result()
+
+    assert result.returncode == 0, result.stderr
+    before, *_, after = (step["eval_loss"] for step in printed(result) if "eval_loss" in step)
+    model = peft.PeftModel.from_pretrained(auto_class.from_pretrained(tmp_path / "start"), tmp_path / "next")
+    assert before == pytest.approx(first[-1]["eval_loss"], rel=1e-5)
+    assert after == pytest.approx(mean_loss(model, batches)[0].item(), rel=1e-5) and after != before
+    config = peft.PeftConfig.from_pretrained(tmp_path / "next")
+    assert (config.lora_alpha, config.lora_dropout, config.base_model_name_or_path) == (
+        3,
+        0.2,
+        str(tmp_path / "start"),
+    )
+    assert "brings its own --lora" in job_of(*RUN, "--adapter", "end", "--out", "other", "--lora", 4)
     (tmp_path / "start" / ".ruda-compile.json").write_text('{"files": ["model.safetensors"]}')
-    assert job_of("--lora", 2, "--out", "start") == 2
-    assert "would replace the model" in capsys.readouterr().err
+    assert "would replace the model" in job_of(*RUN, "--model", "end", "--out", "start", "--overwrite")
+
+
+@pytest.mark.slow
+def test_a_checkpoint_leaves_the_base_out_and_refuses_another(tmp_path):
+    save_start(tmp_path, llama)
+    train(tmp_path, *RUN, "--lora", 2, "--steps", 1)
+    (shard,) = (tmp_path / "end" / "checkpoint").glob("*.safetensors")
+    assert all("lora_" in key for key in load_file(shard) if not key.startswith("buffer/"))
+
+    weights = load_file(tmp_path / "start" / "model.safetensors")
+    for change in (
+        lambda: weights["lm_head.weight"][0, 0].add_(1e-6),
+        lambda: weights["lm_head.weight"].mul_(2),
+    ):
+        change()
+        save_file(weights, tmp_path / "start" / "model.safetensors")
+        result = Training(tmp_path, "--resume", "--out", "end", "--steps", 2).result()
+        assert result.returncode and "another base" in result.stderr and not result.stdout

@@ -9,6 +9,8 @@ from ruda_compile.cli.main import build_parser, main
 from ruda_compile.cli.options import mesh_sizes
 from tests.cli.running import python
 
+NOTICES = ("starts from random ones.", "as a demonstration.")
+
 
 @pytest.fixture
 def refusal(capsys, monkeypatch, tmp_path):
@@ -25,7 +27,7 @@ def refusal(capsys, monkeypatch, tmp_path):
         output = capsys.readouterr()
         assert (status, output.out) == (2, "")
         assert not os.path.exists("out")
-        (line,) = output.err.splitlines()
+        (line,) = (line for line in output.err.splitlines() if not line.endswith(NOTICES))
         return line
 
     yield run
@@ -47,7 +49,19 @@ def refusal(capsys, monkeypatch, tmp_path):
         ("train --eval-every 5", "Give --eval-data too"),
         ("train --field answer=a", "needs ROLE=NAME"),
         ("train --task seq2seq", "no seq2seq model. It suits --task causal or classification"),
-        ("train --data .", "Is a directory"),
+        ("train --data .", "Cannot read the folder ."),
+        ("train --ranks 5000", "each is a process"),
+        ("train --expert-parallel 5000", "each is a process"),
+        ("verify --ranks 5000", "each is a process"),
+        ("train --batch-size 100000000", "--batch-size: must be at most"),
+        ("train --batch-size 100000", "the data has only 53"),
+        ("train --epochs 1 --steps 1", "not allowed with"),
+        ("train --resume --overwrite", "not allowed with"),
+        ("train --lora-alpha 4", "Give --lora too"),
+        ("train --lora 2 --lora-targets w9", "no layer 'w9'. --lora-targets takes experts, k_proj"),
+        ("train --lora 2 --lora-dropout 0.1", "no dropout for the adapters of experts"),
+        ("train --adapter .", "has no adapter_config.json"),
+        ("train --resume --out typo", "There is no checkpoint in typo"),
         ("train --model ./absent", "There is no folder ./absent"),
         ("train --model .", "not a folder with a config.json"),
         ("train --model not@a@name", "Cannot load the model not@a@name"),
@@ -65,6 +79,7 @@ def test_bad_options(refusal, arguments, message):
     [
         ({"vocab_size": 100}, "too few for the byte tokenizer"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "is a BertForMaskedLM model"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "sees the whole text at once"),
         ({"model_type": "t5"}, "a seq2seq model learns from records with `source` and `target`"),
     ],
 )

@@ -1,7 +1,7 @@
 import pytest
 
 from ruda_compile.cli.folders import OutputFolder
-from ruda_compile.cli.options import UsageError
+from ruda_compile.errors import UsageError
 
 
 def write(path, **files):

@@ -3,8 +3,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ruda_compile.cli.built_in import byte_tokenizer
-from ruda_compile.cli.models import checked_seq_len, find_model
-from ruda_compile.cli.options import UsageError
+from ruda_compile.cli.models import find_model
+from ruda_compile.cli.traits import checked_seq_len
+from ruda_compile.errors import UsageError
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3_moe", "mixtral", "gpt2"])
@@ -44,6 +45,23 @@ def test_damaged_weights_are_refused(config_folder):
         find_model(str(folder)).build()
 
 
-def test_the_default_length_respects_the_models_positions(config_folder):
-    assert checked_seq_len(None, find_model(str(config_folder("gpt2"))).config) == 64
-    assert checked_seq_len(None, None) == 128
+@pytest.mark.parametrize(("model_type", "positions"), [("gpt2", 64), ("roberta", 62), ("bloom", None)])
+def test_a_length_is_refused_only_if_the_model_cannot_take_it(config_folder, model_type, positions):
+    folder = config_folder(model_type, **{} if positions else {"max_position_embeddings": None})
+    model, _ = find_model(str(folder)).build()
+    length = positions or 128
+
+    assert checked_seq_len(None, model) == checked_seq_len(length, model) == length
+    model(torch.full((1, length), 5))
+    if positions:
+        with pytest.raises(UsageError, match=f"Use {positions} or less"):
+            checked_seq_len(positions + 1, model)
+        with pytest.raises((IndexError, RuntimeError)):
+            model(torch.full((1, positions + 1), 5))
+
+
+@pytest.mark.parametrize("model_type", ["bert", "bert-generation", "xlm"])
+def test_an_encoder_that_predicts_tokens_does_not_see_them(config_folder, model_type):
+    model, _ = find_model(str(config_folder(model_type))).build()
+    logits = model.eval()(torch.tensor([[5, 6, 7], [5, 6, 8]])).logits
+    torch.testing.assert_close(logits[0, :2], logits[1, :2])

@@ -17,7 +17,18 @@ pytestmark = pytest.mark.slow
 
 
 def tune(folder, model, data, *options):
-    common = ["--ranks", 2, "--out", "tuned", "--save-every", 0, "--eval-data", data]
+    common = [
+        "--ranks",
+        2,
+        "--out",
+        "tuned",
+        "--save-every",
+        0,
+        "--eval-data",
+        data,
+        "--export-dtype",
+        "fp32",
+    ]
     return train(folder, "--model", model, "--data", data, *common, *options)
 
 

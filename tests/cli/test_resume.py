@@ -1,32 +1,29 @@
 """A run that is stopped and resumed repeats the unbroken one."""
 
 import json
+import os
+import pty
+import select
 import shutil
 import signal
+import subprocess
+import sys
+import termios
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from ruda_compile.cli.main import main
+from ruda_compile.cli.resuming import read_run
 from ruda_compile.cli.train_options import learning_rate_at
 from tests.cli.forked import Training, train
+from tests.cli.reading import write_records
+from tests.cli.running import ROOT
 
 STEPS = 120
-RUN = [
-    "--steps",
-    STEPS,
-    "--seq-len",
-    16,
-    "--batch-size",
-    3,
-    "--schedule",
-    "cosine",
-    "--warmup",
-    3,
-    "--clip",
-    1,
-]
+RUN = ["--steps", STEPS, "--seq-len", 16, "--batch-size", 3]
+RELEASED = Path(__file__).with_name("run_folder_1")
 
 
 def losses(steps):
@@ -69,34 +66,57 @@ def test_a_terminated_run_goes_on_with_another_mesh(tmp_path):
     assert losses(printed(stopped) + rest) == pytest.approx(unbroken, rel=1e-4)
 
 
-def test_what_would_lose_or_falsify_a_run_is_refused(tmp_path, config_folder, capsys, monkeypatch):
+def test_one_command_starts_and_resumes_and_no_other_job_touches_the_run(tmp_path, config_folder, job_of):
     data, out = tmp_path / "data.txt", tmp_path / "run"
     data.write_text("Some words to learn, and then some more of them.")
-    options = ["--model", config_folder(attention_dropout=0.3), "--data", data, "--out", out, *RUN]
-    Training(tmp_path, *options, "--steps", 10_000).signal_after(2, signal.SIGINT)
-    before = {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
-    monkeypatch.setattr("ruda_compile.runtime.launch.launch", lambda *_, **__: pytest.fail("ranks started"))
-    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    command = ["--model", config_folder(), "--data", data, "--out", out, *RUN, "--steps", 10**6, "--resume"]
 
-    def refusal(*arguments):
-        assert main(["train", "--out", str(out), *map(str, arguments)]) == 2
-        return capsys.readouterr().err
+    live = Training(tmp_path, *command)
+    live.wait_for(2)
+    assert "Another job is writing to" in job_of(*command)
+    assert "Another job is writing to" in job_of("--out", out, "--overwrite")
+    stopped = live.signal_after(2, signal.SIGHUP)
+    assert stopped.returncode == 128 + signal.SIGHUP
+    assert job_of(*command).saved.step == len(printed(stopped))
 
-    assert "Add --resume to continue" in refusal()
-    assert "began with --batch-size 3" in refusal("--resume", "--batch-size", 4)
-    assert "began without --lora" in refusal("--resume", "--lora", 4)
-    assert "steps already" in refusal("--resume", "--steps", 1)
+    before = files_in(out)
+    assert "Add --resume to continue" in job_of("--out", out)
+    assert "began with --batch-size 3" in job_of(*command, "--batch-size", 4)
+    assert "began without --lora" in job_of(*command, "--lora", 4)
+    assert "steps already" in job_of(*command, "--steps", 1)
     data.write_text("Other words to learn, and then some more of them")
-    assert "data or the tokenizer has changed" in refusal("--resume")
-    assert before == {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
+    assert "data or the tokenizer has changed" in job_of(*command)
+    assert before == files_in(out)
 
-    (out / "checkpoint" / "manifest.json").write_text("{")
-    assert "is damaged" in refusal("--resume")
-    shutil.rmtree(out / "checkpoint")
-    assert "There is no checkpoint" in refusal("--resume")
-    (out / "checkpoint").mkdir()
-    (out / "checkpoint" / "thesis.tex").write_text("years of work")
-    assert "did not write" in refusal()
+
+def files_in(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.slow
+def test_whole_epochs_are_resumed_and_extended_where_they_ended(tmp_path, config_folder):
+    write_records(tmp_path / "a.jsonl", [{"text": "x" * 2**power} for power in range(5)])
+    options = ["--model", config_folder(), "--data", "a.jsonl", "--batch-size", 2, "--out", "run"]
+
+    first = train(tmp_path, *options, "--epochs", 1)
+    rest = train(tmp_path, "--resume", "--out", "run", "--epochs", 2)
+
+    assert [step["epoch"] for step in first + rest] == [0.4, 0.8, 1, 1.4, 1.8, 2]
+    assert sum(step["tokens"] for step in first) == sum(step["tokens"] for step in rest) == 31
+
+
+@pytest.mark.parametrize("run", ["whole", pytest.param("lora", marks=pytest.mark.slow)])
+def test_a_run_of_the_first_release_goes_on_with_its_own_settings(tmp_path, run):
+    """That release wrote the folders after 3 steps, and the losses of 6 unbroken steps."""
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+
+    steps = train(tmp_path, "--resume", "--out", run, "--model", "base", "--data", "data.jsonl", "--steps", 4)
+    steps += train(tmp_path, "--resume", "--out", run, "--steps", 6)
+
+    expected = json.loads((RELEASED / "losses.json").read_text())[run]
+    assert [step["loss"] for step in steps] == pytest.approx(expected[3:], rel=1e-5)
+    (weights,) = (tmp_path / run).glob("*.safetensors")
+    assert {each.dtype for each in load_file(weights).values()} == {torch.float32}
 
 
 def test_the_cosine_schedule_is_torchs():
@@ -109,3 +129,29 @@ def test_the_cosine_schedule_is_torchs():
         assert learning_rate_at(step, Options) == pytest.approx(scheduler.get_last_lr()[0])
         optimizer.step()
         scheduler.step()
+
+
+@pytest.mark.slow
+def test_closing_the_terminal_saves_the_run(tmp_path):
+    ours, theirs = pty.openpty()
+    # Opening the terminal makes it the new session's own.
+    command = 'exec "$0" -m ruda_compile train --steps 100000 --save-every 0 --out run >&0 2>&0'
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    termios.tcsetwinsize(theirs, (24, 160))
+    job = subprocess.Popen(
+        ["bash", "-c", f"exec <>{os.ttyname(theirs)}; {command}", sys.executable],
+        cwd=tmp_path,
+        env=environment,
+        start_new_session=True,
+    )
+    shown = b""
+    while b"tokens/s" not in shown and job.poll() is None:
+        shown += os.read(ours, 4096) if select.select([ours], [], [], 1)[0] else b""
+    os.close(theirs)
+    os.close(ours)
+
+    try:
+        assert job.wait(120) == 128 + signal.SIGHUP
+    finally:
+        job.kill()
+    assert read_run(tmp_path / "run" / "checkpoint").step > 0

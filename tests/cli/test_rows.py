@@ -11,8 +11,8 @@ from ruda_compile.cli.built_in import byte_tokenizer
 from ruda_compile.cli.data.classes import choose_classes
 from ruda_compile.cli.data.loading import Loader
 from ruda_compile.cli.data.rows import pack
-from ruda_compile.cli.data.store import TokenStore
-from ruda_compile.cli.options import UsageError
+from ruda_compile.cli.data.store import TokenStore, packed_marks
+from ruda_compile.errors import UsageError
 from tests.cli.reading import data_file, write_records
 
 
@@ -54,6 +54,32 @@ def test_a_long_text_keeps_every_token(load, separator):
     text = separator.join(map(str, range(15_000)))
     store = load([text]).store
     assert bytes(store.read(0, len(store))[0].tolist()) == text.encode() + b"\0"
+
+
+def test_workers_give_the_rows_of_one_process(load, monkeypatch):
+    records = [{"prompt": f"{number} = ", "completion": "one " * (number % 9)} for number in range(300)]
+    alone = load(records).digest()
+    monkeypatch.setattr("ruda_compile.cli.data.workers._GROUP_CHARACTERS", 2000)
+    monkeypatch.setattr("ruda_compile.cli.data.workers.usable_cores", lambda: 3)
+    assert load(records).digest() == alone
+
+
+def test_what_is_cut_off_is_never_tokenized(tmp_path, monkeypatch):
+    tokenizer, lengths = byte_tokenizer(), []
+    encode = type(tokenizer).__call__
+
+    def watched(self, texts, **options):
+        lengths.extend(map(len, texts))
+        return encode(self, texts, **options)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", watched)
+    answer = "long " * 20_000
+    files = [{"prompt": "a", "completion": answer}], [chat("a", answer)]
+    for records in files:
+        rows = Loader("causal", tokenizer, 64).load(
+            [data_file(write_records(tmp_path / "a.jsonl", records))], training=True
+        )
+        assert len(rows.store) == 64 and max(lengths) < 2000
 
 
 def test_only_answers_are_learned(load):
@@ -156,7 +182,7 @@ def test_each_epoch_holds_every_row_once_in_an_order_set_by_the_seed(load):
     rows = load(list("abcdefghij"))
 
     def order(seed):
-        return [row for step in range(5) for row in rows.drawn(seed, step, 4)]
+        return [row for step in range(5) for row in rows.drawn(seed, 4 * step, 4)]
 
     first, second = order(0)[:10], order(0)[10:]
     assert sorted(first) == sorted(second) == list(range(10))
@@ -180,7 +206,7 @@ def test_a_packed_batch_marks_its_boundaries(load):
 
 def test_a_spawned_rank_reads_the_same_tokens():
     store = TokenStore()
-    store.append([5, 2**31 - 1], [True, False])
+    store.append(packed_marks([5, 2**31 - 1], [True, False]))
     store.finish()
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         tokens, marks = pool.apply(store.read, (0, 2))

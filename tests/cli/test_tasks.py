@@ -59,6 +59,16 @@ def distilbert():
     return AutoModelForSequenceClassification, config, labelled
 
 
+def adamw(model, weight_decay=0.01):
+    """With the groups of transformers' Trainer."""
+    decayed = transformers.Trainer.get_decay_parameter_names(None, model)
+    groups = [
+        {"params": [each for name, each in model.named_parameters() if (name in decayed) == decays]}
+        for decays in (True, False)
+    ]
+    return torch.optim.AdamW([groups[0] | {"weight_decay": weight_decay}, groups[1] | {"weight_decay": 0}])
+
+
 def mean_loss(model, batches):
     counts = [int((batch["labels"] != -100).sum()) for batch in batches]
     total = sum(model(**batch).loss * count for batch, count in zip(batches, counts, strict=True))
@@ -88,16 +98,30 @@ def test_losses_are_those_of_each_record_alone(tmp_path, kind, packed):
     # Every step sees each record equally often. The evaluation leaves a rank empty, or ends on a short batch.
     rows = ["--pack", "--batch-size", 2, "--seq-len", 128] if packed else ["--batch-size", len(WORDS)]
     files = ["--model", "start", "--data", "train.jsonl", "--eval-data", "eval.jsonl", "--out", "end"]
-    updates = ["--steps", 4, "--lr", 0.01, "--warmup", 2, "--schedule", "linear", "--clip", 0.1]
+    updates = [
+        "--steps",
+        4,
+        "--lr",
+        0.01,
+        "--warmup",
+        2,
+        "--schedule",
+        "linear",
+        "--clip",
+        0.1,
+        "--weight-decay",
+        0.5,
+    ]
 
     steps = train(tmp_path, *files, *rows, *updates, "--eval-every", 3, "--ranks", 2, "--micro-batch-size", 2)
 
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = adamw(model, weight_decay=0.5)
     for step, rate in zip(steps, [0.005, 0.01, 0.01, 0.005], strict=True):
         loss, count = mean_loss(model, batches)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-        optimizer.param_groups[0]["lr"] = rate
+        for group in optimizer.param_groups:
+            group["lr"] = rate
         optimizer.step()
         optimizer.zero_grad()
         assert [step["loss"], step["grad_norm"]] == pytest.approx([loss.item(), norm.item()], rel=1e-4)

@@ -1,24 +1,37 @@
 """`ruda-compile train`, run as a user runs it."""
 
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from unittest import mock
+
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ruda_compile.cli import results
 from ruda_compile.cli.built_in import byte_tokenizer
 from ruda_compile.cli.data.loading import Loader
-from ruda_compile.cli.folders import OutputFolder
 from ruda_compile.cli.job import TrainingJob
 from ruda_compile.cli.main import build_parser
 from ruda_compile.cli.models import find_model
+from ruda_compile.cli.run_folder import RunFolder
 from ruda_compile.cli.train import BUILT_IN_TEXT
 from ruda_compile.cli.train_options import fill_defaults
 from ruda_compile.cli.training import train_rank
 from ruda_compile.errors import RudaError
 from tests.cli.forked import Training, train
 from tests.cli.reading import data_file, write_records
-from tests.cli.running import json_lines, python, ruda_compile
+from tests.cli.running import ROOT, json_lines, ruda_compile
+from tests.cli.test_tasks import adamw
 
 STORY = BUILT_IN_TEXT.read_text(encoding="utf-8")
 
@@ -38,20 +51,26 @@ def test_the_demo_learns_and_transformers_loads_the_result(tmp_path):
     assert "data=1 x expert=2" in result.stderr
     assert [step["step"] for step in steps] == list(range(1, 31))
     assert {step["tokens"] for step in steps} == {8 * 127}
+    assert {step["all_tokens"] for step in steps} == {8 * 128}
+    assert re.search(r"step 3/30: loss .*, lr .*, norm .* tokens/s, memory .* MiB, .* left", result.stderr)
     assert steps[0]["loss"] > 5
     assert steps[-1]["loss"] < 3
     assert loss_on_story(tmp_path / "out" / "small-moe") < 3
 
 
-def eager_losses(model_name, data, *, steps, batch_size, lr):
+def eager_losses(data, *, steps, batch_size, lr):
+    """With one step of warm-up, a cosine after it, and clipping at 1."""
     torch.manual_seed(0)
-    model, _ = find_model(model_name).build()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    model, _ = find_model(None).build()
+    optimizer = adamw(model)
     rows = Loader("causal", byte_tokenizer(), 32).load([data_file(data)], training=True)
     losses = []
     for step in range(steps):
-        loss = model(**rows.batch(rows.drawn(0, step, batch_size))).loss
+        loss = model(**rows.batch(rows.drawn(0, step * batch_size, batch_size))).loss
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        for group in optimizer.param_groups:
+            group["lr"] = lr * (1 + math.cos(math.pi * max(step - 1, 0) / (steps - 1))) / 2
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
@@ -59,46 +78,69 @@ def eager_losses(model_name, data, *, steps, batch_size, lr):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "mesh", "batch_size"),
+    ("mesh", "batch_size"),
     [
-        pytest.param([], ["--ranks", 1], 3, id="one rank", marks=pytest.mark.slow),
-        pytest.param([], ["--ranks", 3], 2, id="an empty rank"),
-        pytest.param([], ["--ranks", 4, "--expert-parallel", 2], 5, id="2x2", marks=pytest.mark.slow),
-        pytest.param(
-            ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"],
-            [],
-            3,
-            id="torchrun",
-            marks=pytest.mark.slow,
-        ),
+        pytest.param(["--ranks", 1], 3, id="one rank", marks=pytest.mark.slow),
+        pytest.param(["--ranks", 3], 2, id="an empty rank"),
+        pytest.param(["--ranks", 4, "--expert-parallel", 2], 5, id="2x2", marks=pytest.mark.slow),
     ],
 )
-def test_losses_are_those_of_eager_on_any_mesh(tmp_path, launcher, mesh, batch_size):
-    documents = [STORY[start : start + 10 + start // 10] for start in range(0, 400, 40)]
-    data = write_records(tmp_path / "data.jsonl", [{"text": text} for text in documents])
-    options = ["--data", data, "--steps", 4, "--batch-size", batch_size, "--seq-len", 32, "--lr", 1e-3, *mesh]
+def test_losses_are_those_of_eager_on_any_mesh(tmp_path, mesh, batch_size):
+    steps = train(tmp_path, *short_run(tmp_path, batch_size), *mesh)
 
-    if launcher:
-        steps = json_lines(python(*launcher, "-m", "ruda_compile", "train", "--json", *options, cwd=tmp_path))
-    else:
-        steps = train(tmp_path, *options)
-
-    expected = eager_losses(None, data, steps=4, batch_size=batch_size, lr=1e-3)
+    expected = eager_losses(tmp_path / "data.jsonl", steps=4, batch_size=batch_size, lr=1e-3)
     assert [step["loss"] for step in steps] == pytest.approx(expected, rel=1e-4)
 
 
-def train_on_own_file(folder):
-    data = folder / f"{dist.get_rank()}.txt"
-    data.write_text(f"The copy on machine {dist.get_rank()}")
-    options = build_parser().parse_args(["train"])
+def short_run(folder, batch_size):
+    documents = [STORY[start : start + 10 + start // 10] for start in range(0, 400, 40)]
+    data = write_records(folder / "data.jsonl", [{"text": text} for text in documents])
+    return ["--data", data, "--steps", 4, "--batch-size", batch_size, "--seq-len", 32, "--lr", 1e-3]
+
+
+@pytest.mark.slow
+def test_the_manuals_torchrun_command_gives_eagers_losses_and_listens_on_loopback_only(tmp_path):
+    manual = (ROOT / "docs" / "cli.md").read_text().replace("\\\n", " ")
+    variable, value, flags = re.search(
+        r"^(\w+)=(\w+) torchrun (.*) -m ruda_compile train", manual, re.M
+    ).groups()
+    command = [sys.executable, "-m", "torch.distributed.run", *flags.split(), "-m", "ruda_compile", "train"]
+    environment, addresses = os.environ | {variable: value, "PYTHONPATH": str(ROOT)}, set()
+
+    job = psutil.Popen(
+        [*command, "--json", *map(str, short_run(tmp_path, 3))],
+        cwd=tmp_path,
+        env=environment,
+        stdout=subprocess.PIPE,
+    )
+    while job.poll() is None:
+        with suppress(psutil.Error):
+            sockets = [each for process in (job, *job.children(True)) for each in process.net_connections()]
+            addresses |= {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+        time.sleep(0.1)
+
+    expected = eager_losses(tmp_path / "data.jsonl", steps=4, batch_size=3, lr=1e-3)
+    assert [json.loads(line)["loss"] for line in job.stdout] == pytest.approx(expected, rel=1e-4)
+    assert addresses == {"127.0.0.1"}
+
+
+def train_on_own_machine(folder, differing, message):
+    own = {name: folder / f"{name}{dist.get_rank() * (name == differing)}" for name in ("data", "out")}
+    (folder / f"data{dist.get_rank()}").write_text(f"The copy on machine {dist.get_rank()}")
+    dist.barrier()
+    options = build_parser().parse_args(["train", "--batch-size", "2", "--precision", "fp32"])
     fill_defaults(options)
-    job = TrainingJob(options, find_model(None), [data_file(data)], [], OutputFolder(folder, "--out"), None)
-    with pytest.raises(RudaError, match="disagree on the --data"):
+    job = TrainingJob(options, find_model(None), [data_file(own["data"])], [], RunFolder(own["out"]), None)
+    job.prepare(reads_data=False)
+    with mock.patch.object(results, "_SECONDS_TO_APPEAR", 0), pytest.raises(RudaError, match=message):
         train_rank(job)
 
 
-def test_ranks_whose_copies_of_the_data_differ_do_not_start(ranks, tmp_path):
-    ranks.run(2, train_on_own_file, tmp_path)
+@pytest.mark.parametrize(
+    ("differing", "message"), [("data", "disagree on the --data"), ("out", "Rank 1 does not see the --out")]
+)
+def test_machines_that_do_not_share_data_or_output_do_not_start(ranks, tmp_path, differing, message):
+    ranks.run(2, train_on_own_machine, tmp_path, differing, message)
 
 
 _MODEL_FUNCTION = """

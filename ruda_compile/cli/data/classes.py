@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from ruda_compile.cli.options import UsageError
+from ruda_compile.errors import UsageError
 
 
 def choose_classes(labels: Iterable[str], own: Sequence[str]) -> list[str]:

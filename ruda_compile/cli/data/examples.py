@@ -1,24 +1,37 @@
 """Checks records, and turns them into texts, pairs, chats and labelled texts."""
 
-import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from ruda_compile.cli.data.fields import CHAT, COMPLETION, LABELLED, PAIR, TEXT, Form, missing, plain
-from ruda_compile.cli.data.files import DataFile
-from ruda_compile.cli.data.json_files import parse_cell
-from ruda_compile.cli.data.records import MOST_CHARACTERS, Prose, Record, too_long
-from ruda_compile.cli.options import UsageError
+from ruda_compile.cli.data.fields import CHAT, COMPLETION, LABELLED, PAIR, TEXT, Fields, Form, missing, plain
+from ruda_compile.cli.data.messages import (
+    ASSISTANT,
+    SYSTEM,
+    USER,
+    Message,
+    has_filled_keys,
+    is_message_list,
+    message_list,
+    usual_messages,
+    usual_tools,
+)
+from ruda_compile.cli.data.records import Prose, Record
+from ruda_compile.cli.data.sources import Source
+from ruda_compile.cli.data.values import checked_string, is_blank, is_prose, parsed, shown, strings_in
+from ruda_compile.errors import UsageError
 
-ASSISTANT = "assistant"
-_SPEAKERS = {"human": "user", "gpt": ASSISTANT, "model": ASSISTANT, "bot": ASSISTANT}
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0{1,2})?")
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d+(?:e[+-]?\d+)?|nan|-?inf", re.IGNORECASE)
-_MESSAGE_FORM = 'Write a list such as [{"role": "user", "content": "..."}, {"role": "assistant", ...}].'
+# However short their values are, a record means something else without them.
+_TELLING_NAMES = {
+    *("system", "system_prompt", "instruction", "input", "context", "history", "tools", "documents"),
+    *("prompt", "completion", "response", "output", "messages", "conversations", "chosen", "rejected"),
+    *("reasoning", "reasoning_content", "thinking", "weight", "label", "text_pair", "image", "images"),
+}
 
 
 @dataclass(frozen=True)
@@ -44,12 +57,12 @@ class Pair:
 
 @dataclass(frozen=True)
 class Chat:
-    """The assistant's messages from `first_answer` on are learned."""
+    """The assistant's messages are learned, unless their weight is 0. `settings` go to the template."""
 
     place: str
-    messages: list[dict[str, Any]]
-    first_answer: int = 0
+    messages: list[Message]
     tools: Any = None
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,135 +76,166 @@ class Labelled:
 Example = Text | Pair | Chat | Labelled
 
 
-def form_of(file: DataFile) -> Form:
+@dataclass
+class FieldUse:
+    """The fields that were read, by role, and those that were not."""
+
+    roles: dict[str, list[str]] = field(default_factory=dict)
+    unused: dict[str, None] = field(default_factory=dict)
+    records: int = 0
+
+    def __str__(self) -> str:
+        used = [" + ".join(names) + f" as {role}" * (names != [role]) for role, names in self.roles.items()]
+        unused = f" Not used: {', '.join(self.unused):.300}." if self.unused else ""
+        return f"Fields: {', '.join(used)}.{unused}" if used else "Plain text."
+
+
+def form_of(source: Source) -> Form:
     """The first record decides what all must have."""
-    first = next(file.records(), None)
+    first = next(source.records(), None)
     if first is None or (isinstance(first, Prose) and not any(piece.strip() for piece in first.pieces)):
-        raise _empty(file)
+        raise _empty(source)
     if isinstance(first, Prose):
         return TEXT
-    return file.fields.required_form([name for name, _ in first.fields], first.place)
+    return source.fields.required_form([name for name, _ in first.fields], first.place)
 
 
-def read_examples(file: DataFile, form: Form) -> Iterator[Example]:
+def read_examples(source: Source, form: Form, use: FieldUse | None = None) -> Iterator[Example]:
     """Blank records are left out."""
-    names_of = lru_cache(maxsize=256)(file.fields.names_of)
-    found = False
-    for record in file.records():
+    names_of, use = lru_cache(maxsize=256)(source.fields.names_of), use or FieldUse()
+    for record in source.records():
         if isinstance(record, Prose):
-            example: Example | None = Text(file.name, record.pieces)
+            example: Example | None = Text(source.name, record.pieces)
         else:
-            example = _example(_Values(record, names_of), form)
+            values = _Values(record, names_of, use)
+            example = _example(values, form)
+            values.check_unused(source.fields, form)
         if example is not None:
-            found = True
+            use.records += 1
             yield example
-    if not found:
-        raise _empty(file)
+    if not use.records:
+        raise _empty(source)
 
 
-def _empty(file: DataFile) -> UsageError:
-    return UsageError(f"{file.name} holds no text. Give a file with some in it.")
+def _empty(source: Source) -> UsageError:
+    return UsageError(f"{source.name} holds no text. Give a file with some in it.")
 
 
 class _Values:
     """A record's values by their roles."""
 
-    def __init__(self, record: Record, names_of: Any) -> None:
-        self.place, self._fields, self._names_of = record.place, record.fields, names_of
+    def __init__(self, record: Record, names_of: Any, use: FieldUse) -> None:
+        self.place, self._fields, self._names_of, self._use = record.place, record.fields, names_of, use
         self._names = tuple(name for name, _ in record.fields)
+        self._read: dict[str, Any] = {}
 
     def has(self, role: str) -> bool:
-        return bool(self._names_of(role, self._names)) and any(each is not None for each in self.all(role))
+        return bool(self._names_of(role, self._names)) and not all(map(is_blank, self.all(role)))
 
     def all(self, role: str) -> list[Any]:
-        values = []
-        for wanted in self._names_of(role, self._names) or [role]:
+        names = self._use.roles[role] = self._names_of(role, self._names) or [role]
+        for wanted in names:
             found = [value for name, value in self._fields if plain(name) == wanted]
             if not found:
                 raise missing(wanted, self._names, self.place)
             if any(other != found[0] for other in found[1:]):
                 raise UsageError(f"{self.place}: two fields are called {wanted!r}. Rename one.")
-            values.append(found[0])
-        return values
+            self._read[wanted] = found[0]
+        return [self._read[name] for name in names]
 
     def one(self, role: str) -> Any:
         first, *others = self.all(role)
         if others:
-            raise UsageError(f"--field names several fields as {role!r}, and only texts are joined.")
+            raise UsageError(f"{self.place}: several fields are {role!r}, and only texts are joined.")
         return first
 
     def text(self, role: str) -> str:
-        first, *others = self.all(role)
-        parts = [_string(part, repr(role), self.place) for part in (first, *filter(None, others))]
-        return "\n\n".join(part for part in parts if part.strip() or not others)
+        given = self.all(role)
+        kept = (part for part in given if not is_blank(part) or (len(given) == 1 and isinstance(part, str)))
+        return "\n\n".join(checked_string(part, repr(role), self.place) for part in kept)
+
+    def holds_messages(self, role: str) -> bool:
+        value = self.all(role)[0]
+        return isinstance(value, list) or is_message_list(parsed(value, self.place))
+
+    def check_unused(self, fields: Fields, form: Form) -> None:
+        """Raise if a field that was not read says something that the others do not."""
+        for name, value in self._fields:
+            if (key := plain(name)) in self._read:
+                continue
+            self._use.unused[name or "(no name)"] = None
+            if not fields.strict or is_blank(value) or key in map(plain, fields.ignored):
+                continue
+            # Labels beside texts have a notice of their own, and whoever names fields has seen the others.
+            telling = key in _TELLING_NAMES and not (form == TEXT and key == "label")
+            if (telling or (not fields.chosen and is_prose(value))) and not self._repeats(value):
+                raise UsageError(
+                    f"{self.place}: the field {name!r} ({shown(value)}) would not be learned. Give it a role "
+                    f"with --field, where fields of one role are joined, or add --ignore-field {name!r}."
+                )
+
+    def _repeats(self, value: Any) -> bool:
+        """Data sets often keep a chat's first prompt, or a `text` that was made from the other fields."""
+        own, read = (
+            [text.strip() for text in strings_in([parsed(each, self.place) for each in values])]
+            for values in ([value], self._read.values())
+        )
+        if bool(own) and all(any(text in other for other in read) for text in own):
+            return True
+        longest = sorted(read, key=len)[-2:]
+        return len(longest) == 2 and len(own) == 1 and all(text and text in own[0] for text in longest)
 
 
 def _example(values: _Values, form: Form) -> Example | None:
     place = values.place
-    if form == CHAT or (form == COMPLETION and isinstance(values.all("prompt")[0], list)):
-        *prompt, answers = (_messages(values.one(role), role, place) for role in form)
-        tools = values.one("tools") if values.has("tools") else None
-        tools = parse_cell(tools, place) if isinstance(tools, str) else tools
-        before = prompt[0] if prompt else []
-        return Chat(place, before + answers, len(before), tools or None) if before or answers else None
+    if form == CHAT:
+        return _chat(values, [], message_list(values.one("messages"), "messages", place))
+    if form == COMPLETION and any(values.holds_messages(role) for role in form):
+        return _chat(
+            values, _as_messages(values, "prompt", USER), _as_messages(values, "completion", ASSISTANT)
+        )
     if form in (COMPLETION, PAIR):
         source, target = map(values.text, form)
         return Pair(place, source, target, "\n" * (form == PAIR)) if (source + target).strip() else None
     text = values.text("text")
-    if form == LABELLED and (text.strip() or values.one("label") not in (None, "")):
+    if form == LABELLED and (text.strip() or not is_blank(values.one("label"))):
         text_pair = values.text("text_pair") if values.has("text_pair") else None
-        return Labelled(place, text, text_pair or None, _label(values.one("label"), place))
+        return Labelled(place, text, text_pair, _label(values.one("label"), place))
     return Text(place, [text]) if text.strip() else None
 
 
-def _string(value: Any, what: str, place: str) -> str:
-    if type(value) is int:  # an answer such as 42, which a table would hold as text
-        return str(value)
-    if not isinstance(value, str):
-        raise UsageError(f"{place}: {what} is {_shown(value)}, not a string. Put the text in quotes.")
-    if len(value) > MOST_CHARACTERS:
-        raise too_long(place)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(
-            f"{place}: {value[error.start]!a} is half of a character. Remove it, or restore its other half."
-        ) from error
-    return value.replace("\r\n", "\n")
+def _as_messages(values: _Values, role: str, speaker: str) -> list[Any]:
+    if values.holds_messages(role):
+        return message_list(values.one(role), role, values.place)
+    return [{"role": speaker, "content": values.text(role)}]
+
+
+def _chat(values: _Values, context: list[Any], items: list[Any]) -> Chat | None:
+    place, filled = values.place, has_filled_keys(context + items)
+    messages = usual_messages(context + items, place, filled)
+    for message in messages[: len(context)]:
+        message.update({"weight": 0} if message["role"] == ASSISTANT else {})
+    if messages and values.has("system"):
+        system = {"role": SYSTEM, "content": values.text("system")}
+        if messages[0]["role"] == SYSTEM and messages[0] != system:
+            raise UsageError(f"{place}: the field `system` and the first message differ. Keep one of them.")
+        messages = messages if messages[0] == system else [system, *messages]
+    tools = usual_tools(values.one("tools"), place, filled) if values.has("tools") else None
+    settings = parsed(values.one("chat_template_kwargs"), place) if values.has("chat_template_kwargs") else {}
+    if not isinstance(settings, dict):
+        raise UsageError(f"{place}: chat_template_kwargs is {shown(settings)}. Give an object.")
+    settings = {key: value for key, value in settings.items() if value is not None}
+    return Chat(place, messages, tools, settings) if messages else None
 
 
 def _label(value: Any, place: str) -> str:
     """One spelling for what a table and JSON hold differently: 1, 1.0 and "1"; true and "TRUE"."""
-    scalar = isinstance(value, str | int | float)
-    label = unicodedata.normalize("NFKC", _string(str(value), "'label'", place)).strip() if scalar else ""
+    text = checked_string(str(value), "'label'", place) if isinstance(value, str | int | float) else ""
+    label = unicodedata.normalize("NFKC", text).strip()
     if whole := _WHOLE_NUMBER.fullmatch(label):
         return str(int(whole[1]))
     if not label or _FRACTION.fullmatch(label):
         raise UsageError(
-            f"{place}: the label is {_shown(value)}. Give every text one class, as a name or a whole number."
+            f"{place}: the label is {shown(value)}. Give every text one class, as a name or a whole number."
         )
     return label.lower() if label.lower() in ("true", "false") else label
-
-
-def _messages(value: Any, role: str, place: str) -> list[dict[str, Any]]:
-    value = parse_cell(value, place) if isinstance(value, str) else value
-    if not isinstance(value, list):
-        raise UsageError(f"{place}: {role!r} is {_shown(value)}, not a list of messages. {_MESSAGE_FORM}")
-    return [_message(message, f"{place}, message {number}") for number, message in enumerate(value, 1)]
-
-
-def _message(value: Any, place: str) -> dict[str, Any]:
-    # Parquet fills the keys that only other messages have with nulls.
-    items = value.items() if isinstance(value, dict) else ()
-    message = {plain(key): each for key, each in items if each is not None}
-    speaker, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
-    if not isinstance(speaker, str) or (content is None and "tool_calls" not in message):
-        raise UsageError(f"{place}: {_shown(value)} lacks a role or a content. {_MESSAGE_FORM}")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
-        content = "".join(_string(part["text"], "a part", place) for part in content)
-    content = "" if content is None else _string(content, "the content", place)
-    return message | {"role": _SPEAKERS.get(plain(speaker), plain(speaker)), "content": content}
-
-
-def _shown(value: Any) -> str:
-    return f"{json.dumps(value, default=repr):.60}"

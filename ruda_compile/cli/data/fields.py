@@ -1,11 +1,12 @@
 """Tells the kind of a record from the names of its fields."""
 
 import argparse
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ruda_compile.cli.options import UsageError
+from ruda_compile.errors import UsageError
 
 Form = tuple[str, ...]
 CHAT: Form = ("messages",)
@@ -15,8 +16,16 @@ LABELLED: Form = ("text", "label")
 TEXT: Form = ("text",)
 # The first that fits counts: data sets often keep a `text` beside the fields that it was made from.
 _FORMS = (CHAT, COMPLETION, PAIR, LABELLED, TEXT)
-ROLES = (*CHAT, *COMPLETION, *PAIR, *LABELLED, "text_pair", "tools")
-_OTHER_NAMES = {"conversations": "messages", "response": "completion", "labels": "label"}
+_OPTIONAL = {"text_pair", "system", "tools"}
+ROLES = (*CHAT, *COMPLETION, *PAIR, *LABELLED, "text_pair", "system", "tools")
+_OTHER_NAMES = {
+    **dict.fromkeys(("conversations", "conversation"), "messages"),
+    "response": "completion",
+    "labels": "label",
+    "system_prompt": "system",
+    "functions": "tools",
+    "chat_template_kwargs": "chat_template_kwargs",
+}
 
 
 def field_option(text: str) -> tuple[str, str]:
@@ -28,14 +37,19 @@ def field_option(text: str) -> tuple[str, str]:
 
 @lru_cache(maxsize=1024)
 def plain(name: str) -> str:
-    return "_".join(name.casefold().replace("-", " ").split())
+    return "_".join(unicodedata.normalize("NFKC", name).casefold().replace("-", " ").split())
 
 
 @dataclass(frozen=True)
 class Fields:
-    """`chosen` holds the user's pairs of a role and a field. Several fields of one role are joined."""
+    """`chosen` holds the user's pairs of a role and a field. Several fields of one role are joined.
+
+    The `ignored` fields are left out. Unless `strict`, so is any other part of a record that finds no use.
+    """
 
     chosen: Sequence[Sequence[str]] = ()
+    ignored: Sequence[str] = ()
+    strict: bool = True
 
     def knows(self, name: str) -> bool:
         return bool(self._usual_role(name)) or any(plain(name) == plain(own) for _, own in self.chosen)
@@ -44,13 +58,13 @@ class Fields:
         """The plain names of the fields that play `role` in a record with these names."""
         if chosen := [plain(name) for own, name in self.chosen if own == role]:
             return chosen
-        taken = {plain(name) for _, name in self.chosen}
+        taken = {plain(name) for _, name in self.chosen} | set(map(plain, self.ignored))
         found = {plain(name) for name in names if self._usual_role(name) == role} - taken
         return [role] if role in found else sorted(found)
 
     def form_of(self, names: Sequence[str]) -> Form | None:
         present = set(map(plain, names))
-        wanted = {role for role, _ in self.chosen} - {"text_pair", "tools"}
+        wanted = {role for role, _ in self.chosen} - _OPTIONAL
 
         def has(role: str) -> bool:
             own = self.names_of(role, names)
@@ -60,6 +74,12 @@ class Fields:
 
     def required_form(self, names: Sequence[str], place: str) -> Form:
         if form := self.form_of(names):
+            if form == PAIR and self.strict and not self.chosen and self.names_of("text", names):
+                # `source` is also where a text came from, and `target` its class.
+                raise UsageError(
+                    f"{place}: both `text`, and `source` with `target`, could be what to learn. Choose with "
+                    "--field text=text, or with --field source=source --field target=target."
+                )
             return form
         for _, name in self.chosen:
             if plain(name) not in map(plain, names):

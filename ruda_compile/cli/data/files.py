@@ -1,103 +1,85 @@
-"""Tells a data file's format, and reads it with the reader for that."""
+"""Reads a data file with the reader for its format."""
 
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+from ruda_compile.cli.data.arrow_files import ARROW_MAGICS, read_arrow
 from ruda_compile.cli.data.fields import Fields
-from ruda_compile.cli.data.json_files import read_objects
+from ruda_compile.cli.data.json_files import read_json
 from ruda_compile.cli.data.records import Prose, Record
-from ruda_compile.cli.data.tables import read_delimited, read_parquet, split_header
-from ruda_compile.cli.data.text import read_chunks, split_lines
-from ruda_compile.cli.options import UsageError
+from ruda_compile.cli.data.tables import read_delimited, split_header
+from ruda_compile.cli.data.text import COMPRESSED_SUFFIXES, TextFile, open_bytes
+from ruda_compile.errors import UsageError
 
+TRAINING_SPLITS, EVALUATION_SPLITS = ("train",), ("validation", "valid", "dev", "eval", "test")
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
+_ARROW_SUFFIXES = {".parquet", ".arrow", ".feather"}
+DATA_SUFFIXES = {".txt", ".zip", *_JSON_SUFFIXES, *_TABLE_SUFFIXES, *_ARROW_SUFFIXES}
 # Read as plain text, these would fail with a misleading cause.
-_UNREAD_SUFFIXES = {".arrow", ".feather", ".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".zst", ".tar"}
-_FORMATS = "Give a text, JSON Lines, JSON, CSV, TSV or Parquet file."
-_PARQUET_MAGIC = b"PAR1"
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_UNREAD_SUFFIXES = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".tar", ".tgz", ".7z", ".rar", ".pkl"}
+_FORMATS = "Give a text, JSON Lines, JSON, CSV, TSV, Parquet or Arrow file."
+_JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"')
 
 
 @dataclass(frozen=True)
 class DataFile:
-    """`name` is what the user called it."""
+    """`name` is what the user called it. Of a file that holds several splits, one of `splits` is read."""
 
     path: Path
     name: str
     encoding: str | None
     fields: Fields
+    splits: tuple[str, ...] = TRAINING_SPLITS
 
     def records(self) -> Iterator[Record | Prose]:
         """From the start, each time."""
-        with _reading(self.name):
+        with reading(self.name):
             yield from self._reader()
 
+    @cached_property
+    def _text(self) -> TextFile:
+        return TextFile(self.path, self.name, self.encoding)
+
     def _reader(self) -> Iterator[Record | Prose]:
-        suffix = Path(self.name.lower().removesuffix(".gz")).suffix
-        with self.path.open("rb") as file:
-            if file.read(4) == _PARQUET_MAGIC or suffix == ".parquet":
-                return read_parquet(self.path, self.name, self.fields)
+        suffix = format_suffix(self.name)
         if suffix in _UNREAD_SUFFIXES:
             raise UsageError(f"{self.name}: {suffix} files are not read. {_FORMATS}")
-        start = next(self._chunks(), "")
+        with open_bytes(self.path, self.name) as content:
+            if suffix in _ARROW_SUFFIXES or content.read(8).startswith(ARROW_MAGICS):
+                return read_arrow(self.path, self.name)
+        # A pipe has no suffix, and spreadsheets save tables as .txt.
+        start = "" if suffix in _JSON_SUFFIXES else next(self._text.chunks(), "")
         if suffix in _JSON_SUFFIXES or _JSON_START.match(start):
-            return self._json_records()
+            return read_json(self._text, self.fields, self.splits)
         if suffix in _TABLE_SUFFIXES or self._is_header(start.lstrip().partition("\n")[0]):
-            return read_delimited(lambda: split_lines(self._chunks(), self.name), self.name, self.fields)
+            return read_delimited(self._text, self.fields)
         if self.fields.chosen:
             raise UsageError(f"{self.name} is plain text, which has no fields. Leave --field out.")
         return iter([Prose(self._chunks())])
 
     def _chunks(self) -> Iterator[str]:
-        with _reading(self.name):
-            yield from read_chunks(self.path, self.name, self.encoding)
+        with reading(self.name):
+            yield from self._text.chunks()
 
     def _is_header(self, line: str) -> bool:
-        """Spreadsheets save tables as .txt too. A sentence can hold the word "text" between commas."""
+        """A sentence can hold the word "text" between commas."""
         header = split_header(line, 0, self.fields)
         unlike_prose = header.separator == "\t" or not any(" " in name for name in header.names)
         return len(header.names) > 1 and unlike_prose and self.fields.form_of(header.names) is not None
 
-    def _json_records(self) -> Iterator[Record]:
-        for index, (place, value) in enumerate(read_objects(self._chunks(), self.name)):
-            wrapped = None if index or self.fields.form_of(list(value)) else self._wrapped(value)
-            if wrapped is not None:
-                for number, each in enumerate(value[wrapped], 1):
-                    yield Record(f"{self.name}, record {number} of {wrapped!r}", list(each.items()))
-            elif value:
-                yield Record(place, list(value.items()))
 
-    def _wrapped(self, value: dict[str, Any]) -> str | None:
-        """The one key with a list of records, as in {"data": [...]}."""
-        keys = [
-            key
-            for key, items in value.items()
-            if isinstance(items, list) and items and all(isinstance(item, dict) for item in items)
-            if self.fields.form_of(list(items[0]))
-        ]
-        return keys[0] if len(keys) == 1 else None
-
-
-def open_data(path: Path, encoding: str | None, fields: Fields, cleanup: ExitStack) -> DataFile:
-    """A pipe can be read only once, so it is copied to a file that lasts until `cleanup`."""
-    with _reading(str(path)), path.open("rb") as file:
-        if path.is_file():
-            return DataFile(path.resolve(), str(path), encoding, fields)
-        copy = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="ruda-compile-"))  # noqa: SIM115
-        shutil.copyfileobj(file, copy)
-        copy.flush()
-        return DataFile(Path(copy.name), str(path), encoding, fields)
+def format_suffix(name: str) -> str:
+    path = Path(name.lower())
+    return Path(path.stem).suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def reading(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -19,14 +19,19 @@ Batch = dict[str, torch.Tensor]
 @dataclass
 class Rows:
     """Sequence `i` is the tokens of `store` in `spans[i]`. A row is one sequence, or if there are `packs`,
-    the sequences `packs[0][packs[1][row] : packs[1][row + 1]]`."""
+    the sequences `packs[0][packs[1][row] : packs[1][row + 1]]`. The longest row has `length` tokens at most.
+
+    A model that takes `token_types` gets each token's mark, or for the tokens in that table, its entry.
+    """
 
     task: str
     store: TokenStore
     spans: np.ndarray
+    length: int
     padding: int
+    pads_left: bool
     classes: np.ndarray
-    token_types: bool
+    token_types: dict[int, int] | None
     packs: tuple[np.ndarray, np.ndarray] | None
     _order: tuple[tuple[int, int], np.ndarray] | None = field(default=None, repr=False)
 
@@ -38,9 +43,9 @@ class Rows:
         parts = [part.astype("<i8").tobytes() for part in (self.spans, self.classes, *(self.packs or ()))]
         return hashlib.sha256(b"".join([self.store.digest.encode(), *parts])).hexdigest()
 
-    def drawn(self, seed: int, step: int, size: int) -> np.ndarray:
-        """The rows of step `step`, counting from 0, in an endless list that shuffles each epoch anew."""
-        parts, first, end = [], step * size, (step + 1) * size
+    def drawn(self, seed: int, first: int, size: int) -> np.ndarray:
+        """`size` rows from place `first` on, in an endless list that shuffles each epoch anew."""
+        parts, end = [], first + size
         while first < end:
             epoch, offset = divmod(first, len(self))
             if self._order is None or self._order[0] != (seed, epoch):
@@ -48,6 +53,17 @@ class Rows:
             parts.append(self._order[1][offset : offset + end - first])
             first += len(parts[-1])
         return np.concatenate(parts)
+
+    def longest(self, size: int) -> np.ndarray:
+        """Rows that make the largest batch of this size. It has padding if any batch has."""
+        lengths = self.spans[:, 1] - self.spans[:, 0]
+        if self.packs is not None:
+            return np.full(size, np.add.reduceat(lengths[self.packs[0]], self.packs[1][:-1]).argmax())
+        return np.array([lengths.argmax(), *[lengths.argmin()] * (size - 1)])
+
+    def token_count(self, rows: np.ndarray) -> int:
+        """Prompts and answers alike, without padding."""
+        return int(np.diff(self.spans[self._sequences_of(rows)]).sum())
 
     def in_order(self, size: int) -> Iterator[np.ndarray]:
         """Every row once."""
@@ -60,13 +76,17 @@ class Rows:
         return [self.batch(own[first : first + size]) for first in range(0, len(own), size)]
 
     def batch(self, rows: np.ndarray) -> Batch:
-        if self.packs is not None:
-            members, starts = self.packs
-            rows = np.concatenate([members[starts[row] : starts[row + 1]] for row in rows])
+        rows = self._sequences_of(rows)
         sequences = [self._sequence(*self.spans[index].tolist()) for index in rows]
         columns = {key: [torch.from_numpy(each[key]) for each in sequences] for key in sequences[0]}
         batch = self._padded(columns) if self.packs is None else self._packed(columns)
         return batch if "labels" in batch else batch | {"labels": torch.from_numpy(self.classes[rows])}
+
+    def _sequences_of(self, rows: np.ndarray) -> np.ndarray:
+        if self.packs is None:
+            return rows
+        members, starts = self.packs
+        return np.concatenate([members[starts[row] : starts[row + 1]] for row in rows])
 
     def _sequence(self, start: int, end: int) -> dict[str, np.ndarray]:
         tokens, marks = self.store.read(start, end)
@@ -74,14 +94,18 @@ class Rows:
             return {"input_ids": tokens, "labels": np.where(marks, tokens, IGNORED_LABEL)}
         if self.task == SEQ2SEQ:
             return {"input_ids": tokens[~marks], "labels": tokens[marks]}
-        return {"input_ids": tokens} | (
-            {"token_type_ids": marks.astype(np.int64)} if self.token_types else {}
-        )
+        if self.token_types is None:
+            return {"input_ids": tokens}
+        types = marks.astype(np.int64)
+        for token, kind in self.token_types.items():
+            types[tokens == token] = kind
+        return {"input_ids": tokens, "token_type_ids": types}
 
     def _padded(self, columns: dict[str, list[torch.Tensor]]) -> Batch:
         fills = {"input_ids": self.padding, "labels": IGNORED_LABEL}
-        batch = {key: pad_sequence(parts, True, fills.get(key, 0)) for key, parts in columns.items()}
-        mask = pad_sequence([torch.ones_like(part) for part in columns["input_ids"]], True)
+        side = "left" if self.pads_left else "right"
+        batch = {key: pad_sequence(parts, True, fills.get(key, 0), side) for key, parts in columns.items()}
+        mask = pad_sequence([torch.ones_like(part) for part in columns["input_ids"]], True, 0, side)
         return batch if self.task == CAUSAL and mask.all() else batch | {"attention_mask": mask}
 
     def _packed(self, columns: dict[str, list[torch.Tensor]]) -> Batch:

@@ -2,14 +2,20 @@
 
 import hashlib
 import os
+import shutil
 import tempfile
 from multiprocessing import reduction
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ruda_compile.cli.options import UsageError
+from ruda_compile.errors import UsageError
+
+
+def packed_marks(tokens: ArrayLike, marks: ArrayLike) -> np.ndarray:
+    return (np.asarray(tokens, dtype=np.uint32) << 1 | np.asarray(marks, dtype=np.uint32)).astype("<u4")
 
 
 class TokenStore:
@@ -23,11 +29,14 @@ class TokenStore:
     def __len__(self) -> int:
         return self._count
 
-    def append(self, tokens: ArrayLike, marks: ArrayLike) -> None:
-        ids = np.asarray(tokens, dtype=np.uint32)
-        content = (ids << 1 | np.asarray(marks, dtype=np.uint32)).astype("<u4").tobytes()
+    def append(self, marked: np.ndarray) -> None:
+        """Takes what `packed_marks` gives."""
+        content = marked.tobytes()
         self._hash.update(content)
-        self._count, self.highest = self._count + len(ids), max(self.highest, int(ids.max(initial=0)))
+        self._count, self.highest = (
+            self._count + len(marked),
+            max(self.highest, int(marked.max(initial=0)) >> 1),
+        )
         try:
             self._file.write(content)
         except OSError as error:
@@ -45,6 +54,22 @@ class TokenStore:
         """Tokens and marks."""
         both = np.frombuffer(os.pread(self._file.fileno(), 4 * (end - start), 4 * start), "<u4")
         return (both >> 1).astype(np.int64), (both & 1).astype(bool)
+
+    def copy_to(self, path: Path) -> dict[str, Any]:
+        """Gives what `opened` takes in any process, for as long as the file is there."""
+        self._file.seek(0)
+        try:
+            with path.open("wb") as copy:
+                shutil.copyfileobj(self._file, copy)
+        except OSError as error:
+            raise _full(error) from error
+        return vars(self) | {"_file": path}
+
+    @staticmethod
+    def opened(copy: dict[str, Any]) -> "TokenStore":
+        store = TokenStore.__new__(TokenStore)
+        vars(store).update(copy, _file=copy["_file"].open("rb"))
+        return store
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_file": reduction.DupFd(self._file.fileno())}

@@ -1,25 +1,22 @@
-"""Reads delimited text and Parquet, a few rows at a time."""
+"""Reads delimited text, a row at a time."""
 
 import csv
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 from ruda_compile.cli.data.fields import Fields
 from ruda_compile.cli.data.records import MOST_CHARACTERS, Record, too_long
-from ruda_compile.cli.options import UsageError
-from ruda_compile.cli.progress import say
+from ruda_compile.cli.data.text import TextFile
+from ruda_compile.cli.progress import say_once
+from ruda_compile.errors import UsageError
 
 _SEPARATORS = ",\t;|"
 # A table of one column has no separator, so programs do not agree on what in it needs quotes.
 _NO_SEPARATOR = "\0"
 _MOST_TITLE_LINES = 20
 _LONGEST_HEADER = 1 << 16
-_PARQUET_ROWS_AT_ONCE = 128
-
-Lines = Callable[[], Iterator[str]]
 
 
 class Header(NamedTuple):
@@ -46,15 +43,17 @@ def split_header(line: str, skipped: int, fields: Fields) -> Header:
     return max(headers, key=lambda header: (sum(map(fields.knows, header.names)), len(header.names)))
 
 
-def read_delimited(lines: Lines, name: str, fields: Fields) -> Iterator[Record]:
+def read_delimited(file: TextFile, fields: Fields) -> Iterator[Record]:
     csv.field_size_limit(MOST_CHARACTERS)
-    header = _find_header(lines(), fields)
+    header = _find_header(file.lines(), fields)
     if header is None:
         return
-    if any(line.strip(f'{_SEPARATORS}" \n') for line in islice(lines(), header.skipped)):
-        say(f"{name}: the header is on line {header.skipped + 1}; what stands above it is left out.")
-    quoted = header.separator != "\t" or _follows_quoting(lines, name, header)
-    yield from _rows(lines(), name, header, quoted)
+    if any(line.strip(f'{_SEPARATORS}" \n') for line in islice(file.lines(), header.skipped)):
+        say_once(
+            f"{file.name}: the header is on line {header.skipped + 1}; what stands above it is left out."
+        )
+    quoted = header.separator != "\t" or _follows_quoting(file, header)
+    yield from _rows(file.lines(), file.name, header, quoted)
 
 
 def _find_header(lines: Iterator[str], fields: Fields) -> Header | None:
@@ -68,22 +67,29 @@ def _find_header(lines: Iterator[str], fields: Fields) -> Header | None:
     return next(iter(headers), None)
 
 
-def _follows_quoting(lines: Lines, name: str, header: Header) -> bool:
+def _follows_quoting(file: TextFile, header: Header) -> bool:
     """Spreadsheets quote the cells of a tab-separated file, whereas in many corpora a quote is just text."""
 
-    def read_through(quoted: bool) -> None:
-        for _ in _rows(lines(), name, header, quoted):
-            pass
+    def rows(quoted: bool) -> Iterator[Record]:
+        return _rows(file.lines(), file.name, header, quoted)
+
+    def each_line_is_a_row() -> bool:
+        with suppress(UsageError):
+            return all(len(row.fields) == len(header.names) for row in rows(False))
+        return False
 
     try:
-        read_through(True)
+        # Two stray quotes enclose the tabs between them.
+        merged = [row.place for row in rows(True) if any("\t" in cell for _, cell in row.fields)]
+        if not merged or not each_line_is_a_row():
+            return True
+        place = merged[0]
     except _QuoteError as error:
-        with suppress(UsageError):
-            read_through(False)
-            say(f"{error.place}: this quote does not enclose a cell, so all quotes in the file are text.")
-            return False
-        raise
-    return True
+        if not each_line_is_a_row():
+            raise
+        place = error.place
+    say_once(f"{place}: this quote does not enclose a cell, so all quotes in the file are text.")
+    return False
 
 
 class _QuoteError(UsageError):
@@ -122,25 +128,3 @@ def _rows(lines: Iterator[str], name: str, header: Header, quoted: bool) -> Iter
         # Joining files repeats the header.
         if any(bare) and bare != header.names:
             yield Record(place, list(zip(header.names, cells, strict=False)))
-
-
-def read_parquet(path: Path, name: str, fields: Fields) -> Iterator[Record]:
-    import pyarrow
-    from pyarrow import parquet
-
-    row = 0
-    try:
-        with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            names = file.schema_arrow.names
-            fields.required_form(names, name)
-            columns = [column for column in names if fields.knows(column)]
-            # No threads: the ranks are forked from this process.
-            for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=columns, use_threads=False):
-                for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                    row += 1
-                    if any(cell not in (None, "") for cell in cells):
-                        yield Record(f"{name}, row {row}", list(zip(batch.schema.names, cells, strict=True)))
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        place = f"{name}, after row {row}" if row else name
-        cause = " ".join(str(error).split()).rstrip(".")
-        raise UsageError(f"{place}: cannot be read as Parquet ({cause}). Copy or write it again.") from error
