@@ -20,6 +20,7 @@ lint: $(DEVELOPING)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p ruda_compile
+	$(BIN)/lint-imports
 
 # For example: make bench ARGS="--workload toy --no-startup"
 bench: $(DEVELOPING)

@@ -1,4 +1,4 @@
-"""Times the hand-shaped CPU kernels against ATen, in float32 on one thread.
+"""Times the hand-written CPU kernels against ATen, in float32 on one thread.
 
     python benchmarks/cpu_kernels.py [matmul experts attention head memory]
 
@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ruda_compile.codegen.cpu.library import CpuLibrary
-from ruda_compile.codegen.library import AdamWStep
-from ruda_compile.memory import empty
+from ruda_compile.kernels.cpu.library import CpuLibrary
+from ruda_compile.kernels.library import AdamWStep
+from ruda_compile.support.allocator import empty
 
 LINEARS = [(512, 576, 576), (512, 576, 192), (512, 576, 960), (512, 576, 3072), (512, 1536, 576)]
 LINEARS += [(1024, 256, 256), (1024, 512, 512), (1024, 512, 32), (128, 576, 49152)]

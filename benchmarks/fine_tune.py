@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ruda_compile as rc
-from ruda_compile.runtime.launch import launch
+from ruda_compile.distributed.launch import launch
 
 _TOLERANCE = 1e-3
 

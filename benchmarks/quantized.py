@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import ruda_compile as rc
 from benchmarks.results import Row, describe_machine
 from benchmarks.workloads import WORKLOADS, Workload
-from ruda_compile.runtime.launch import launch
+from ruda_compile.distributed.launch import launch
 
 _MIB = 2**20
 

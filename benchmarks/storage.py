@@ -20,7 +20,7 @@ from transformers.utils.logging import disable_progress_bar
 import ruda_compile as rc
 from benchmarks.results import Row, describe_machine
 from benchmarks.workloads import WORKLOADS, Workload
-from ruda_compile.runtime.launch import launch
+from ruda_compile.distributed.launch import launch
 
 MODELS = {
     "dense": WORKLOADS["dense"],

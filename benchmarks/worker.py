@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.jobs import GEMM, RUDA, Setup
-from ruda_compile.runtime.launch import RankError, launch
+from ruda_compile.distributed.launch import RankError, launch
 
 # Large enough for each device's best rate.
 _GEMM_SIZE = {"cpu": 1024, "cuda": 8192}
@@ -62,19 +62,19 @@ class GemmRank:
         size = _GEMM_SIZE[device.type]
         left, right, out = torch.randn(3, size, size, dtype=dtype, device=device)
         self._device, self._flops = device, 2 * size**3
-        self._products: dict[str, Callable[[], object]] = {"torch.mm": lambda: torch.mm(left, right, out=out)}
+        self._matmuls: dict[str, Callable[[], object]] = {"torch.mm": lambda: torch.mm(left, right, out=out)}
         if device.type == "cpu":
-            from ruda_compile.codegen.cpu.library import CpuLibrary
+            from ruda_compile.kernels.cpu.library import CpuLibrary
 
             library = CpuLibrary()
-            self._products["ruda"] = lambda: library.matmul(left, right, None, dtype, out)
-        for product in self._products.values():
+            self._matmuls["ruda"] = lambda: library.matmul(left, right, None, dtype, out)
+        for product in self._matmuls.values():
             product()
 
     def rates(self) -> dict[str, float]:
         return {
             name: self._flops / statistics.median(_timed(product, self._device) for _ in range(_GEMM_REPEATS))
-            for name, product in self._products.items()
+            for name, product in self._matmuls.items()
         }
 
 

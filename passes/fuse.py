@@ -14,8 +14,10 @@ from ruda_compile.fusion.placement import place_units, stored_arrays
 from ruda_compile.fusion.statements import build_statements
 from ruda_compile.fusion.storage import choose_stored
 from ruda_compile.fusion.values import Builder
-from ruda_compile.ir.graph import Function, TensorSpec, add_item, add_node, arguments, spec_of
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.graph import add_item, add_node
 from ruda_compile.ir.loops import COMPUTE_DTYPES
+from ruda_compile.ir.specs import TensorSpec, arguments, spec_of
 
 
 def fuse_function(function: Function) -> None:

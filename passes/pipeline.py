@@ -4,30 +4,30 @@ from collections.abc import Callable
 from functools import partial
 
 from ruda_compile.ir.step import Step
-from ruda_compile.passes.autodiff import differentiate
-from ruda_compile.passes.batch_checks import check_batch_on_host
-from ruda_compile.passes.buffers import complete_buffers
-from ruda_compile.passes.causal_masks import fold_causal_masks
-from ruda_compile.passes.documents import keep_documents_apart
-from ruda_compile.passes.embedding_rows import reduce_embedding_rows
-from ruda_compile.passes.experts import distribute_experts
+from ruda_compile.passes.autodiff.activation_checkpointing import LEVELS, recompute
+from ruda_compile.passes.autodiff.backward import differentiate
+from ruda_compile.passes.autodiff.gradient_sums import fold_gradient_sums
 from ruda_compile.passes.fuse import fuse_function
-from ruda_compile.passes.gradient_sums import fold_gradient_sums
-from ruda_compile.passes.linear_cross_entropy import fuse_linear_cross_entropy
-from ruda_compile.passes.loss import complete_loss
-from ruda_compile.passes.loss_weights import apply_loss_weights
-from ruda_compile.passes.projections import merge_projections
-from ruda_compile.passes.recompute import LEVELS, recompute
-from ruda_compile.passes.schedule import overlap_communication
-from ruda_compile.passes.shard import shard_parameters
-from ruda_compile.passes.sinkhorn import fold_sinkhorn
-from ruda_compile.passes.sinks import fold_sink_attention
+from ruda_compile.passes.loss.batch_checks import check_batch_on_host
+from ruda_compile.passes.loss.buffers import complete_buffers
+from ruda_compile.passes.loss.completion import complete_loss
+from ruda_compile.passes.loss.document_isolation import keep_documents_apart
+from ruda_compile.passes.loss.weights import apply_loss_weights
+from ruda_compile.passes.parallel.embedding_rows import reduce_embedding_rows
+from ruda_compile.passes.parallel.experts import distribute_experts
+from ruda_compile.passes.parallel.overlap import overlap_communication
+from ruda_compile.passes.parallel.shard import shard_parameters
+from ruda_compile.passes.patterns.causal_masks import fold_causal_masks
+from ruda_compile.passes.patterns.linear_cross_entropy import fuse_linear_cross_entropy
+from ruda_compile.passes.patterns.projections import merge_projections
+from ruda_compile.passes.patterns.sinkhorn import fold_sinkhorn
+from ruda_compile.passes.patterns.sinks import fold_sink_attention
 
 Pass = Callable[[Step], None]
 
 
 def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
-    """`level` says how much is recomputed; see `recompute.LEVELS`."""
+    """`level` is an index into the policies of activation checkpointing, `LEVELS`."""
 
     def fuse(step: Step) -> None:
         for function in step.functions():
@@ -49,7 +49,7 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
         "projections": merge_projections,
         "autodiff": differentiate,
         "gradient_sums": fold_gradient_sums,
-        "recompute": partial(recompute, thrift=LEVELS[level]),
+        "recompute": partial(recompute, policy=LEVELS[level]),
         "shard": shard_parameters,
         "schedule": overlap_communication,
         "embedding_rows": reduce_embedding_rows,

@@ -10,12 +10,14 @@ import torch
 from torch import fx
 
 from ruda_compile import ops
+from ruda_compile.analysis.verifier import verify
 from ruda_compile.errors import GraphError, RudaError, UnsupportedError
-from ruda_compile.ir.graph import Function, TensorSpec, map_sizes, remove_dead_nodes
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.graph import map_sizes, remove_dead_nodes
 from ruda_compile.ir.listing import target_name
+from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.ir.step import Step
-from ruda_compile.passes.verify import verify
-from ruda_compile.torch_private import OpOverload, schema_of, symbolic_kernels
+from ruda_compile.support.torch_private import OpOverload, schema_of, symbolic_kernels
 from ruda_compile.tracing.shapes import SymbolicSizes
 
 # Here every expert layer is a graph of its own, and a rewrite still gets its gradient for free.

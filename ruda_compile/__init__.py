@@ -7,15 +7,15 @@ from ruda_compile.errors import RudaError
 from ruda_compile.mesh import ExpertLayout, Mesh
 
 if TYPE_CHECKING:
-    from ruda_compile.api import compile
-    from ruda_compile.balancing import update_correction_bias
-    from ruda_compile.objectives import CausalLM, LossTerms, Seq2SeqLM, SequenceClassification
+    from ruda_compile.hf.quantizing import quantize
+    from ruda_compile.objectives.losses import CausalLM, LossTerms, Seq2SeqLM, SequenceClassification
+    from ruda_compile.objectives.pooling import pool
     from ruda_compile.passes.user import Pass
-    from ruda_compile.pooling import pool
-    from ruda_compile.quantization.models import quantize
+    from ruda_compile.program.api import compile
+    from ruda_compile.program.balancing import update_correction_bias
+    from ruda_compile.program.optimizer import AdamW
+    from ruda_compile.program.program import Program
     from ruda_compile.runtime.loss import Loss
-    from ruda_compile.runtime.optimizer import AdamW
-    from ruda_compile.runtime.program import Program
     from ruda_compile.runtime.sharded_tensor import ShardedTensor
 
 __all__ = [
@@ -39,16 +39,16 @@ __all__ = [
 
 # These need torch, which takes seconds to import; the command line's help and errors should not wait for it.
 _LAZY = {
-    "compile": "api",
+    "compile": "program.api",
     "Loss": "runtime.loss",
-    "AdamW": "runtime.optimizer",
-    "Program": "runtime.program",
+    "AdamW": "program.optimizer",
+    "Program": "program.program",
     **dict.fromkeys(("ShardedTensor", "load_shard"), "runtime.sharded_tensor"),
-    "pool": "pooling",
+    "pool": "objectives.pooling",
     "Pass": "passes.user",
-    "quantize": "quantization.models",
-    "update_correction_bias": "balancing",
-    **dict.fromkeys(("CausalLM", "LossTerms", "Seq2SeqLM", "SequenceClassification"), "objectives"),
+    "quantize": "hf.quantizing",
+    "update_correction_bias": "program.balancing",
+    **dict.fromkeys(("CausalLM", "LossTerms", "Seq2SeqLM", "SequenceClassification"), "objectives.losses"),
 }
 
 

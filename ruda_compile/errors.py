@@ -18,7 +18,7 @@ class UnsupportedError(RudaError):
 
 
 class DocumentsMixError(UnsupportedError):
-    """A model might let the documents of a packed row affect each other."""
+    """A model might let the documents of a packed sequence affect each other."""
 
 
 class BatchError(RudaError):

@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import fx, nn
 
-from ruda_compile.analysis.agreement import compare, eager_outcome
-from ruda_compile.analysis.meaning import Evaluation
+from ruda_compile.analysis.verifier import verify
 from ruda_compile.capture.model import capture
 from ruda_compile.capture.skeleton import plan_layout, weightless_copy
 from ruda_compile.errors import RudaError
-from ruda_compile.ir.graph import Function
+from ruda_compile.inspection.comparison import compare, eager_outcome
+from ruda_compile.inspection.reference import Evaluation
+from ruda_compile.ir.function import Function
 from ruda_compile.ir.step import Step
 from ruda_compile.mesh import Mesh
 from ruda_compile.passes.pipeline import pipeline
 from ruda_compile.passes.user import with_user_passes
-from ruda_compile.passes.verify import verify
 
 __all__ = ["assert_same_meaning", "calls", "step_after", "step_before"]
 

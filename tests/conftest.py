@@ -1,6 +1,6 @@
 import pytest
 
-from tests.ranks.pool import RankPool
+from tests.pool import RankPool
 
 
 @pytest.fixture(scope="session")

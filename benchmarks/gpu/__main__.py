@@ -25,18 +25,18 @@ _ROOT = Path(__file__).parents[2]
 # Each entry is one pytest process, and they run side by side.
 _CHECKS = [
     *(
-        ["tests/gpu/test_steps.py", "-k", f"{target} and {part}"]
+        ["tests/kernels/gpu/test_steps.py", "-k", f"{target} and {part}"]
         for target in ("triton", "cuda")
         for part in ("(two_rank or every_gpu)", "other_models", "(bf16 or dropout)", "never_waits")
     ),
-    ["tests/gpu/test_steps.py", "-k", "nccl_calls"],
+    ["tests/kernels/gpu/test_steps.py", "-k", "nccl_calls"],
     *(
-        [f"tests/gpu/test_{name}.py"]
-        for name in ("attention", "products", "routing", "streaming", "on_device")
+        [f"tests/kernels/gpu/test_{name}.py"]
+        for name in ("attention", "matmul", "routing", "streaming", "on_device")
     ),
     *(["tests/fusion/test_model_pieces.py", "-k", target] for target in ("triton", "cuda")),
 ]
-_TOY_CHECKS = [["tests/gpu/test_steps.py", "-k", "dropout and cuda"]]
+_TOY_CHECKS = [["tests/kernels/gpu/test_steps.py", "-k", "dropout and cuda"]]
 
 
 def checks(device: torch.device, toy: bool) -> list[Row]:

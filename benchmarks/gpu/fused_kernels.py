@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, fx
 
 from benchmarks.gpu.timing import copy_bandwidth, relative_error, seconds
-from ruda_compile.ir.graph import Function, TensorSpec
-from ruda_compile.ir.interpreter import Interpreter
-from ruda_compile.ir.loops import Kernel
+from ruda_compile.ir.function import Function, Interpreter
+from ruda_compile.ir.kernel import Kernel
 from ruda_compile.ir.sizes import Size, evaluate, symbol
+from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.passes.fuse import fuse_function
 from ruda_compile.tracing import trace_function
 

@@ -1,4 +1,4 @@
-"""Checks each hand-shaped GPU kernel against its meaning at the sizes of real models, and times it.
+"""Checks each hand-written GPU kernel against its reference at the sizes of real models, and times it.
 
     python -m benchmarks.gpu.library_kernels
 
@@ -18,9 +18,9 @@ from torch import Tensor
 
 from benchmarks.gpu.timing import copy_bandwidth, relative_error, seconds
 from ruda_compile import ops
-from ruda_compile.codegen.cuda.library import CudaLibrary
-from ruda_compile.codegen.library import AdamWStep, KernelLibrary
-from ruda_compile.codegen.triton.library import TritonLibrary
+from ruda_compile.kernels.gpu.cuda_library import CudaLibrary
+from ruda_compile.kernels.gpu.triton_library import TritonLibrary
+from ruda_compile.kernels.library import AdamWStep, KernelLibrary
 from ruda_compile.ops.loss import LossRule
 
 EXACT, FLOAT32, BFLOAT16 = 0.0, 1e-4, 2**-7  # of the largest expected value

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from ruda_compile.codegen.tuning import device_seconds
+from ruda_compile.toolchain.tuning import device_seconds
 
 
 def seconds(call: Callable[[], object], device: torch.device) -> float:

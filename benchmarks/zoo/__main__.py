@@ -1,6 +1,6 @@
 """Checks architectures against eager on two ranks. The exit status is 1 if one differs or crashes.
 
-python -m benchmarks.zoo --json zoo.json --table docs/models.md
+python -m benchmarks.zoo --json zoo.json --table docs/reference/models.md
 """
 
 import argparse
@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks.zoo.check import check
 from benchmarks.zoo.table import page
 from benchmarks.zoo.tiny import architectures
-from ruda_compile.runtime.launch import launch
+from ruda_compile.distributed.launch import launch
 
 _CPU_SECONDS_EACH = 120
 

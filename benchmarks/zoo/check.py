@@ -10,9 +10,9 @@ from torch import nn
 
 import ruda_compile as rc
 from benchmarks.zoo.tiny import NoInstanceError, batch_for, tiny_model
-from ruda_compile.analysis.agreement import compare, eager_outcome
-from ruda_compile.analysis.meaning import Outcome
-from ruda_compile.capture.experts import expert_layers
+from ruda_compile.hf.experts import expert_layers
+from ruda_compile.inspection.comparison import compare, eager_outcome
+from ruda_compile.inspection.reference import Outcome
 
 _OTHER_ATTENTION = 'Only with attn_implementation="eager"; transformers gives another answer with "sdpa"'
 _SHARES = (slice(0, 2), slice(2, 3))

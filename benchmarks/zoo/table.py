@@ -10,9 +10,9 @@ import transformers
 _INTRODUCTION = """\
 # Models
 
-`python -m benchmarks.zoo --table docs/models.md` writes this page. It makes a tiny random instance of every
-causal and sequence-to-sequence architecture in transformers {transformers}, and runs one step on two CPU
-ranks (torch {torch}), with uneven rows and padding, at another shape than it was compiled for. A model
+`python -m benchmarks.zoo --table docs/reference/models.md` writes this page. It makes a tiny random instance
+of every causal and sequence-to-sequence architecture in transformers {transformers}, and runs one step on two
+CPU ranks (torch {torch}), with uneven rows and padding, at another shape than it was compiled for. A model
 *matches* when its loss and every gradient are those of eager PyTorch in one process; see
 [api.md](api.md#program).
 

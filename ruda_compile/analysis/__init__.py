@@ -1,1 +1,1 @@
-"""Looks at a planned step from outside: views, estimates, exports and checks. Training never imports it."""
+"""Facts about a graph: dependence on samples, the collective schedule, costs, and the verifier."""

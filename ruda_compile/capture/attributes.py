@@ -5,13 +5,13 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
 from ruda_compile.capture.numbers import Varying
-from ruda_compile.torch_private import real_tensors
+from ruda_compile.support.patches import patched
+from ruda_compile.support.torch_private import real_tensors
 
 # These are compared as the inputs of the block, or module by module.
 _TABLES = {"_parameters", "_buffers", "_modules"}
@@ -29,7 +29,7 @@ def recording_reads(key: Callable[[nn.Module], Any] = id) -> Iterator[dict[Any, 
         reads.setdefault(key(module), set()).add(name)
         return look_up(module, name)
 
-    with mock.patch.object(nn.Module, "__getattribute__", read):
+    with patched("torch.nn:Module", __getattribute__=read):
         yield reads
 
 

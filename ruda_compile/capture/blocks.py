@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ruda_compile.capture import huggingface
 from ruda_compile.capture.attributes import behaves_alike, recording_reads
 from ruda_compile.capture.numbers import Varying
 from ruda_compile.capture.outside import Source
 from ruda_compile.capture.session import Session
 from ruda_compile.capture.skeleton import place_in_bucket
-from ruda_compile.ir.graph import Function, identifier
+from ruda_compile.hf import models
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.graph import identifier
 from ruda_compile.ir.step import Input
-from ruda_compile.torch_private import pytree
+from ruda_compile.support.torch_private import pytree
 from ruda_compile.tracing.recorder import ForeignTensorError, differentiable
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.SymInt)
@@ -90,7 +91,7 @@ class Blocks:
             tuple((name, list(inputs).index(id(value))) for name, value, _ in named),
             tuple((recorder.sizes.spec(value), value.requires_grad) for _, value, _ in inputs.values()),
             torch.is_grad_enabled(),
-            tuple(huggingface.recorded_outputs()),
+            tuple(models.recorded_outputs()),
         )
         traces = self._traces.setdefault(key, [])
         counterparts: dict[int, Tensor] = {}
@@ -111,7 +112,7 @@ class Blocks:
         return argument.formula.text if type(argument) is Varying else repr(self.session.sizes.size(argument))
 
     def _trace(self, block: nn.Module, run: Callable[[], Any], inputs: list[tuple[str, Any, Any]]) -> _Trace:
-        buffers, recorded = list(map(id, block.buffers())), huggingface.recorded_outputs()
+        buffers, recorded = list(map(id, block.buffers())), models.recorded_outputs()
         earlier = {name: len(found) for name, found in recorded.items()}
         try:
             with self.session.recording(identifier(type(block).__name__), block) as recorder:
@@ -159,7 +160,7 @@ class Blocks:
         result, added, updates = pytree.tree_unflatten(
             map(result_like, trace.result_leaves), trace.result_structure
         )
-        for name, found in huggingface.recorded_outputs().items():
+        for name, found in models.recorded_outputs().items():
             found += added[name]
         for position, value in zip(trace.updated, updates, strict=True):
             inputs[position].copy_(value)

@@ -1,4 +1,4 @@
-"""Carries the changes that a user makes to the model after `compile` over to the program's copy of it."""
+"""Copies the user's changes to the model after `compile` to the program's copy of it."""
 
 import weakref
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ruda_compile.capture.copying import Copier
-from ruda_compile.capture.python_state import is_bookkeeping
 from ruda_compile.capture.skeleton import widened
+from ruda_compile.hf.models import is_bookkeeping
 from ruda_compile.storage.tensor_files import raw_bytes
-from ruda_compile.torch_private import (
+from ruda_compile.support.copying import Copier
+from ruda_compile.support.torch_private import (
     HOOK_OPTIONS,
     HOOK_TABLES,
     MODULE_TABLES,

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from ruda_compile.capture import own_code
-from ruda_compile.capture.facts import ORIGINS
 from ruda_compile.capture.numbers import Formula, is_number
 from ruda_compile.capture.slots import PLAIN, Slot
+from ruda_compile.hf.facts import ORIGINS
 
 _MISSING = (LookupError, AttributeError, TypeError, ValueError)
 _COMPARED_ENTRIES = 1 << 20

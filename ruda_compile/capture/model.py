@@ -6,31 +6,33 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from ruda_compile.capture import experts, huggingface
+from ruda_compile.capture import experts
+from ruda_compile.capture.batch_size_branches import check_batch_size_branches
 from ruda_compile.capture.blocks import Blocks, NotABlockError
 from ruda_compile.capture.guards import Guards, in_batch
-from ruda_compile.capture.masks import whole_causal_masks
 from ruda_compile.capture.outside import Knowledge, Outsiders
 from ruda_compile.capture.repetition import Repetition, Trace, Traced
-from ruda_compile.capture.row_branches import check_row_branches
 from ruda_compile.capture.session import Session
 from ruda_compile.capture.skeleton import repeated_blocks
 from ruda_compile.capture.slots import Walk
 from ruda_compile.capture.tasks import LossTask, Task
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
-from ruda_compile.ir.batch import BatchForm, Number, is_row_symbol
-from ruda_compile.ir.graph import TensorSpec, map_sizes
+from ruda_compile.hf import models
+from ruda_compile.hf.masks import whole_causal_masks
+from ruda_compile.ir.batch import BatchForm, Number, is_batch_symbol
+from ruda_compile.ir.graph import map_sizes
 from ruda_compile.ir.layout import Layout
 from ruda_compile.ir.simplify import simplify
 from ruda_compile.ir.sizes import substitute, symbol
+from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.ir.step import Guard, Input, Step
 from ruda_compile.quantization.layers import refuse_trained_parts
-from ruda_compile.torch_private import (
+from ruda_compile.support.patches import replaced, replaced_items
+from ruda_compile.support.torch_private import (
     VALUE_DEPENDENT_ERRORS,
     has_backward_hooks,
     intercepted_autograd_functions,
@@ -73,7 +75,7 @@ def capture(
     actual = {name: size or 2 for name, size in found.items()}
     traced = tracer.at(actual)
     if traced.step.results is None:
-        check_row_branches(traced, actual, tracer.at)
+        check_batch_size_branches(traced, actual, tracer.at)
     step, settled, session = traced
     guards = session.outsiders.guards(Walk(model, tracer.others, known.reads))
     varying = {key: Number(type(batch[key])) for key in batch if in_batch(key) in session.outsiders.varying}
@@ -113,7 +115,7 @@ class _Capture:
     def at(self, actual: dict[str, int]) -> Traced:
         hints = {name: max(size, 2) for name, size in actual.items()}
         failure: RudaError | None = None
-        # The true number of rows might equal a width by chance, so a generic one is tried first.
+        # The true batch size might equal a width by chance, so a generic one is tried first.
         for attempt in ({**hints, "batch": GENERIC_SIZE}, hints):
             try:
                 traced = self._run(partial(self._trace, attempt, actual))
@@ -157,7 +159,7 @@ class _Capture:
                 module.training and getattr(module, "gradient_checkpointing", False) is True
                 for module in self.model.modules()
             )
-            stack.enter_context(huggingface.traceable(self.model))
+            stack.enter_context(models.traceable(self.model))
             stack.enter_context(plain_transformer_layers())
             stack.enter_context(unscripted_functions())
             stack.enter_context(self._standing_in(session))
@@ -168,7 +170,7 @@ class _Capture:
             session.buffers = list(buffers.values())
             nodes = {name: recorder.node_of(value) for name, value in (*parameters.items(), *buffers.items())}
             with (
-                sizes.watching_branches(huggingface.shortcuts()),
+                sizes.watching_branches(models.shortcuts()),
                 intercepted_autograd_functions(session.apply_autograd_function),
                 self._mixed_precision(),
                 whole_causal_masks(batch),
@@ -211,7 +213,7 @@ class _Capture:
         session.wrappers.update(map(id, wrappers.values()))
         with ExitStack() as stack:
             for (module, method), wrapper in wrappers.items():
-                stack.enter_context(mock.patch.object(module, method, wrapper))
+                stack.enter_context(replaced(module, method, wrapper))
             yield
 
     @contextmanager
@@ -232,7 +234,7 @@ class _Capture:
             for module in self.model.modules():
                 for table in (own_parameters(module), own_buffers(module)):
                     swapped = {key: fakes.get(id(value), value) for key, value in table.items()}
-                    stack.enter_context(mock.patch.dict(table, swapped))
+                    stack.enter_context(replaced_items(table, swapped))
             yield parameters, buffers
 
     def _buffer_updates(
@@ -249,11 +251,11 @@ class _Capture:
     def _settle_sizes(self, step: Step, sizes: SymbolicSizes) -> BatchForm:
         """Apply what the trace learnt about the symbols, such as that a width is fixed by a weight."""
         replacements = sizes.replacements()
-        if step.results is None and (line := sizes.rows_fixed_at()):
+        if step.results is None and (line := sizes.batch_size_fixed_at()):
             raise UnsupportedError(
-                f"The model fixes the number of rows (near {line}), "
+                f"The model fixes the batch size (near {line}), "
                 "so its loss cannot be completed over ranks. Use x.shape[0] rather than len(x) or "
-                "int(...), and do not loop over rows in Python."
+                "int(...), and do not loop over samples in Python."
             )
 
         def settled(value: Any) -> Any:
@@ -266,8 +268,8 @@ class _Capture:
         step.hints = dict(sizes.hints)
         step.guards = [Guard(settled(guard.size), guard.relation) for guard in sizes.guards()]
         step.guards = [guard for guard in step.guards if guard.size != 0]
-        firsts = [symbol(name) for name in sizes.actual if is_row_symbol(name)]
-        step.row_symbols = frozenset(str(size) for size in firsts if settled(size) == size)
+        firsts = [symbol(name) for name in sizes.actual if is_batch_symbol(name)]
+        step.batch_symbols = frozenset(str(size) for size in firsts if settled(size) == size)
         return form
 
 

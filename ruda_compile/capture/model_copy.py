@@ -12,7 +12,7 @@ from ruda_compile.capture.following import Follower
 from ruda_compile.capture.outside import Knowledge
 from ruda_compile.capture.skeleton import copier_of
 from ruda_compile.errors import UnsupportedError
-from ruda_compile.torch_private import own_buffers, own_parameters
+from ruda_compile.support.torch_private import own_buffers, own_parameters
 from ruda_compile.tracing.recorder import as_input
 
 

@@ -10,12 +10,11 @@ import builtins
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from types import BuiltinFunctionType
 from typing import Any, NamedTuple, Protocol
-from unittest import mock
 
 import numpy
 import torch
@@ -24,7 +23,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ruda_compile import ops
-from ruda_compile.torch_private import pytree
+from ruda_compile.support.patches import patched
+from ruda_compile.support.torch_private import pytree
 
 
 class Formula(NamedTuple):
@@ -133,10 +133,10 @@ _define_operators()
 def following(listener: Listener) -> Iterator[None]:
     token = _listener.set(listener)
     try:
-        with ExitStack() as stack:
-            for name, function in list(vars(math).items()):
-                if isinstance(function, BuiltinFunctionType):
-                    stack.enter_context(mock.patch.object(math, name, lifted(function)))
+        functions = {
+            name: lifted(each) for name, each in vars(math).items() if isinstance(each, BuiltinFunctionType)
+        }
+        with patched("math", **functions):
             yield
     finally:
         _listener.reset(token)
@@ -208,7 +208,7 @@ def _on_scalars(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     def scalar(leaf: Any) -> Any:
         if type(leaf) is Varying:
-            return as_tensor(leaf, dtype if whole else ops.work_dtype(dtype))
+            return as_tensor(leaf, dtype if whole else ops.accumulation_dtype(dtype))
         # Bounds are either both numbers or both tensors.
         return torch.full((), leaf, dtype=dtype) if name in _BOUNDS and is_number(leaf) else leaf
 
@@ -227,5 +227,5 @@ def _filled(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if type(number) is not Varying:
         return NotImplemented
     ones = function(*_fixed(shape), type(number.value)(1), **_fixed(kwargs))
-    dtype = ops.work_dtype(ones.dtype) if ones.is_floating_point() else ones.dtype
+    dtype = ops.accumulation_dtype(ones.dtype) if ones.is_floating_point() else ones.dtype
     return (ones * as_tensor(number, dtype)).to(ones.dtype)

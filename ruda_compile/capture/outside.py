@@ -1,4 +1,4 @@
-"""Gives a trace its varying numbers, and the tensors that are neither the batch's nor the model's."""
+"""Turns changing Python numbers, and tensors from outside the model, into graph inputs."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from ruda_compile.capture.numbers import Formula, MeetingTensors, Varying, follo
 from ruda_compile.capture.own_code import mentions
 from ruda_compile.capture.slots import Reads, Walk, assign
 from ruda_compile.errors import CaptureError
-from ruda_compile.ir.graph import TensorSpec
+from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.ir.step import Input
-from ruda_compile.torch_private import has_own_dispatch, real_tensors
+from ruda_compile.support.torch_private import has_own_dispatch, real_tensors
 from ruda_compile.tracing.recorder import Recorder, outside_tensors
 from ruda_compile.tracing.source import model_line
 

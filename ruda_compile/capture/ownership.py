@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from torch import nn
 
-from ruda_compile.capture import adapters
-from ruda_compile.capture.experts import PROJECTIONS, expert_layers
 from ruda_compile.errors import MeshError, UnsupportedError
+from ruda_compile.hf.adapters import parameters
+from ruda_compile.hf.experts import PROJECTIONS, expert_layers
 from ruda_compile.ir.layout import Ownership, ParameterInfo
 from ruda_compile.mesh import ExpertLayout, Mesh
 
@@ -19,13 +19,13 @@ def owned_parameters(model: nn.Module, mesh: Mesh) -> dict[str, list[ParameterIn
     owned: dict[str, list[ParameterInfo]] = {}
     keys = _keys_by_layer(list(layers), mesh)
     for name, layer in layers.items():
-        base, wrappers = adapters.unwrapped(layer)
+        base, wrappers = parameters.unwrapped(layer)
         if others := wrappers.keys() - PROJECTIONS:
             raise UnsupportedError(f"{name}.{min(others)} cannot take an adapter. Target only the matrices.")
         layout = mesh.layers[keys[name]] if mesh.layers and name in keys else ExpertLayout(mesh.expert)
         ownership = _ownership(name, len(next(base.parameters())), layout)
         shapes = {
-            key: each for own in wrappers.values() for key, each in adapters.shapes_by_expert(own).items()
+            key: each for own in wrappers.values() for key, each in parameters.shapes_by_expert(own).items()
         }
         owned[name] = []
         for key, value in layer.named_parameters(name):

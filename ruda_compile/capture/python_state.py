@@ -1,14 +1,13 @@
-"""What a forward changes or draws in plain Python, where no graph can follow it."""
+"""Detects Python side effects and random draws in the forward, which a graph cannot repeat."""
 
 import os
 import pickle
 import random
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import CellType
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy
 from torch import Tensor, nn
@@ -16,11 +15,12 @@ from torch import Tensor, nn
 from ruda_compile.capture.guards import is_same
 from ruda_compile.capture.numbers import Varying
 from ruda_compile.capture.slots import Table, Walk
-from ruda_compile.torch_private import pytree
+from ruda_compile.hf.models import is_bookkeeping
+from ruda_compile.support.patches import patched
+from ruda_compile.support.torch_private import pytree
 
 ABSENT: Any = object()
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, numpy.random.BitGenerator)
-_RECORDS_OUTPUTS = "transformers.utils.output_capturing"
 
 
 class Change(NamedTuple):
@@ -97,13 +97,6 @@ def as_number(value: Any) -> Any:
     return value.value if type(value) is Varying else value
 
 
-def is_bookkeeping(key: Any, value: Any) -> bool:
-    """transformers hooks a model at the first call that asks for hidden states or the like."""
-    return key == "_output_capturing_hooks_installed" or (
-        callable(value) and getattr(value, "__module__", None) == _RECORDS_OUTPUTS
-    )
-
-
 @contextmanager
 def watching_draws(walk: Walk) -> Iterator[list[str]]:
     """Afterwards the result names the sources of random numbers that were drawn from."""
@@ -128,10 +121,12 @@ def watching_draws(walk: Walk) -> Iterator[list[str]]:
         return call
 
     seed = noting(random.Random.seed, lambda _, value=None, *__: value is None)
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(os, "urandom", noting(os.urandom)))
-        stack.enter_context(mock.patch.object(random, "_urandom", os.urandom))
-        stack.enter_context(mock.patch.object(random.Random, "seed", seed))
+    urandom = noting(os.urandom)
+    with (
+        patched("os", urandom=urandom),
+        patched("random", _urandom=urandom),
+        patched("random:Random", seed=seed),
+    ):
         yield drawn
     drawn += [name for name, state in states.items() if pickle.dumps(state()) != before[name]]
 

@@ -1,15 +1,15 @@
-"""Refuses a model whose later calls would not do what its first did, as a graph always does."""
+"""Refuses a model whose forward changes from call to call, since a graph cannot."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
+from ruda_compile.analysis.equality import are_same
 from ruda_compile.capture.blocks import NotABlockError
 from ruda_compile.capture.guards import is_same
 from ruda_compile.capture.numbers import is_number
@@ -19,9 +19,9 @@ from ruda_compile.capture.session import Session
 from ruda_compile.capture.slots import PLAIN, Walk
 from ruda_compile.errors import CaptureError
 from ruda_compile.ir.batch import BatchForm
-from ruda_compile.ir.equality import are_same
 from ruda_compile.ir.step import Step
-from ruda_compile.torch_private import FakeTensor, forward_hook_tables, pytree
+from ruda_compile.support.patches import replaced_items
+from ruda_compile.support.torch_private import FakeTensor, forward_hook_tables, pytree
 from ruda_compile.tracing.recorder import ForeignTensorError
 
 # Another thread may draw from a global generator while one trace runs, but hardly during each of these.
@@ -148,7 +148,7 @@ class Repetition:
             ):
                 stack.callback((untouched := Snapshot(walk)).restore)
                 for table, key in keys:
-                    stack.enter_context(mock.patch.dict(table, {key: lambda *_, **__: None}))
+                    stack.enter_context(replaced_items(table, {key: lambda *_, **__: None}))
                 idle = are_same(first.step, self.trace().step)
                 if idle and {each.label for each in lost} - {each.label for each in untouched.changes()}:
                     raise CaptureError(

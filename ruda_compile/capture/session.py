@@ -1,4 +1,4 @@
-"""The state of one trace of a model, and what stands in for the parts that are not traced through."""
+"""The state of one trace, and the operators that replace the parts that are not traced through."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ from ruda_compile.capture.numbers import Varying, as_tensor
 from ruda_compile.capture.outside import Outsiders
 from ruda_compile.ir.step import Step
 from ruda_compile.ops.base import OwnFunction
-from ruda_compile.torch_private import pytree
+from ruda_compile.support.torch_private import pytree
 from ruda_compile.tracing.recorder import Differentiable, Recorder
 from ruda_compile.tracing.rules import CAPTURE_RULES
 from ruda_compile.tracing.shapes import SymbolicSizes
@@ -93,7 +93,7 @@ class Session:
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
             return apply(*args)  # it has no backward to keep
-        dtype = ops.work_dtype(
+        dtype = ops.accumulation_dtype(
             next(each.dtype for each in tensors if each.is_floating_point() or each.is_complex())
         )
         leaves = [
@@ -104,12 +104,12 @@ class Session:
         ]
         self.outsiders.run_later += [function, *(leaf for leaf in leaves if not isinstance(leaf, Tensor))]
 
-        def meaning(*leaves: Any) -> Any:
+        def reference(*leaves: Any) -> Any:
             return apply(*pytree.tree_unflatten(leaves, outline))
 
-        meaning.__name__ = "autograd_function"
-        op = OwnFunction(meaning, composite=True)
-        op.shape(lambda *leaves: _fresh(meaning(*leaves)))
+        reference.__name__ = "autograd_function"
+        op = OwnFunction(reference, composite=True)
+        op.shape(lambda *leaves: _fresh(reference(*leaves)))
         return op(*leaves)
 
     def _origin(self, root: str) -> dict[str, str]:

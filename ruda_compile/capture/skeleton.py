@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ruda_compile.capture.copying import Copier
 from ruda_compile.capture.ownership import owned_parameters
-from ruda_compile.capture.python_state import is_bookkeeping, tensors_with_graphs
+from ruda_compile.capture.python_state import tensors_with_graphs
 from ruda_compile.errors import CaptureError, UnsupportedError
+from ruda_compile.hf.models import is_bookkeeping
 from ruda_compile.ir.layout import Bucket, Layout, ParameterInfo
 from ruda_compile.mesh import Mesh
 from ruda_compile.quantization.layers import Packed
-from ruda_compile.torch_private import (
+from ruda_compile.support.copying import Copier
+from ruda_compile.support.torch_private import (
     forward_hook_tables,
     has_gradient_hooks,
     has_own_dispatch,

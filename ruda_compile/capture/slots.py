@@ -1,4 +1,4 @@
-"""Finds the places from which a model's code can read a Python value.
+"""Finds the Python values that a model's code can read, for the guards.
 
 These are the attributes of its modules and their classes, the globals, closure cells and defaults of the
 user's functions, and all that those hold. An object's attribute counts if the user's code mentions its name.
@@ -28,9 +28,9 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from ruda_compile.capture.bare import is_instance
 from ruda_compile.capture.own_code import OwnCode, mentions
-from ruda_compile.torch_private import HOOK_TABLES, MODULE_TABLES, global_hooks
+from ruda_compile.hf.bare import is_config
+from ruda_compile.support.torch_private import HOOK_TABLES, MODULE_TABLES, global_hooks
 
 # The names that were looked up on the modules of each class.
 Reads = dict[type, set[str]]
@@ -256,7 +256,7 @@ class Walk:
     def _open_object(self, at: int, value: Any, label: str) -> None:
         kind, fields = type(value), getattr(value, "__dict__", None)
         own = self.own.has(kind.__module__)
-        if is_dataclass(value) or isinstance(value, Mapping) or _is_config(value):
+        if is_dataclass(value) or isinstance(value, Mapping) or is_config(value):
             self._open_fields(at, label, None) if isinstance(fields, dict) else None
         elif isinstance(fields, dict):
             # A library's methods read attributes that the user's code never mentions.
@@ -294,10 +294,6 @@ def _present(slots: Sequence[Slot], values: Sequence[Any], index: int) -> Any:
     slot = slots[index]
     holder = values[slot.parent]
     return slot.get(_present(slots, values, slot.parent) if isinstance(holder, tuple) else holder, slot.key)
-
-
-def _is_config(value: Any) -> bool:
-    return is_instance(value, "transformers.configuration_utils", "PreTrainedConfig")
 
 
 def _entry(container: Any, key: Any) -> Any:

@@ -1,6 +1,5 @@
 """What is traced with the model: its loss, or one call of one of its methods."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ruda_compile import ops
-from ruda_compile.capture import huggingface
 from ruda_compile.errors import CaptureError
+from ruda_compile.hf import models
+from ruda_compile.hf.models import takes
 from ruda_compile.ir.batch import DOCUMENT_STARTS, LOSS_WEIGHTS
 from ruda_compile.ir.trees import Tree, put_together, take_apart
-from ruda_compile.objectives import LossTerms
+from ruda_compile.objectives.losses import LossTerms
 
 Objective = Callable[[nn.Module, Mapping[str, Any]], Any]
 
@@ -25,7 +25,7 @@ class LossTask:
 
     def run(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[list[Tensor], None]:
         inputs = {key: value for key, value in batch.items() if key != DOCUMENT_STARTS}
-        inputs |= huggingface.implied_inputs(model, inputs)
+        inputs |= models.implied_inputs(model, inputs)
         if self.objective is not None:
             return [_loss_of(self.objective(model, inputs), "objective")], None
         if not takes(model, LOSS_WEIGHTS):
@@ -51,11 +51,6 @@ class CallTask:
 
 
 Task = LossTask | CallTask
-
-
-def takes(model: nn.Module, keyword: str) -> bool:
-    """Whether the forward names this argument."""
-    return keyword in inspect.signature(huggingface.unwrapped(model).forward).parameters
 
 
 def _loss_of(output: Any, maker: str) -> Tensor:

@@ -8,8 +8,11 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ruda_compile.cli import doctor, inspect, train, verify
+from ruda_compile.cli.doctor import command as doctor
+from ruda_compile.cli.inspect import command as inspect
 from ruda_compile.cli.options import Parser
+from ruda_compile.cli.train import command as train
+from ruda_compile.cli.verify import command as verify
 from ruda_compile.errors import RudaError, UsageError
 
 _COMMANDS = (train, inspect, verify, doctor)

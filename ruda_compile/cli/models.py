@@ -11,15 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import AutoConfig, AutoTokenizer
 from transformers.models.auto import modeling_auto as auto
 
 from ruda_compile.cli.built_in import BYTE_VOCABULARY, byte_tokenizer, small_moe_config
-from ruda_compile.cli.options import explained
+from ruda_compile.cli.options import DEFAULT_SEQ_LEN, explained
 from ruda_compile.cli.progress import say
 from ruda_compile.cli.tasks import CAUSAL, CLASSIFICATION, SEQ2SEQ
-from ruda_compile.cli.traits import text_setting, usual_dtype
 from ruda_compile.errors import CheckpointError, UsageError
+from ruda_compile.hf.conventions import (
+    position_limit,
+    text_setting,
+    usual_dtype,
+)
 from ruda_compile.storage.model_folders import ModelFolder
 
 _FUNCTION_NAME = re.compile(r"[\w.]+:[\w.]+")
@@ -238,3 +243,14 @@ def _call(name: str) -> tuple[torch.nn.Module, Any]:
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"{name} returned {type(model).__name__}. {remedy}")
     return model, tokenizer
+
+
+def checked_seq_len(requested: int | None, model: nn.Module) -> int:
+    positions = position_limit(model)
+    if requested is None:
+        return min(DEFAULT_SEQ_LEN, positions or DEFAULT_SEQ_LEN)
+    if positions is not None and requested > positions:
+        raise UsageError(
+            f"--seq-len is {requested}, but the model has {positions} positions. Use {positions} or less."
+        )
+    return requested

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from ruda_compile.errors import RudaError, UsageError
-from ruda_compile.machine import total_memory, usable_cores
+from ruda_compile.support.machine import total_memory, usable_cores
 
 DEFAULT_SEQ_LEN = 128
 _BUILT_IN_RANKS = 2

@@ -1,4 +1,4 @@
-"""What `inspect` and `verify` share: the user's passes, and made-up batches."""
+"""The user's passes and random batches, for `inspect` and `verify`."""
 
 import argparse
 import pkgutil
@@ -41,7 +41,7 @@ def example_batch(model: Any, rows: int, length: int, seed: int = 0) -> dict[str
 
     from ruda_compile.cli.models import task_of
     from ruda_compile.cli.tasks import CLASSIFICATION
-    from ruda_compile.cli.traits import text_setting
+    from ruda_compile.hf.conventions import text_setting
 
     config, generator = getattr(model, "config", None), torch.Generator().manual_seed(seed)
     tables = (module.num_embeddings for module in model.modules() if isinstance(module, torch.nn.Embedding))

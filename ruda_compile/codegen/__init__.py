@@ -1,1 +1,1 @@
-"""Turns graphs and kernel descriptions into source, and source into callable kernels."""
+"""Generates fused kernels and the host program."""

@@ -9,10 +9,12 @@ from typing import Any, Protocol
 import torch
 
 from ruda_compile.codegen.loop_writer import column_sums, plan_sweeps
-from ruda_compile.codegen.tuning import Tuner
-from ruda_compile.ir.loops import ELEMENTARY_FUNCTIONS, LONGEST_RESIDENT_ROW, Kernel, Value
+from ruda_compile.ir.kernel import Kernel
+from ruda_compile.ir.loops import ELEMENTARY_FUNCTIONS, LONGEST_RESIDENT_ROW, Value
 from ruda_compile.ir.sizes import Size, evaluate, symbols_in, terms_of
-from ruda_compile.memory import empty
+from ruda_compile.kernels.gpu.tiling import power_of_two
+from ruda_compile.support.allocator import empty
+from ruda_compile.toolchain.tuning import Tuner
 
 # A block of the kernel that finishes column sums takes this many columns.
 FINISH_COLUMNS = 16
@@ -187,11 +189,6 @@ def _processors(device: torch.device) -> int:
     if device.type != "cuda":
         return _STAND_IN_PROCESSORS
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
-
-
-def power_of_two(number: int) -> int:
-    """The smallest one that is at least `number`."""
-    return 1 << max(number - 1, 0).bit_length()
 
 
 def tile_length(length: Size, plan: GpuPlan, tiling: Tiling) -> int:

@@ -11,15 +11,17 @@ import torch
 from torch import fx
 
 from ruda_compile import ops
-from ruda_compile.codegen.library import KernelLibrary
-from ruda_compile.codegen.render import render
 from ruda_compile.errors import GraphError
-from ruda_compile.ir.graph import Function, arguments, identifier, label_of, symbols_of, tensor_specs
-from ruda_compile.ir.loops import Kernel
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.graph import identifier, label_of, symbols_of
+from ruda_compile.ir.kernel import Kernel
 from ruda_compile.ir.sizes import Expr, symbol_name
+from ruda_compile.ir.specs import arguments, tensor_specs
 from ruda_compile.ir.step import Step
+from ruda_compile.kernels.library import KernelLibrary
 from ruda_compile.ops.collectives import ROUTING_SYMBOLS
-from ruda_compile.torch_private import OpOverload, schema_of
+from ruda_compile.support.torch_private import OpOverload, schema_of
+from ruda_compile.toolchain.render import render
 
 aten = torch.ops.aten
 

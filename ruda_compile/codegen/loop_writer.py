@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ruda_compile.ir.loops import Kernel, Store, Value
+from ruda_compile.ir.kernel import Kernel
+from ruda_compile.ir.loops import Store, Value
 from ruda_compile.ir.sizes import Size
 
 INFIX = {

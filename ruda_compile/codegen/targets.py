@@ -9,12 +9,17 @@ from typing import Any
 
 import torch
 
-from ruda_compile.codegen.cuda import build as cuda_build
 from ruda_compile.codegen.host import HostProgram
-from ruda_compile.codegen.library import KernelLibrary
 from ruda_compile.errors import BuildError, UnsupportedError
+from ruda_compile.kernels.library import KernelLibrary
+from ruda_compile.toolchain import cuda_kernel as cuda_build
 
-TARGETS = ("cpu", "triton", "cuda")
+_LIBRARIES = {
+    "cpu": ("cpu.library", "CpuLibrary"),
+    "triton": ("gpu.triton_library", "TritonLibrary"),
+    "cuda": ("gpu.cuda_library", "CudaLibrary"),
+}
+TARGETS = tuple(_LIBRARIES)
 # Besides the kernels that a step calls, the runtime and the optimizer need these.
 _RUNTIME_METHODS = ("sum_into", "sum_squares", "rescale", "adamw")
 
@@ -23,8 +28,10 @@ class Target:
     def __init__(self, name: str) -> None:
         self.name = name
         self._fused = importlib.import_module(f"ruda_compile.codegen.{name}.fused")
-        library = importlib.import_module(f"ruda_compile.codegen.{name}.library")
-        self.library: KernelLibrary = getattr(library, f"{name.capitalize()}Library")()
+        module, kind = _LIBRARIES[name]
+        self.library: KernelLibrary = getattr(
+            importlib.import_module(f"ruda_compile.kernels.{module}"), kind
+        )()
 
     @property
     def device_type(self) -> str:

@@ -10,9 +10,11 @@ from ruda_compile import ops
 from ruda_compile.fusion.arrays import Array
 from ruda_compile.fusion.indexing import Shape, matching_runs, strides_of
 from ruda_compile.fusion.lowering import LoweredGraph, is_fusible, is_view
-from ruda_compile.ir.graph import Function, TensorSpec, add_node, arguments, spec_of
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.graph import add_node
 from ruda_compile.ir.sizes import Size
-from ruda_compile.torch_private import OpOverload
+from ruda_compile.ir.specs import TensorSpec, arguments, spec_of
+from ruda_compile.support.torch_private import OpOverload
 
 aten = torch.ops.aten
 
@@ -107,7 +109,7 @@ def _last_row_permute(chain: list[fx.Node]) -> int:
 
 def _fits(source: fx.Node, views: list[fx.Node], contiguous: bool) -> bool:
     """Whether strides over a contiguous `source` can express the views."""
-    if contiguous and any(_selects(view) for view in views) and not _is_split_product(source):
+    if contiguous and any(_selects(view) for view in views) and not _is_split_matmul(source):
         return False
     shape = spec_of(source).shape
     strides = strides_of(shape)
@@ -120,7 +122,7 @@ def _fits(source: fx.Node, views: list[fx.Node], contiguous: bool) -> bool:
     return not contiguous or all(size == 1 or stride == dense for size, stride, dense in dims)
 
 
-def _is_split_product(source: fx.Node) -> bool:
+def _is_split_matmul(source: fx.Node) -> bool:
     """A small slice would keep a large buffer alive, but a merged projection's gradient leaves whole."""
     parts = [
         user for user in source.users if _selects(user) and set(user.users) == {source.graph.output_node()}

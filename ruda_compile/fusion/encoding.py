@@ -10,7 +10,8 @@ from ruda_compile.fusion.assembly import Assembly
 from ruda_compile.fusion.indexing import COLUMN, ROW, STEP, coefficient, variables_in, varies
 from ruda_compile.fusion.statements import Statement
 from ruda_compile.fusion.values import Builder
-from ruda_compile.ir.loops import ELEMENTARY_FUNCTIONS, Access, Kernel, Loop, Store, Value, post_order
+from ruda_compile.ir.kernel import Kernel
+from ruda_compile.ir.loops import ELEMENTARY_FUNCTIONS, Access, Loop, Store, Value, post_order
 from ruda_compile.ir.sizes import Atom, Monomial, Size, from_terms, symbol, terms_of
 
 _REDUCTION_LABELS = {"add": "sum", "maximum": "max", "minimum": "min"}

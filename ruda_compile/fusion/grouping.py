@@ -12,8 +12,8 @@ from ruda_compile.fusion.arrays import Array
 from ruda_compile.fusion.indexing import variables_in
 from ruda_compile.fusion.legality import shared_rows
 from ruda_compile.fusion.statements import Statement
-from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.sizes import Expr, Size, symbols_in
+from ruda_compile.ir.specs import TensorSpec
 
 # Looking back only this many units and readers keeps the pass linear.
 _WINDOW = 96

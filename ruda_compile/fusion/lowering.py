@@ -8,9 +8,10 @@ from torch import fx
 from ruda_compile.fusion import movement, reductions
 from ruda_compile.fusion.arrays import Array
 from ruda_compile.fusion.pointwise import lower_pointwise
-from ruda_compile.ir.graph import has_effect, is_tensor, spec_of
+from ruda_compile.ir.graph import has_effect
 from ruda_compile.ir.loops import COMPUTE_DTYPES
-from ruda_compile.torch_private import OpOverload
+from ruda_compile.ir.specs import is_tensor, spec_of
+from ruda_compile.support.torch_private import OpOverload
 
 _RULES = {**movement.RULES, **reductions.RULES}
 

@@ -12,9 +12,9 @@ from ruda_compile import ops
 from ruda_compile.fusion.arrays import Array, Element, Scope, repeated_inputs
 from ruda_compile.fusion.indexing import Index, Shape, flatten, typical
 from ruda_compile.fusion.values import Term
-from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.loops import COMPUTE_DTYPES
 from ruda_compile.ir.sizes import Size, product
+from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.ops.packed import rounded
 
 aten, prims = torch.ops.aten, torch.ops.prims

@@ -11,9 +11,9 @@ import torch
 from ruda_compile.fusion.arrays import Array, Scope, repeated_inputs
 from ruda_compile.fusion.indexing import Index
 from ruda_compile.fusion.values import Term
-from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.loops import ELEMENTARY_FUNCTIONS
 from ruda_compile.ir.sizes import Expr
+from ruda_compile.ir.specs import TensorSpec
 
 Formula = Callable[..., Term]
 

@@ -10,9 +10,9 @@ from ruda_compile.fusion.arrays import Array, Reduction, Scope
 from ruda_compile.fusion.indexing import Index, Shape, typical
 from ruda_compile.fusion.movement import Rule
 from ruda_compile.fusion.values import Term
-from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.loops import COMPUTE_DTYPES
 from ruda_compile.ir.sizes import product
+from ruda_compile.ir.specs import TensorSpec
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,15 +19,12 @@ from ruda_compile.fusion.indexing import Index, Ranges, variable_name, variables
 from ruda_compile.ir.loops import COMPARISONS, COMPUTE_DTYPES, Value
 from ruda_compile.ir.sizes import Expr, Size, symbol
 
-if TYPE_CHECKING:
-    from ruda_compile.fusion.arrays import Array
-
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 _NEUTRAL = {"mul": 1, "and": True, "or": False}
 
 
 class Read(NamedTuple):
-    array: Array
+    array: Any  # an `arrays.Array`, which is itself made of values
     position: Index
 
 
@@ -133,7 +130,7 @@ class Builder:
             return self.false
         return self.make("holds", torch.bool, self._arguments([size]), size)
 
-    def read(self, array: Array, position: Index, mask: Value) -> Value:
+    def read(self, array: Any, position: Index, mask: Value) -> Value:
         dtype = COMPUTE_DTYPES[array.dtype]
         if mask is self.false:
             return self.constant(0, dtype)

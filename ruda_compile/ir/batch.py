@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.sizes import Size, evaluate, symbol, symbol_name
+from ruda_compile.ir.specs import TensorSpec
 
 IGNORED_LABEL = -100
 LOSS_WEIGHTS = "loss_weights"
-# int32, for each token of a packed row: where its document starts. The model never sees this entry.
+# int32, for each token of a packed sample: where its document starts. The model never sees this entry.
 DOCUMENT_STARTS = "document starts"
 
 
-def row_count(batch: Mapping[str, Any]) -> int:
+def batch_size(batch: Mapping[str, Any]) -> int:
     """The first dimension of the main tensor: `input_ids`, or else the first tensor that has one."""
     tensors = [batch.get("input_ids"), *batch.values()]
     return next((len(value) for value in tensors if isinstance(value, Tensor) and value.dim()), 0)
 
 
-def is_row_symbol(name: str) -> bool:
+def is_batch_symbol(name: str) -> bool:
     """Whether `BatchForm` gives this name to a first dimension."""
     return name.startswith(("batch", "rows"))
 
@@ -49,9 +49,9 @@ class BatchForm:
         """The most general form that is worth trying, and its symbols' values in `batch`.
 
         Equal sizes at one position share a symbol. A size of 1 may broadcast, so it stays 1 unless it counts
-        the rows.
+        the samples.
         """
-        names = {(0, row_count(batch)): "batch"}
+        names = {(0, batch_size(batch)): "batch"}
 
         def size(position: int, value: int) -> Size:
             if value == 1 and (position, value) not in names:

@@ -1,4 +1,4 @@
-"""Functions: FX graphs whose nodes carry a shape and a dtype.
+"""Builds and searches the FX graphs of functions.
 
 Every node is a placeholder, the output (a flat tuple), or a call of an ATen overload, an `Op`,
 another `Function`, or `operator.getitem`. Graphs are functional and say nothing of strides: `view`
@@ -18,85 +18,15 @@ from __future__ import annotations
 import keyword
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import fx
 
-from ruda_compile.ir.sizes import Expr, Size, product, symbols_in
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    shape: tuple[Size, ...]
-    dtype: torch.dtype
-
-    @property
-    def numel(self) -> Size:
-        return product(self.shape)
-
-    @property
-    def nbytes(self) -> Size:
-        return self.numel * self.dtype.itemsize
-
-    def __repr__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
-
-
-@dataclass(eq=False, repr=False)
-class Function:
-    """A named graph. Calling one from another keeps repeated blocks as a single body."""
-
-    name: str
-    graph: fx.Graph = field(default_factory=fx.Graph)
-    # After autodiff: the function that reads what this one saves.
-    backward: Function | None = None
-    # What callers name the results in generated code.
-    result_names: tuple[str, ...] = ()
-
-    @property
-    def __name__(self) -> str:
-        return self.name
-
-    @property
-    def inputs(self) -> list[fx.Node]:
-        return list(self.graph.find_nodes(op="placeholder"))
-
-    @property
-    def outputs(self) -> tuple[Any, ...]:
-        return tuple(arguments(self.graph.output_node())[0])
-
-    @outputs.setter
-    def outputs(self, values: tuple[Any, ...]) -> None:
-        self.graph.output_node().args = (tuple(values),)
-
-    def calls(self) -> Iterator[fx.Node]:
-        """The nodes that call another function."""
-        return (node for node in self.graph.nodes if isinstance(node.target, Function))
-
-    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
-        from ruda_compile.ir.interpreter import interpret  # it imports this module
-
-        return interpret(self, inputs)
-
-    def __repr__(self) -> str:
-        return self.name
-
-
-def spec_of(node: Any) -> TensorSpec:
-    spec: TensorSpec = node.meta["spec"]
-    return spec
-
-
-def is_tensor(value: object) -> bool:
-    return isinstance(value, fx.Node) and isinstance(value.meta.get("spec"), TensorSpec)
-
-
-def arguments(node: fx.Node) -> tuple[Any, ...]:
-    """`node.args`, without FX's wide union type."""
-    return node.args
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.sizes import Expr, symbols_in
+from ruda_compile.ir.specs import TensorSpec, arguments, is_tensor, spec_of
 
 
 def add_node(
@@ -184,11 +114,6 @@ def in_order(graph: fx.Graph, nodes: Iterable[fx.Node]) -> list[fx.Node]:
     return [node for node in graph.nodes if node in chosen]
 
 
-def tensor_specs(spec: Any) -> list[TensorSpec]:
-    parts = spec if isinstance(spec, tuple) else (spec,)
-    return [part for part in parts if isinstance(part, TensorSpec)]
-
-
 def map_sizes(value: Any, change: Callable[[Expr], Any]) -> Any:
     """`value`, an argument list or a spec, with every symbolic size passed through `change`."""
 
@@ -214,7 +139,7 @@ def label_of(node: fx.Node) -> str:
     call, index = arguments(node) if node.target is operator.getitem else (node, 0)
     if isinstance(call.target, Function):
         return call.target.result_names[index] if call.target.result_names else "result"
-    if hasattr(call.target, "meaning") and call.target.__name__ != "matmul":
+    if hasattr(call.target, "reference") and call.target.__name__ != "matmul":
         return str(call.target.__name__)
     modules = [part for part in node.meta.get("module", "").split(".") if part and not part.isdigit()]
     return modules[-1] if modules else "value"

@@ -1,4 +1,4 @@
-"""Where each parameter lives. It follows from the module tree and the mesh, never from one rank's graph."""
+"""How each parameter is sharded. It follows from the module tree and the mesh, not from a rank's graph."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ruda_compile.ir.graph import TensorSpec
 from ruda_compile.ir.sizes import Size, symbol
+from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.mesh import Mesh
 
 
@@ -103,21 +103,21 @@ class ParameterInfo:
         span = self.ownership.span(rank)
         return (span.stop - span.start, *self.shape[1:])
 
-    def piece_size(self, rank: int, pieces: int) -> int:
-        return -(-math.prod(self.owned_shape(rank)) // pieces)
+    def shard_size(self, rank: int, shards: int) -> int:
+        return -(-math.prod(self.owned_shape(rank)) // shards)
 
-    def largest_piece(self, pieces: int) -> int:
-        return self.piece_size(self.ownership.fullest if self.ownership else 0, pieces)
+    def largest_shard(self, shards: int) -> int:
+        return self.shard_size(self.ownership.fullest if self.ownership else 0, shards)
 
-    def as_in_model(self, whole: Tensor) -> Tensor:
-        whole = whole.reshape(self.shape)
-        return (whole.movedim(0, -1) if self.experts_last else whole).reshape(self.model_shape or self.shape)
+    def as_in_model(self, full: Tensor) -> Tensor:
+        full = full.reshape(self.shape)
+        return (full.movedim(0, -1) if self.experts_last else full).reshape(self.model_shape or self.shape)
 
-    def as_sharded(self, whole: Tensor) -> Tensor:
+    def as_sharded(self, full: Tensor) -> Tensor:
         """The inverse of `as_in_model`."""
         if self.experts_last:
-            return whole.reshape(*self.shape[1:], self.shape[0]).movedim(-1, 0)
-        return whole.reshape(self.shape)
+            return full.reshape(*self.shape[1:], self.shape[0]).movedim(-1, 0)
+        return full.reshape(self.shape)
 
 
 @dataclass(frozen=True)

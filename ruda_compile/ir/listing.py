@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import fx
 
-from ruda_compile.ir.graph import Function
-from ruda_compile.ir.loops import Kernel
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.kernel import Kernel
 from ruda_compile.ir.step import Step
 
 Notes = Callable[[fx.Node], list[str]]
@@ -56,7 +56,9 @@ def operator_names(step: Step) -> list[str]:
 
 
 def target_name(target: Any) -> str:
-    return str(target) if hasattr(target, "overloadpacket") or hasattr(target, "meaning") else target.__name__
+    return (
+        str(target) if hasattr(target, "overloadpacket") or hasattr(target, "reference") else target.__name__
+    )
 
 
 def comment(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The loop-level description of a fused kernel, from which every target's source is generated.
+"""The loop-level IR of fused kernels, from which every target's source is generated.
 
 A kernel runs over independent rows. Each `Value` is a scalar that depends on the row and perhaps on a
 column. Buffers are flat, and sizes are polynomials in the kernel's own symbols `s0`, `s1`, ...
@@ -19,11 +19,9 @@ Operations, beside the pointwise ones:
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -98,70 +96,6 @@ class Store:
     summed: bool = False
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Kernel:
-    """Takes its inputs and then the values of its size symbols. Equal when the descriptions are."""
-
-    label: str
-    input_dtypes: tuple[torch.dtype, ...]
-    output_dtypes: tuple[torch.dtype, ...]
-    output_shapes: tuple[tuple[Size, ...], ...]
-    size_count: int
-    rows: Size
-    stores: tuple[Store, ...]
-
-    @property
-    def input_count(self) -> int:
-        return len(self.input_dtypes)
-
-    @cached_property
-    def name(self) -> str:
-        return f"{self.label}_{hashlib.sha256(self._listing.encode()).hexdigest()[:10]}"
-
-    @property
-    def __name__(self) -> str:
-        return self.name
-
-    @cached_property
-    def values(self) -> list[Value]:
-        """Every value, after its arguments."""
-        return post_order(part for store in self.stores for part in (store.value, store.base))
-
-    @cached_property
-    def _listing(self) -> str:
-        names: dict[Value, str] = {}
-        lines = [f"in{n}: {dtype_name(dtype)}" for n, dtype in enumerate(self.input_dtypes)]
-        for n, (dtype, shape) in enumerate(zip(self.output_dtypes, self.output_shapes, strict=True)):
-            lines.append(f"out{n}: {dtype_name(dtype)}{list(shape)}")
-        lines.append(f"for row < {self.rows}:")
-        for value in self.values:
-            names[value] = _describe(value, [names[arg] for arg in value.args])
-            if value.args:
-                lines.append(f"  v{len(lines)}: {dtype_name(value.dtype)} = {names[value]}")
-                names[value] = f"v{len(lines) - 1}"
-        for store in self.stores:
-            target = f"out{store.output}[{names[store.base]} + column<{store.columns}>]"
-            lines.append(f"  {target} {'+=' if store.summed else '='} {names[store.value]}")
-        return "\n".join(f"  {line}" for line in lines)
-
-    def __call__(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        from ruda_compile.ir.loop_interpreter import run_kernel  # it imports this module
-
-        return run_kernel(self, arguments[: self.input_count], arguments[self.input_count :])
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Kernel) and (self.label, self._listing) == (other.label, other._listing)
-
-    def __hash__(self) -> int:
-        return hash(self._listing)
-
-    def __str__(self) -> str:
-        return f"kernel {self.name}:\n{self._listing}"
-
-    def __repr__(self) -> str:
-        return self.name
-
-
 def post_order(roots: Iterable[Value]) -> list[Value]:
     """All that `roots` depend on, each after its arguments."""
     done: dict[Value, None] = {}
@@ -187,22 +121,3 @@ def identity(combine: str, dtype: torch.dtype) -> float:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _describe(value: Value, args: list[str]) -> str:
-    attribute = value.attribute
-    match value.op:
-        case "constant":
-            return f"{attribute}{'i' if value.dtype == torch.int32 else ''}"
-        case "size":
-            return f"({attribute})"
-        case "column":
-            return f"column<{attribute}>"
-        case "load":
-            step = f" + {attribute.stride} * column<{attribute.columns}>" if attribute.stride else ""
-            return f"in{attribute.input}[{args[0]}{step}]" + "".join(f" if {mask}" for mask in args[1:])
-        case "reduce" | "fold":
-            return f"{value.op}<{attribute.combine}, {attribute.extent}>({args[0]})"
-        case "narrow":
-            return f"narrow<{dtype_name(attribute)}>({args[0]})"
-    return f"{value.op}({', '.join(args)})" if args else value.op

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from ruda_compile.ir.graph import Function, arguments, has_effect, is_tensor, remove_dead_nodes, spec_of
-from ruda_compile.torch_private import OpOverload
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.graph import has_effect, remove_dead_nodes
+from ruda_compile.ir.specs import arguments, is_tensor, spec_of
+from ruda_compile.support.torch_private import OpOverload
 
 aten = torch.ops.aten
 

@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import fx
 
-from ruda_compile.ir.graph import Function, copy_function, map_sizes
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.graph import copy_function, map_sizes
 from ruda_compile.ir.layout import Layout
 from ruda_compile.ir.sizes import Size, evaluate, substitute
 
@@ -17,13 +18,13 @@ from ruda_compile.ir.sizes import Size, evaluate, substitute
 class Input(NamedTuple):
     """What feeds a placeholder; kept in its `meta["input"]`.
 
-    A `scale` is the gradient that the main loss term expects. A `prepared` value comes from `Step.prepare`,
-    as does a `host` value, which is not moved to the device. An `outside` value is a tensor or a changing
-    number that the model reads from Python.
+    A `scale` is the gradient that the main loss term expects. A `prepared` value comes from `Step.prepare`.
+    An `outside` value is a tensor or a changing number that the model reads from Python.
     """
 
-    kind: Literal["batch", "parameter", "buffer", "scale", "prepared", "host", "outside"]
+    kind: Literal["batch", "parameter", "buffer", "scale", "prepared", "outside"]
     key: Any = None
+    stays_on_host: bool = False
 
 
 def input_of(node: fx.Node) -> Input | None:
@@ -55,7 +56,7 @@ class Term(NamedTuple):
 
     The divisor is `max(total + offset, floor)`, where the total is of counts or of weights; with "none" the
     sum stands as it is. A divisor of 0 makes the term 0. A `late` term's count and weight come from the
-    forward. `statistics` is a digest of the sums over the whole window that the term is a function of.
+    forward. `statistics` is a digest of the sums over the whole step that the term is a function of.
     """
 
     name: str
@@ -80,7 +81,7 @@ class IndexCheck(NamedTuple):
 class Step:
     """`forward` returns the loss, then the new values of `updated_buffers`.
 
-    All micro-batches of a window see the buffers as they were when it began. What each adds to one of the
+    All micro-batches of a step see the buffers as they were when it began. What each adds to one of the
     `summed_buffers` is added up over all ranks, and the `shared_buffers` get the same value everywhere.
 
     `outside` has the values of those inputs when the step was traced. `checkpointed` says that the model asks
@@ -101,7 +102,7 @@ class Step:
     forward: Function
     layout: Layout
     trainable: frozenset[str] = frozenset()
-    row_symbols: frozenset[str] = frozenset()
+    batch_symbols: frozenset[str] = frozenset()
     hints: dict[str, int] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
     updated_buffers: list[str] = field(default_factory=list)

@@ -14,27 +14,3 @@ from ruda_compile.nn.experts import RoutedExperts, RoutingDetails
 from ruda_compile.nn.hyper_connections import HyperConnection, expand_streams, merge_streams
 from ruda_compile.nn.routing import Routing, balancing_loss
 from ruda_compile.nn.stacks import StackConfig
-
-__all__ = [
-    "AttentionOptions",
-    "CompressedAttentionConfig",
-    "CompressedLM",
-    "CompressedLayer",
-    "CompressedSparseAttention",
-    "Compressor",
-    "EncoderDecoder",
-    "EncoderDecoderClassifier",
-    "GatedFeedForward",
-    "HeavilyCompressedAttention",
-    "HyperConnection",
-    "LightningIndexer",
-    "Rope",
-    "Rotary",
-    "RoutedExperts",
-    "Routing",
-    "RoutingDetails",
-    "StackConfig",
-    "balancing_loss",
-    "expand_streams",
-    "merge_streams",
-]

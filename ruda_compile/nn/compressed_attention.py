@@ -11,8 +11,8 @@ from torch.nn import functional
 from ruda_compile.errors import BatchError, RudaError
 from ruda_compile.nn.checks import check_positive, check_sizes
 from ruda_compile.nn.compressor import Compressor, CompressorCache, Rope, last_tokens, valid_at
-from ruda_compile.objectives import LossTerms
-from ruda_compile.ops import work_dtype
+from ruda_compile.objectives.losses import LossTerms
+from ruda_compile.ops import accumulation_dtype
 from ruda_compile.ops.sparse import choose_rows, chosen_dots, chosen_sum
 
 
@@ -223,7 +223,7 @@ class CompressedAttention(nn.Module):
         scores = torch.where(chosen.unsqueeze(2) >= 0, scores, -math.inf)
         if self.sink is None:
             return scores.softmax(-1)
-        sink = self.sink.to(work_dtype(self.sink.dtype)).unsqueeze(1)
+        sink = self.sink.to(accumulation_dtype(self.sink.dtype)).unsqueeze(1)
         top = torch.maximum(scores.amax(-1, keepdim=True), sink).detach()
         powers = (scores - top).exp()
         return powers * (powers.sum(-1, keepdim=True) + (sink - top).exp()).reciprocal()

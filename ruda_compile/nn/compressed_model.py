@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ruda_compile.batches.packed import Packed
 from ruda_compile.errors import BatchError, RudaError
 from ruda_compile.ir.batch import IGNORED_LABEL
 from ruda_compile.nn.checks import check_sizes
@@ -14,9 +15,8 @@ from ruda_compile.nn.compressed_attention import AttentionCache, CompressedAtten
 from ruda_compile.nn.decoding import decode_greedily
 from ruda_compile.nn.experts import RoutedExperts
 from ruda_compile.nn.hyper_connections import HyperConnection, expand_streams, merge_streams
-from ruda_compile.objectives import LossTerms, cross_entropy_terms
-from ruda_compile.ops import work_dtype
-from ruda_compile.runtime.documents import Packed
+from ruda_compile.objectives.losses import LossTerms, cross_entropy_terms
+from ruda_compile.ops import accumulation_dtype
 
 
 class GatedFeedForward(nn.Module):
@@ -240,7 +240,7 @@ class CompressedLM(nn.Module):
         assert packed is not None
         documents = torch.arange(len(packed.source.lengths))
         output: CompressedOutput = self.forward(
-            **packed.as_rows(documents, {"labels": IGNORED_LABEL}, True), **options
+            **packed.as_sequences(documents, {"labels": IGNORED_LABEL}, True), **options
         )
         padded = output.logits.shape[:2]
 
@@ -265,7 +265,7 @@ def _next_token_loss(logits: Tensor, labels: Tensor, weights: Tensor | None) -> 
 
 def _indexer_losses(layers: Sequence[LossTerms], hidden: Tensor) -> tuple[Tensor, Tensor]:
     """That of the whole batch, and that of each row."""
-    zeros = hidden.new_zeros(hidden.shape[0], dtype=work_dtype(hidden.dtype))
+    zeros = hidden.new_zeros(hidden.shape[0], dtype=accumulation_dtype(hidden.dtype))
     by_row = (values.sum(1) / valid.sum(1).clamp(min=1) for values, _, valid in layers if valid is not None)
     first, *others = [terms.mean() for terms in layers] or [zeros.new_zeros(())]
     return sum(others, first), sum(by_row, zeros)

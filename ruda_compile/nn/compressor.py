@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ruda_compile.errors import RudaError
 from ruda_compile.nn.checks import check_positive, check_sizes
-from ruda_compile.ops import work_dtype
+from ruda_compile.ops import accumulation_dtype
 
 # With two entries to spare no size is ever 0 or 1, so one compiled graph serves every length.
 _SPARE_ENTRIES = 2
@@ -31,8 +31,8 @@ class Rope:
         """`positions` broadcasts against all of `x` but its channels."""
         if not self.dim:
             return x
-        work = work_dtype(x.dtype)
-        exponents = torch.arange(0, self.dim, 2, dtype=work, device=x.device) / -self.dim
+        acc_dtype = accumulation_dtype(x.dtype)
+        exponents = torch.arange(0, self.dim, 2, dtype=acc_dtype, device=x.device) / -self.dim
         angles = positions.unsqueeze(-1) * self.base**exponents
         cos, sin = angles.cos(), angles.sin()
         even, odd = x[..., -self.dim :].unflatten(-1, (-1, 2)).unbind(-1)
@@ -97,7 +97,7 @@ class Compressor(nn.Module):
 
     def _pooled(self, blocks: Tensor, valid: Tensor, first: int) -> Tensor:
         """Entries from number `first` on, of `blocks` that begin one before it."""
-        values, gates = blocks.to(work_dtype(blocks.dtype)).chunk(2, -1)
+        values, gates = blocks.to(accumulation_dtype(blocks.dtype)).chunk(2, -1)
         gates = torch.where(valid.unsqueeze(-1), gates + self.position_bias, torch.finfo(gates.dtype).min)
         values, gates = (
             torch.cat([part[:, :-1, :, : self.dim], part[:, 1:, :, self.dim :]], 2)

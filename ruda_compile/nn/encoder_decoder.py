@@ -12,8 +12,8 @@ from ruda_compile.ir.batch import IGNORED_LABEL
 from ruda_compile.nn.attention import AttentionOptions, Places
 from ruda_compile.nn.decoding import decode_greedily
 from ruda_compile.nn.stacks import Context, LayerCache, PerLayer, Stack, StackConfig
-from ruda_compile.ops import work_dtype
-from ruda_compile.pooling import POOLINGS, pool
+from ruda_compile.objectives.pooling import POOLINGS, pool
+from ruda_compile.ops import accumulation_dtype
 
 
 class DecoderCache(NamedTuple):
@@ -312,4 +312,6 @@ def _continued(cache: DecoderCache, tokens: Tensor, mask: Tensor | None, positio
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.to(work_dtype(logits.dtype)), labels, ignore_index=IGNORED_LABEL)
+    return functional.cross_entropy(
+        logits.to(accumulation_dtype(logits.dtype)), labels, ignore_index=IGNORED_LABEL
+    )

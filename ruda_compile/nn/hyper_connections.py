@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ruda_compile.nn.checks import check_positive, check_sizes
-from ruda_compile.ops import work_dtype
+from ruda_compile.ops import accumulation_dtype
 
 
 class Mixing(NamedTuple):
-    """For each token, in work precision: the weights [..., n] with which a branch reads the streams (`pre`)
-    and adds to them (`post`), and the share [..., n, n] of each old stream (column) in each new one (row)."""
+    """For each token, in the accumulation dtype: the weights [..., n] with which a branch reads the streams
+    (`pre`) and adds to them (`post`), and the share [..., n, n] of each old stream (column) in each new one
+    (row)."""
 
     pre: Tensor
     post: Tensor
@@ -60,7 +61,7 @@ class HyperConnection(nn.Module):
         return mixing.write(streams, branch(mixing.read(streams)))
 
     def mixing(self, streams: Tensor) -> Mixing:
-        n, flat = self.streams, streams.flatten(-2).to(work_dtype(streams.dtype))
+        n, flat = self.streams, streams.flatten(-2).to(accumulation_dtype(streams.dtype))
         # Normalising after the projection scales a few numbers for each token, not all its streams.
         inverse_rms = (flat.square().mean(-1, keepdim=True) + self.eps).rsqrt()
         projected = (flat @ self.projection.to(flat.dtype).T * inverse_rms).split([n, n, n * n], -1)

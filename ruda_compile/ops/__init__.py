@@ -1,12 +1,12 @@
 """The semantic operators that graphs use beside ATen's."""
 
 from ruda_compile.ops.attention import attention, attention_backward, causal_mask, padding_mask
-from ruda_compile.ops.base import Op, work_dtype
+from ruda_compile.ops.base import Op, accumulation_dtype
 from ruda_compile.ops.checks import checked, record_fault
 from ruda_compile.ops.collectives import (
     STARTS,
     all_to_all,
-    exchange_counts,
+    all_to_all_counts,
     gather,
     reduce_rows,
     reduce_scatter,
@@ -14,7 +14,6 @@ from ruda_compile.ops.collectives import (
     wait,
 )
 from ruda_compile.ops.dense import embedding_gradient, matmul, stack_rows
-from ruda_compile.ops.documents import window_starts
 from ruda_compile.ops.loss import cross_entropy, linear_cross_entropy, linear_row_losses, rescale
 from ruda_compile.ops.random import draw_seed, uniform
 from ruda_compile.ops.routing import (
@@ -26,48 +25,6 @@ from ruda_compile.ops.routing import (
     sort_pairs,
     topk,
 )
+from ruda_compile.ops.sliding_window import window_starts
 from ruda_compile.ops.state import Constant, constant, restore, save
-from ruda_compile.ops.terms import loss_term, named_loss, window_total
-
-__all__ = [
-    "STARTS",
-    "Constant",
-    "Op",
-    "all_to_all",
-    "attention",
-    "attention_backward",
-    "causal_mask",
-    "checked",
-    "combine_rows",
-    "constant",
-    "cross_entropy",
-    "draw_seed",
-    "embedding_gradient",
-    "exchange_counts",
-    "gather",
-    "grouped_matmul",
-    "grouped_outer",
-    "linear_cross_entropy",
-    "linear_row_losses",
-    "loss_term",
-    "matmul",
-    "named_loss",
-    "padding_mask",
-    "permute_rows",
-    "record_fault",
-    "reduce_rows",
-    "reduce_scatter",
-    "rescale",
-    "restore",
-    "routed_experts",
-    "save",
-    "sort_pairs",
-    "stack_rows",
-    "start_all_to_all",
-    "topk",
-    "uniform",
-    "wait",
-    "window_starts",
-    "window_total",
-    "work_dtype",
-]
+from ruda_compile.ops.terms import loss_term, named_loss, step_total

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ruda_compile.ops.base import Op, composite, work_dtype
+from ruda_compile.ops.base import Op, accumulation_dtype, composite
 
 
 @Op
@@ -27,10 +27,10 @@ def attention(
     `starts`, int32 [B, T] and non-decreasing along T, is the first key that each query sees: that of its
     packed document or sliding window. A query that sees nothing gives zeros.
     """
-    work = work_dtype(query.dtype)
+    acc_dtype = accumulation_dtype(query.dtype)
     repeats = query.shape[2] // key.shape[2]
-    key, value = (part.to(work).repeat_interleave(repeats, dim=2) for part in (key, value))
-    scores = torch.einsum("bthd,bshd->bhts", query.to(work), key) * scale
+    key, value = (part.to(acc_dtype).repeat_interleave(repeats, dim=2) for part in (key, value))
+    scores = torch.einsum("bthd,bshd->bhts", query.to(acc_dtype), key) * scale
     if bias is not None:
         scores = scores + bias
     if key_mask is not None:
@@ -49,7 +49,7 @@ def attention(
 @attention.shape
 def _(query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     batch, length, heads, _width = query.shape
-    statistics = query.new_empty(batch, heads, length, dtype=work_dtype(query.dtype))
+    statistics = query.new_empty(batch, heads, length, dtype=accumulation_dtype(query.dtype))
     return query.new_empty(batch, length, heads, value.shape[3]), statistics
 
 
@@ -78,7 +78,7 @@ def attention_backward(
     """
     with torch.enable_grad():
         inputs = [part.detach().requires_grad_() for part in (query, key, value)]
-        again, totals = attention.meaning(*inputs, bias, key_mask, causal, scale, starts)
+        again, totals = attention.reference(*inputs, bias, key_mask, causal, scale, starts)
         excess = (gradient * (again.detach().to(totals.dtype) - result)).sum(3).transpose(1, 2)
         gradients = torch.autograd.grad((again, totals), inputs, (gradient, excess))
     return tuple(part.contiguous() for part in gradients)

@@ -1,4 +1,4 @@
-"""What defines a semantic operator: its meaning, its shape rule and its gradient."""
+"""`Op`, a semantic operator with a reference implementation, a shape rule and a gradient."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -6,30 +6,31 @@ from typing import Any
 
 import torch
 
-# Set while a graph is being recorded; it then stands in for every operator's meaning.
+# Set while a graph is being recorded; it then stands in for every operator's reference implementation.
 recording: ContextVar[Callable[["Op", tuple[Any, ...]], Any] | None] = ContextVar("recording", default=None)
 
 
 class Op:
     """An operator that stays whole in graphs. Arguments are positional.
 
-    `meaning` is plain PyTorch, and is what every kernel for the operator is tested against.
+    `reference` is plain PyTorch, and is what every kernel for the operator is tested against.
     `shape_rule(*args)` returns empty tensors like the results.
     `gradient_rule(args, results, *gradients)` returns `{argument position: gradient}`.
-    A `composite` operator is whole only for the early passes; autodiff replaces it by its meaning.
+    A `composite` operator is whole only for the early passes; autodiff replaces it by its reference
+    implementation.
     """
 
     def __init__(
-        self, meaning: Callable[..., Any], has_effect: bool = False, composite: bool = False
+        self, reference: Callable[..., Any], has_effect: bool = False, composite: bool = False
     ) -> None:
-        self.meaning = meaning
+        self.reference = reference
         self.composite = composite
         self.has_effect = has_effect
-        self.shape_rule = meaning
+        self.shape_rule = reference
         self.gradient_rule: Callable[..., dict[int, Any]] | None = None
-        self.__name__ = meaning.__name__
+        self.__name__ = reference.__name__
         self.__module__ = "ruda"
-        self.__doc__ = meaning.__doc__
+        self.__doc__ = reference.__doc__
 
     def shape(self, rule: Callable[..., Any]) -> None:
         self.shape_rule = rule
@@ -39,7 +40,7 @@ class Op:
 
     def __call__(self, *args: Any) -> Any:
         record = recording.get()
-        return self.meaning(*args) if record is None else record(self, args)
+        return self.reference(*args) if record is None else record(self, args)
 
     def __repr__(self) -> str:
         return f"ruda.{self.__name__}"
@@ -49,15 +50,15 @@ class OwnFunction(Op):
     """A call of a `torch.autograd.Function` of the model's."""
 
 
-def composite(meaning: Callable[..., Any]) -> Op:
-    return Op(meaning, composite=True)
+def composite(reference: Callable[..., Any]) -> Op:
+    return Op(reference, composite=True)
 
 
-def effect(meaning: Callable[..., Any]) -> Op:
+def effect(reference: Callable[..., Any]) -> Op:
     """An operator that must run even when nothing reads its result."""
-    return Op(meaning, has_effect=True)
+    return Op(reference, has_effect=True)
 
 
-def work_dtype(dtype: torch.dtype) -> torch.dtype:
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype that sums and losses are computed in."""
     return torch.promote_types(dtype, torch.float32)

@@ -1,4 +1,4 @@
-"""Operators that communicate. Only the runtime gives them a meaning; see `runtime.round.Round`."""
+"""The collective operators. `runtime.micro_batch.MicroBatch` implements them."""
 
 from typing import Any, NoReturn
 
@@ -8,7 +8,7 @@ from ruda_compile.errors import GraphError
 from ruda_compile.ir.sizes import symbol
 from ruda_compile.ops.base import Op, effect
 
-# Sizes that belong to one call of an expert layer: its tokens, and what `exchange_counts` gives.
+# Sizes that belong to one call of an expert layer: its tokens, and what `all_to_all_counts` gives.
 ROUTING_SYMBOLS = ("tokens", "sent", "received", "pairs")
 
 
@@ -17,7 +17,7 @@ class Handle:
 
 
 def _needs_ranks() -> NoReturn:
-    raise GraphError("A collective has no meaning in one process. Run this graph through a compiled Program.")
+    raise GraphError("A collective cannot run in one process. Run this graph through a compiled Program.")
 
 
 @effect
@@ -28,7 +28,7 @@ def gather(bucket: str) -> Any:
 
 @effect
 def reduce_scatter(bucket: str, names: list[str], gradients: list[Tensor]) -> Any:
-    """Start summing whole gradients over the ranks, each rank getting its piece to add to `.grad`."""
+    """Start summing unsharded gradients over the ranks, each rank getting its shard to add to `.grad`."""
     _needs_ranks()
 
 
@@ -45,16 +45,16 @@ def wait(pending: Any) -> Any:
 
 
 @effect
-def exchange_counts(counts: Tensor, variant: str) -> tuple[Any, int, int, int]:
+def all_to_all_counts(counts: Tensor, variant: str) -> tuple[Any, int, int, int]:
     """Tell each expert rank how many tokens and pairs it will get, from `counts` [degree, 2].
 
-    Returns the plan of the layer's exchanges, and the tokens sent, tokens received and pairs received.
+    Returns the plan of the layer's all-to-alls, and the tokens sent, tokens received and pairs received.
     `variant` is that of `routed_experts`.
     """
     _needs_ranks()
 
 
-@exchange_counts.shape
+@all_to_all_counts.shape
 def _(counts: Tensor, variant: str) -> tuple[Any, ...]:
     return Handle(), *map(symbol, ROUTING_SYMBOLS[1:])
 

@@ -1,16 +1,16 @@
-"""Matrix products and embedding gradients."""
+"""Matmuls and embedding gradients."""
 
 import torch
 from torch import Tensor
 
-from ruda_compile.ops.base import Op, work_dtype
+from ruda_compile.ops.base import Op, accumulation_dtype
 
 
 @Op
 def matmul(left: Tensor, right: Tensor, addend: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`left [M, K] @ right [K, N] + addend`, as `dtype`. The addend is [N], [M, N] or None."""
-    work = work_dtype(left.dtype)
-    result = left.to(work) @ right.to(work)
+    acc_dtype = accumulation_dtype(left.dtype)
+    result = left.to(acc_dtype) @ right.to(acc_dtype)
     return (result if addend is None else result + addend).to(dtype)
 
 
@@ -34,16 +34,16 @@ def _(parts: tuple[Tensor, ...], results: object, gradient: Tensor) -> dict[int,
 def embedding_gradient(
     gradient: Tensor, ids: Tensor, rows: int, skipped_id: int, addend: Tensor | None
 ) -> Tensor:
-    """A [rows, H] table, in work precision, with `gradient[i]` added to row `ids[i]` of `addend` or zeros.
+    """[rows, H] in the accumulation dtype: `addend` or zeros, with `gradient[i]` added to row `ids[i]`.
 
     `skipped_id`, and any id outside the table, adds nothing.
     """
-    work = work_dtype(gradient.dtype)
-    table = gradient.new_zeros(rows, gradient.shape[1], dtype=work) if addend is None else addend
+    acc_dtype = accumulation_dtype(gradient.dtype)
+    table = gradient.new_zeros(rows, gradient.shape[1], dtype=acc_dtype) if addend is None else addend
     kept = (ids != skipped_id) & (ids >= 0) & (ids < rows)
-    return table.index_add(0, ids[kept], gradient[kept].to(work))
+    return table.index_add(0, ids[kept], gradient[kept].to(acc_dtype))
 
 
 @embedding_gradient.shape
 def _(gradient: Tensor, ids: Tensor, rows: int, *_: object) -> Tensor:
-    return gradient.new_empty(rows, gradient.shape[1], dtype=work_dtype(gradient.dtype))
+    return gradient.new_empty(rows, gradient.shape[1], dtype=accumulation_dtype(gradient.dtype))

@@ -5,19 +5,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ruda_compile.ops.base import Op, composite, work_dtype
+from ruda_compile.ops.base import Op, accumulation_dtype, composite
 
 
 @composite
 def cross_entropy(
     logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float, class_weights: Tensor | None = None
 ) -> Tensor:
-    """The loss of each row of `logits` [N, V], in work precision; 0 where the label is ignored.
+    """The loss of each row of `logits` [N, V], in the accumulation dtype; 0 where the label is ignored.
 
     `class_weights` [V] multiply each class's log-probability, in the smoothing term too.
     """
     valid = labels != ignore_index
-    log_probabilities = logits.to(work_dtype(logits.dtype)).log_softmax(1)
+    log_probabilities = logits.to(accumulation_dtype(logits.dtype)).log_softmax(1)
     if class_weights is not None:
         log_probabilities = log_probabilities * class_weights
     losses = -log_probabilities.gather(1, torch.where(valid, labels, 0)[:, None]).squeeze(1)
@@ -28,7 +28,7 @@ def cross_entropy(
 
 @cross_entropy.shape
 def _(logits: Tensor, *_: object) -> Tensor:
-    return logits.new_empty(logits.shape[0], dtype=work_dtype(logits.dtype))
+    return logits.new_empty(logits.shape[0], dtype=accumulation_dtype(logits.dtype))
 
 
 class LossRule(NamedTuple):
@@ -44,10 +44,10 @@ class LossRule(NamedTuple):
     cap: float = 0.0
 
     def losses(self, outputs: Tensor, labels: Tensor, class_weights: Tensor | None) -> Tensor:
-        logits = outputs.to(work_dtype(outputs.dtype)) * self.logit_scale
+        logits = outputs.to(accumulation_dtype(outputs.dtype)) * self.logit_scale
         logits = self.cap * torch.tanh(logits / self.cap) if self.cap else logits
         labels = labels.to(logits.device)
-        losses: Tensor = cross_entropy.meaning(
+        losses: Tensor = cross_entropy.reference(
             logits, labels, self.ignore_index, self.smoothing, class_weights
         )
         return losses
@@ -62,20 +62,20 @@ def linear_row_losses(
     class_weights: Tensor | None,
     rule: tuple[Any, ...],
 ) -> Tensor:
-    """The loss of each row of `hidden [N, H] @ weight [V, H].T + bias`, in work precision.
+    """The loss of each row of `hidden [N, H] @ weight [V, H].T + bias`, in the accumulation dtype.
 
     The logits are not kept: the backward makes them again. `labels` may be on the host.
     """
-    work = work_dtype(hidden.dtype)
+    acc_dtype = accumulation_dtype(hidden.dtype)
     outputs = torch.nn.functional.linear(
-        hidden.to(work), weight.to(work), None if bias is None else bias.to(work)
+        hidden.to(acc_dtype), weight.to(acc_dtype), None if bias is None else bias.to(acc_dtype)
     )
     return LossRule(*rule).losses(outputs, labels, class_weights)
 
 
 @linear_row_losses.shape
 def _(hidden: Tensor, *_: object) -> Tensor:
-    return hidden.new_empty(hidden.shape[0], dtype=work_dtype(hidden.dtype))
+    return hidden.new_empty(hidden.shape[0], dtype=accumulation_dtype(hidden.dtype))
 
 
 @linear_row_losses.gradient
@@ -105,13 +105,13 @@ def linear_cross_entropy(
     them here lets each chunk of logits be dropped at once. All results but hidden's gradient are in work
     precision.
     """
-    work = work_dtype(hidden.dtype)
+    acc_dtype = accumulation_dtype(hidden.dtype)
     if row_weights is not None:
         labels = torch.where(row_weights != 0, labels.to(row_weights.device), LossRule(*rule).ignore_index)
     with torch.enable_grad():
-        inputs = [None if part is None else part.detach().to(work) for part in (hidden, weight, bias)]
+        inputs = [None if part is None else part.detach().to(acc_dtype) for part in (hidden, weight, bias)]
         leaves: list[Any] = [None if part is None else part.requires_grad_() for part in inputs]
-        losses = linear_row_losses.meaning(*leaves, labels, class_weights, rule)
+        losses = linear_row_losses.reference(*leaves, labels, class_weights, rule)
         total = (losses if row_weights is None else losses * row_weights.detach()).sum()
         (total if scale is None else total * scale).backward()
     gradients = [leaves[0].grad.to(hidden.dtype), leaves[1].grad, None if bias is None else leaves[2].grad]
@@ -120,13 +120,13 @@ def linear_cross_entropy(
 
 @linear_cross_entropy.shape
 def _(hidden: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-    work = work_dtype(hidden.dtype)
+    acc_dtype = accumulation_dtype(hidden.dtype)
     gradients = (
         hidden.new_empty(hidden.shape),
-        weight.new_empty(weight.shape, dtype=work),
-        weight.new_empty(weight.shape[0], dtype=work),
+        weight.new_empty(weight.shape, dtype=acc_dtype),
+        weight.new_empty(weight.shape[0], dtype=acc_dtype),
     )
-    total = hidden.new_empty((), dtype=work)
+    total = hidden.new_empty((), dtype=acc_dtype)
     return total, *(part if keep else None for part, keep in zip(gradients, args[-1], strict=True))
 
 

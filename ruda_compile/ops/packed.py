@@ -1,4 +1,4 @@
-"""Matrices stored in 4 bits. Their meanings are pointwise code, from which fusion makes the kernels."""
+"""Matrices stored in 4 bits. Unpacking is pointwise code, from which fusion makes the kernels."""
 
 import torch
 from torch import Tensor

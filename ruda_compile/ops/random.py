@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ruda_compile.ir.random import uniform_at
 from ruda_compile.ops.base import Op
-
-_LOW_WORD = 0xFFFFFFFF
 
 
 @Op
@@ -22,20 +21,11 @@ def _() -> Tensor:
     return torch.empty((), dtype=torch.int64)
 
 
-def _scramble(word: Tensor) -> Tensor:
-    """A bijection on 32-bit words in which every input bit reaches every output bit."""
-    word = ((word ^ (word >> 16)) * 0x7FEB352D) & _LOW_WORD
-    word = ((word ^ (word >> 15)) * 0x846CA68B) & _LOW_WORD
-    return word ^ (word >> 16)
-
-
 @Op
 def uniform(seed: Tensor, shape: Sequence[int]) -> Tensor:
     """float32 values in [0, 1), each a hash of `seed` and its own row-major position."""
     position = torch.arange(math.prod(shape), device=seed.device).reshape(tuple(shape))
-    word = _scramble((position ^ seed) & _LOW_WORD)
-    word = _scramble(word ^ (((position >> 32) + (seed >> 32)) & _LOW_WORD))
-    return (word >> 8).to(torch.float32) * 2.0**-24
+    return uniform_at(seed, position)
 
 
 @uniform.shape

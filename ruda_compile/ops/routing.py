@@ -1,4 +1,4 @@
-"""The local parts of an expert layer: sorting (token, expert) pairs, moving rows, grouped products."""
+"""The local parts of an expert layer: sorting (token, expert) pairs, moving rows, grouped matmuls."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ruda_compile.ops.base import Op, work_dtype
+from ruda_compile.ops.base import Op, accumulation_dtype
 
 
 @Op
@@ -54,9 +54,9 @@ def _(args: tuple[Any, ...], results: object, gradient: Tensor) -> dict[int, Ten
 
 @Op
 def combine_rows(rows: Tensor, source: Tensor, place: Tensor) -> Tensor:
-    """[T, H]: for each token, the sum in work precision of its sorted `rows`. Holes add nothing."""
+    """[T, H]: for each token, the sum in the accumulation dtype of its sorted `rows`. Holes add nothing."""
     padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
-    return padded[place].sum(1, dtype=work_dtype(rows.dtype)).to(rows.dtype)
+    return padded[place].sum(1, dtype=accumulation_dtype(rows.dtype)).to(rows.dtype)
 
 
 @combine_rows.shape
@@ -94,17 +94,19 @@ def _(args: tuple[Any, ...], results: object, gradient: Tensor) -> dict[int, Ten
 
 @Op
 def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    """[E, M, N] in work precision: `left[rows].T @ right[rows]` over each group's rows; zeros for none."""
-    work = work_dtype(left.dtype)
-    result = left.new_zeros(offsets.shape[0] - 1, left.shape[1], right.shape[1], dtype=work)
+    """[E, M, N] in the accumulation dtype: `left[rows].T @ right[rows]` for each group; zeros for none."""
+    acc_dtype = accumulation_dtype(left.dtype)
+    result = left.new_zeros(offsets.shape[0] - 1, left.shape[1], right.shape[1], dtype=acc_dtype)
     for group, (start, end) in enumerate(pairwise(offsets.tolist())):
-        result[group] = left[start:end].to(work).T @ right[start:end].to(work)
+        result[group] = left[start:end].to(acc_dtype).T @ right[start:end].to(acc_dtype)
     return result
 
 
 @grouped_outer.shape
 def _(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    return left.new_empty(offsets.shape[0] - 1, left.shape[1], right.shape[1], dtype=work_dtype(left.dtype))
+    return left.new_empty(
+        offsets.shape[0] - 1, left.shape[1], right.shape[1], dtype=accumulation_dtype(left.dtype)
+    )
 
 
 def run_local_experts(

@@ -41,7 +41,7 @@ def sinkhorn_backward(
     """The gradient of `matrices`. It repeats the iterations, so the forward keeps none of them."""
     with torch.enable_grad():
         matrices = matrices.detach().requires_grad_()
-        again = sinkhorn.meaning(matrices, steps, first_dim, eps, in_logs)
+        again = sinkhorn.reference(matrices, steps, first_dim, eps, in_logs)
         return torch.autograd.grad(again, matrices, gradient)[0].contiguous()
 
 

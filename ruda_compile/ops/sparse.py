@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ruda_compile.ops.base import Op, work_dtype
+from ruda_compile.ops.base import Op, accumulation_dtype
 
 _SELECTED_TOKENS = 128  # at a time, which bounds the scores that eager holds
 
@@ -21,19 +21,19 @@ def _slots(chosen: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 
 def _chosen_rows(table: Tensor, chosen: Tensor) -> Tensor:
-    padded = torch.nn.functional.pad(table.to(work_dtype(table.dtype)), (0, 0, 0, 1))
+    padded = torch.nn.functional.pad(table.to(accumulation_dtype(table.dtype)), (0, 0, 0, 1))
     return padded[_slots(chosen, table.shape[1])]
 
 
 @Op
 def chosen_dots(queries: Tensor, table: Tensor, chosen: Tensor) -> Tensor:
-    """[B, T, H, K] in work precision: the products of `queries` [B, T, H, D] with their token's rows."""
-    return queries.to(work_dtype(table.dtype)) @ _chosen_rows(table, chosen).transpose(2, 3)
+    """[B, T, H, K] in the accumulation dtype: `queries` [B, T, H, D] dotted with their token's rows."""
+    return queries.to(accumulation_dtype(table.dtype)) @ _chosen_rows(table, chosen).transpose(2, 3)
 
 
 @chosen_dots.shape
 def _(queries: Tensor, table: Tensor, chosen: Tensor) -> Tensor:
-    return table.new_empty(*queries.shape[:3], chosen.shape[2], dtype=work_dtype(table.dtype))
+    return table.new_empty(*queries.shape[:3], chosen.shape[2], dtype=accumulation_dtype(table.dtype))
 
 
 @chosen_dots.gradient
@@ -46,7 +46,7 @@ def _(args: tuple[Any, ...], results: object, gradient: Tensor) -> dict[int, Ten
 @Op
 def chosen_sum(weights: Tensor, table: Tensor, chosen: Tensor) -> Tensor:
     """[B, T, H, D] in the table's dtype: each token's rows, summed with `weights` [B, T, H, K]."""
-    return (weights.to(work_dtype(table.dtype)) @ _chosen_rows(table, chosen)).to(table.dtype)
+    return (weights.to(accumulation_dtype(table.dtype)) @ _chosen_rows(table, chosen)).to(table.dtype)
 
 
 @chosen_sum.shape
@@ -63,16 +63,16 @@ def _(args: tuple[Any, ...], results: object, gradient: Tensor) -> dict[int, Ten
 
 @Op
 def chosen_outer(weights: Tensor, values: Tensor, chosen: Tensor, rows: int) -> Tensor:
-    """[B, rows, D] in work precision: each slot adds its weighted `values` [B, T, H, D] to its row."""
-    work = work_dtype(values.dtype)
-    table = values.new_zeros(values.shape[0], rows + 1, values.shape[3], dtype=work)
-    sums = weights.to(work).transpose(2, 3) @ values.to(work)
+    """[B, rows, D] in the accumulation dtype: a slot adds its weighted `values` [B, T, H, D] to its row."""
+    acc_dtype = accumulation_dtype(values.dtype)
+    table = values.new_zeros(values.shape[0], rows + 1, values.shape[3], dtype=acc_dtype)
+    sums = weights.to(acc_dtype).transpose(2, 3) @ values.to(acc_dtype)
     return table.index_put(_slots(chosen, rows), sums, accumulate=True)[:, :rows].contiguous()
 
 
 @chosen_outer.shape
 def _(weights: Tensor, values: Tensor, chosen: Tensor, rows: int) -> Tensor:
-    return values.new_empty(values.shape[0], rows, values.shape[3], dtype=work_dtype(values.dtype))
+    return values.new_empty(values.shape[0], rows, values.shape[3], dtype=accumulation_dtype(values.dtype))
 
 
 @Op
@@ -84,11 +84,11 @@ def choose_rows(
     `weights` is [B, T, H]. Token t sees the first `counts[t]` rows, where `filled` [B, N] is true. The best
     comes first, and of equal scores the lower row.
     """
-    work, rows = work_dtype(table.dtype), torch.arange(table.shape[1], device=table.device)
+    acc_dtype, rows = accumulation_dtype(table.dtype), torch.arange(table.shape[1], device=table.device)
     chosen = counts.new_full((*queries.shape[:2], k), -1, dtype=torch.int64)
     for start in range(0, queries.shape[1], _SELECTED_TOKENS):
         span = slice(start, start + _SELECTED_TOKENS)
-        dots = torch.einsum("bthd,bnd->bthn", queries[:, span].to(work), table.to(work))
+        dots = torch.einsum("bthd,bnd->bthn", queries[:, span].to(acc_dtype), table.to(acc_dtype))
         scores = (dots.relu() * weights[:, span, :, None]).sum(2)
         visible = filled[:, None] & (rows < counts[span, None])
         best = scores.masked_fill(~visible, -torch.inf).argsort(dim=2, descending=True, stable=True)[..., :k]

@@ -14,7 +14,7 @@ from ruda_compile.errors import UnsupportedError
 from ruda_compile.quantization.formats import AWQ, NF4
 from ruda_compile.quantization.stored import awq_parts, matrices_of
 from ruda_compile.storage.lazy import Lazy, made_whole, stacked
-from ruda_compile.torch_private import own_parameters
+from ruda_compile.support.torch_private import own_parameters
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class PackedWeight:
         def decoded(own: tuple[Lazy, ...]) -> dict[str, Tensor]:
             return {
                 "": replace(self, computed=None).decode(
-                    {key: part.whole() for key, part in zip(parts, own, strict=True)}
+                    {key: part.full() for key, part in zip(parts, own, strict=True)}
                 )
             }
 
@@ -71,7 +71,7 @@ class PackedWeight:
 
 
 def _flipped(matrix: Lazy) -> Lazy:
-    return made_whole({"": matrix.meta().T}, lambda: {"": matrix.whole().T})[""]
+    return made_whole({"": matrix.meta().T}, lambda: {"": matrix.full().T})[""]
 
 
 class Packed(nn.Module):

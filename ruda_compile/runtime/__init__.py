@@ -1,1 +1,1 @@
-"""Runs generated programs on torch.distributed ranks."""
+"""Runs the plans that it is handed on shards."""

@@ -1,4 +1,4 @@
-"""Runs a window's generated backward, and hands autograd the gradients that it has to see."""
+"""Runs a step's generated backward, and passes gradients to autograd's hooks and inputs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -8,38 +8,43 @@ import torch
 from torch import Tensor
 
 from ruda_compile.errors import RudaError
-from ruda_compile.runtime.round import Round
+from ruda_compile.runtime.micro_batch import MicroBatch
 from ruda_compile.runtime.settings import digest_of, require_equal_states, training_states
 from ruda_compile.runtime.shards import Shards
-from ruda_compile.torch_private import accumulates_gradients, has_gradient_hooks, version_of
+from ruda_compile.support.torch_private import accumulates_gradients, has_gradient_hooks, version_of
 
 
 @contextmanager
-def through_autograd(shards: Shards, rounds: Sequence[Round]) -> Iterator[None]:
-    """Around the rounds' backwards. Hooks then run, and the gradients of the batch flow on to its makers."""
+def through_autograd(shards: Shards, micro_batches: Sequence[MicroBatch]) -> Iterator[None]:
+    """Around the backwards. Hooks then run, and the batch's gradients flow on to what made it."""
     with shards.apart(_hooked(shards)) as gained:
         yield
     pairs = [(shards.parameters[name], gradient) for name, gradient in gained.items()]
-    pairs += [pair for each in rounds for pair in zip(each.differentiated, each.input_gradients, strict=True)]
+    pairs += [
+        pair for each in micro_batches for pair in zip(each.differentiated, each.input_gradients, strict=True)
+    ]
     if pairs := [pair for pair in pairs if pair[1] is not None]:
         torch.autograd.backward(*zip(*pairs, strict=True))
 
 
 class Pending:
-    """The rounds of a forward that has run."""
+    """The micro-batches of a forward that has run."""
 
     def __init__(
-        self, shards: Shards, rounds: Sequence[Round], running: Callable[[], AbstractContextManager[None]]
+        self,
+        shards: Shards,
+        micro_batches: Sequence[MicroBatch],
+        running: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._shards, self._running = shards, running
-        self._rounds: Sequence[Round] | None = rounds
+        self._micro_batches: Sequence[MicroBatch] | None = micro_batches
         self._trained = [name for name, each in shards.parameters.items() if each.requires_grad]
         self._versions = [(name, tensor, version_of(tensor)) for name, tensor in self._read()]
 
     def attach(self, sums: Sequence[Tensor]) -> Sequence[Tensor]:
         """The loss sums, as autograd's results."""
         inputs = [self._shards.parameters[name] for name in self._trained]
-        inputs += [tensor for each in self._rounds or () for tensor in each.differentiated]
+        inputs += [tensor for each in self._micro_batches or () for tensor in each.differentiated]
         # The anchor gives a rank with nothing to train a backward too, in which it serves the others.
         attached: Sequence[Tensor] = _Backward.apply(self, sums, torch.empty(0, requires_grad=True), *inputs)
         return attached
@@ -50,19 +55,22 @@ class Pending:
         action = "backward" if accumulates_gradients() else "torch.autograd.grad"
         _, states = control.agree(action, self._check)
         require_equal_states(control, shards.parameters, states)
-        rounds, self._rounds, self._versions = self._rounds or (), None, []
+        micro_batches, self._micro_batches, self._versions = self._micro_batches or (), None, []
         with (
             shards.apart(_hooked(shards) if accumulates_gradients() else self._trained) as gained,
             self._running(),
         ):
-            for current in rounds:
+            for current in micro_batches:
                 current.backward([gradient.contiguous() for gradient in term_gradients])
-            if rounds:
-                rounds[0].traffic.finish()
-        return [*map(gained.get, self._trained), *(part for each in rounds for part in each.input_gradients)]
+            if micro_batches:
+                micro_batches[0].communication.finish()
+        return [
+            *map(gained.get, self._trained),
+            *(part for each in micro_batches for part in each.input_gradients),
+        ]
 
     def _check(self) -> tuple[None, int]:
-        if self._rounds is None:
+        if self._micro_batches is None:
             raise RudaError("This loss has been differentiated already. Run the forward again first.")
         if torch.is_grad_enabled():
             raise RudaError("A compiled backward has no graph of its own. Leave create_graph=True out.")
@@ -76,7 +84,7 @@ class Pending:
 
     def _read(self) -> Iterator[tuple[str, Tensor]]:
         yield from ((name, each.local) for name, each in self._shards.parameters.items())
-        for each in self._rounds or ():
+        for each in self._micro_batches or ():
             read: Mapping[str, Tensor] = each.read
             yield from read.items()
 

@@ -1,13 +1,13 @@
-"""Fits a window into `memory_budget`, the same way on every rank."""
+"""Fits a step into `memory_budget`, the same way on every rank."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ruda_compile.analysis.costs import ROUTING_IMBALANCE, gathered_bytes, shard_bytes
+from ruda_compile.distributed.control import Control
 from ruda_compile.errors import BudgetError
-from ruda_compile.ir.costs import ROUTING_IMBALANCE, gathered_bytes, shard_bytes
 from ruda_compile.ir.layout import Layout
-from ruda_compile.runtime.control import Control
-from ruda_compile.runtime.traffic import Residency
+from ruda_compile.runtime.communication import Residency
 
 
 class Needs(NamedTuple):
@@ -22,7 +22,7 @@ class Needs(NamedTuple):
 def fit_budget(
     control: Control, action: str, budget: int, levels: int, needs_at: Callable[[int], Needs]
 ) -> tuple[int, int, int]:
-    """Collective. The first level of recomputation that fits all ranks, the spare bytes, and the rounds."""
+    """Collective. The first checkpointing level that fits, the spare bytes, and the micro-batch count."""
     peaks = []
     for level in range(levels):
         _, replies = control.agree(action, lambda level=level: (None, needs_at(level)))  # type: ignore[misc]
@@ -38,17 +38,17 @@ def fit_budget(
     )
 
 
-def spend(layout: Layout, spare: int, rounds: int, trainable: frozenset[str]) -> Residency:
-    """Keep whole buckets while they fit. Gathers come first: one kept saves two transfers a round."""
+def spend(layout: Layout, spare: int, micro_batches: int, trainable: frozenset[str]) -> Residency:
+    """Keep whole buckets while they fit. Gathers come first: one kept saves two transfers a micro-batch."""
     gathered, reduced, shards = set(), set(), shard_bytes(layout)
     for bucket in reversed(layout.buckets):
         if 0 < (cost := gathered_bytes(layout, bucket)) <= spare:
             gathered.add(bucket.name)
             spare -= cost
-    for bucket in layout.buckets if rounds > 1 else ():
-        pieces = layout.group_size(bucket.group)
-        cost = pieces * sum(shards[info.name] for info in bucket.parameters if info.name in trainable)
-        if pieces > 1 and 0 < cost <= spare:
+    for bucket in layout.buckets if micro_batches > 1 else ():
+        local_shards = layout.group_size(bucket.group)
+        cost = local_shards * sum(shards[info.name] for info in bucket.parameters if info.name in trainable)
+        if local_shards > 1 and 0 < cost <= spare:
             reduced.add(bucket.name)
             spare -= cost
     return Residency(frozenset(gathered), frozenset(reduced))

@@ -1,4 +1,4 @@
-"""Gives the model's buffers, once a window, the values that one process would give them."""
+"""Gives the model's buffers, once a step, the values that one process would give them."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ruda_compile.compiler.executable import Executable
+from ruda_compile.distributed.groups import Ranks
 from ruda_compile.errors import UnsupportedError
-from ruda_compile.runtime.executable import Executable
-from ruda_compile.runtime.ranks import Ranks
 
 
 class Buffers(Mapping[str, Tensor]):
@@ -29,7 +29,7 @@ class Buffers(Mapping[str, Tensor]):
 
 
 class BufferUpdates:
-    """Of one window. `announced` has each rank's `announcement`; `drawn` says that some forward draws."""
+    """Of one step. `announced` has each rank's `announcement`; `drawn` says that some forward draws."""
 
     def __init__(
         self, buffers: Mapping[str, Tensor], ranks: Ranks, announced: Sequence[Any], drawn: bool
@@ -41,7 +41,7 @@ class BufferUpdates:
             raise UnsupportedError(
                 f"Some micro-batches add to {min(both)}, and others set it. Update it in one way for all."
             )
-        # Those that a rank has no rows to update, or may update with its own draws.
+        # Those that a rank has no samples to update, or may update with its own draws.
         self._sent = {
             name: rank
             for name, rank in holders.items()

@@ -1,4 +1,4 @@
-"""Which elements of a parameter each rank holds, and how the whole is put together again."""
+"""Which elements of a parameter each rank's shard holds, and how shards are gathered."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from ruda_compile.codegen.library import KernelLibrary
+from ruda_compile.distributed.groups import Ranks
 from ruda_compile.errors import RudaError
 from ruda_compile.ir.layout import Ownership, ParameterInfo
-from ruda_compile.memory import empty
-from ruda_compile.runtime.ranks import Ranks
+from ruda_compile.kernels.library import KernelLibrary
+from ruda_compile.support.allocator import empty
 
 # The latest program's cuts, with whose ranks a shard from a file can be gathered again.
 _live: WeakValueDictionary[tuple[Any, ...], Cut] = WeakValueDictionary()
@@ -67,13 +67,13 @@ class Cut:
     def span_of(self, rank: int) -> range:
         """That rank's elements of the flattened parameter."""
         info, degree = self.info, self._degree
-        size, index = info.piece_size(rank, self.world // degree), rank // degree
+        size, index = info.shard_size(rank, self.world // degree), rank // degree
         first = info.ownership.span(rank).start * math.prod(info.shape[1:]) if info.ownership else 0
         return range(first, first + math.prod(info.owned_shape(rank)))[index * size : (index + 1) * size]
 
-    def own_part(self, whole: Tensor) -> Tensor:
+    def own_part(self, full: Tensor) -> Tensor:
         """Of a tensor in the model's shape."""
-        return self.info.as_sharded(whole).reshape(-1)[self.span.start : self.span.stop]
+        return self.info.as_sharded(full).reshape(-1)[self.span.start : self.span.stop]
 
     def joined(self) -> Ranks:
         if self.ranks is None:
@@ -87,11 +87,11 @@ class Cut:
             "program.save and program.load, or torch.save(program.full_state_dict(), path)."
         )
 
-    def whole(self, local: Tensor) -> Tensor:
+    def full(self, local: Tensor) -> Tensor:
         """Collective. A new tensor in the model's shape, on the ranks' device."""
         info, ranks = self.info, self.joined()
         group = ranks.groups[ranks.mesh.axes(self._degree).data if info.ownership else "all"]
-        size, shape = info.piece_size(self.rank, group.size), info.owned_shape(self.rank)
+        size, shape = info.shard_size(self.rank, group.size), info.owned_shape(self.rank)
         owned = empty((size * group.size,), local.dtype, ranks.device)
         owned[group.index * size :][: len(local)].copy_(local)
         group.all_gather([owned])()

@@ -1,4 +1,4 @@
-"""The record that a forward or a step returns."""
+"""`Loss`, which a forward or a step returns."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Totals:
 
 @dataclass(frozen=True, repr=False)
 class Loss:
-    """The loss of all ranks' rows. Nothing is read from the device until a value is asked for.
+    """The loss of all ranks' samples. Nothing is read from the device until a value is asked for.
 
     `loss_sum` is this rank's undivided sum, and `global_loss_sum` the detached sum over all ranks. When the
     loss has several reductions, `terms` holds each, the means add them, and the fields are the first one's.
@@ -71,7 +71,7 @@ class Loss:
         return sum((other.mean() for other in self._others), self.loss_sum * self._totals.scale())
 
     def normalized(self, total: float) -> Tensor:
-        """`loss_sum` over a count or weight of the caller's, such as that of a whole accumulation window."""
+        """`loss_sum` over a count or weight of the caller's, such as that of a step's micro-batches."""
         if self._others:
             raise UnsupportedError(
                 "This loss has several reductions, each with its own count. Normalise each of `loss.terms`, "

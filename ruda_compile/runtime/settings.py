@@ -1,23 +1,21 @@
-"""Makes sure, at each step, that every rank's model has the same settings and reads the same tensors."""
+"""Checks at each step that all ranks' models have the same settings and read the same tensors."""
 
 from __future__ import annotations
 
 import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ruda_compile.compiler.plan import Planned
+from ruda_compile.distributed.control import Control, on_every_rank
 from ruda_compile.errors import MeshError
 from ruda_compile.ir.batch import outline_of
-from ruda_compile.runtime.control import Control, on_every_rank
-from ruda_compile.runtime.samples import are_close, sample
-from ruda_compile.torch_private import has_gradient_hooks, version_of
-
-if TYPE_CHECKING:
-    from ruda_compile.runtime.window import Planned
+from ruda_compile.runtime.fingerprints import are_close, sample
+from ruda_compile.support.torch_private import has_gradient_hooks, version_of
 
 # A write through `.data` counts no version, so a tensor on the host up to this size is read anew.
 _SMALL = 1 << 16
@@ -38,7 +36,7 @@ def require_equal_states(control: Control, parameters: Mapping[str, Any], digest
     """Collective. `digests` are those of the ranks' `training_states`."""
     if len(set(digests)) == 1:
         return
-    by_rank = control.exchange(training_states(parameters))
+    by_rank = control.all_gather(training_states(parameters))
     for name, states in zip(parameters, zip(*by_rank, strict=True), strict=True):
         if rank := next((rank for rank, state in enumerate(states) if state != states[0]), 0):
             first, other = (("frozen", "trained", "trained with a hook")[states[at]] for at in (0, rank))
@@ -86,7 +84,7 @@ class Settings:
             self._harmless = {*self._harmless, key} if len(self._harmless) < _REMEMBERED else {key}
 
     def _compare_tensors(self) -> None:
-        for name, (holder, first), (rank, other) in _pairs(self._control.exchange(self._tensors)):
+        for name, (holder, first), (rank, other) in _pairs(self._control.all_gather(self._tensors)):
             if not are_close(first, other, _ROUNDING):
                 raise on_every_rank(
                     MeshError(

@@ -1,4 +1,4 @@
-"""Runs an ATen operator on sharded tensors, with the result that it has on whole ones.
+"""Runs an ATen operator on sharded tensors, with the result that it has on unsharded ones.
 
 | Operator | How it runs |
 | --- | --- |
@@ -13,18 +13,24 @@ Before the last two the ranks agree on the operator, so a call on only some of t
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from itertools import cycle
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from ruda_compile.distributed.control import on_every_rank
+from ruda_compile.distributed.groups import Ranks
 from ruda_compile.errors import RudaError
-from ruda_compile.runtime.control import on_every_rank
-from ruda_compile.runtime.ranks import Ranks
-from ruda_compile.runtime.samples import are_close, sample
-from ruda_compile.runtime.sharded_tensor import ShardedTensor, reshaped
-from ruda_compile.torch_private import is_composite, pytree, schema_of
+from ruda_compile.runtime.cuts import Cut
+from ruda_compile.runtime.fingerprints import are_close, sample
+from ruda_compile.support.torch_private import (
+    NO_TORCH_FUNCTION,
+    is_composite,
+    pytree,
+    schema_of,
+    tensor_without_storage,
+)
 
 aten = torch.ops.aten
 
@@ -34,6 +40,36 @@ _ELEMENTWISE |= {f"_fused_{name}" for name in ("adam", "adamw", "adagrad", "sgd"
 _REDUCTIONS = {"linalg_vector_norm", "sum", "mean", "max", "min", "amax", "amin", "any", "all"}
 # Ranks that compute the same update from gathered tensors may round differently.
 _ROUNDING = 2e-2
+
+
+class Sharded(Tensor):
+    """What operators need of a `ShardedTensor`: this rank's elements, and how the tensor is cut."""
+
+    local: Tensor
+    cut: Cut
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    def __new__(cls, local: Tensor, cut: Cut, view: Tensor | None = None) -> Self:
+        """`view` is a meta tensor whose shape, strides and offset pick from the whole."""
+        if view is None:
+            self = tensor_without_storage(cls, local, cut.shape)
+        else:
+            self = tensor_without_storage(cls, local, view.shape, view.stride(), view.storage_offset())
+        self.local, self.cut = local, cut
+        return self
+
+    @classmethod
+    def shaped(cls, local: Tensor, cut: Cut, shape: Sequence[int]) -> Self:
+        return cls(local, cut, None if shape == cut.shape else torch.empty(shape, device="meta"))
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it has every element, in order, and so is no slice or transpose."""
+        if self.shape == self.cut.shape:
+            return self.is_contiguous()
+        fits = self.numel() == self.cut.info.numel and not self.cut.info.experts_last
+        return fits and self.is_contiguous()
 
 
 def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -60,17 +96,17 @@ def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     written = _written(op, args, kwargs)
     if _is_elementwise(op) and (leaders := _leaders(args, kwargs, written)) is not None:
         return _on_each_rank(op, args, kwargs, leaders, written)
-    return _on_wholes(op, args, kwargs, written)
+    return _on_full_tensors(op, args, kwargs, written)
 
 
-def gathered(tensor: ShardedTensor) -> Tensor:
+def gathered(tensor: Sharded) -> Tensor:
     ranks = _meet("full_tensor", [tensor])
     with ranks.control.guarding():
-        return _viewed(tensor.cut.whole(tensor.local), tensor).to(tensor.device, copy=True)
+        return _viewed(tensor.cut.full(tensor.local), tensor).to(tensor.device, copy=True)
 
 
-def _sharded(values: Any) -> list[ShardedTensor]:
-    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, ShardedTensor)]
+def _sharded(values: Any) -> list[Sharded]:
+    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Sharded)]
 
 
 def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -82,25 +118,25 @@ def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, Tensor)]
 
 
-def _viewed(whole: Tensor, like: Tensor) -> Tensor:
-    return whole.as_strided(like.shape, like.stride(), whole.storage_offset() + like.storage_offset())
+def _viewed(full: Tensor, like: Tensor) -> Tensor:
+    return full.as_strided(like.shape, like.stride(), full.storage_offset() + like.storage_offset())
 
 
-def _view(op: Any, tensor: ShardedTensor, args: Any, kwargs: Any) -> Any:
+def _view(op: Any, tensor: Sharded, args: Any, kwargs: Any) -> Any:
     view = _viewed(torch.empty(tensor.cut.shape, dtype=tensor.dtype, device="meta"), tensor)
     made = op(view, *args, **kwargs)
     if any(part.dtype != tensor.dtype or part.is_conj() for part in pytree.tree_leaves(made)):
         raise RudaError(f"{op} cannot view {tensor.cut.info.name}, because it is sharded. Use full_tensor().")
     # A view of a normal tensor is a normal tensor, even under inference_mode.
     with torch.inference_mode(tensor.is_inference()):
-        return pytree.tree_map(lambda part: ShardedTensor(tensor.local, tensor.cut, part), made)
+        return pytree.tree_map(lambda part: type(tensor)(tensor.local, tensor.cut, part), made)
 
 
-def _from_metadata(op: Any, tensor: ShardedTensor, args: Any, kwargs: Any) -> Tensor:
+def _from_metadata(op: Any, tensor: Sharded, args: Any, kwargs: Any) -> Tensor:
     """For operators that read no values. Autograd makes a gradient's buffer by `new_empty_strided`."""
-    strided = op is aten.new_empty_strided.default and tensor.is_whole
+    strided = op is aten.new_empty_strided.default and tensor.is_full
     if strided and (tuple(args[0]), tuple(args[1])) == (tensor.shape, tensor.stride()):
-        return reshaped(op(tensor.local, tensor.local.shape, (1,), **kwargs), tensor.cut, tensor.shape)
+        return tensor.shaped(op(tensor.local, tensor.local.shape, (1,), **kwargs), tensor.cut, tensor.shape)
     made: Tensor = op(tensor.local.new_empty(()).expand(tensor.shape), *args, **kwargs)
     return made
 
@@ -117,7 +153,7 @@ def _is_elementwise(op: Any) -> bool:
     return torch.Tag.pointwise in tags and name not in _REDUCTIONS and not unfit
 
 
-def _leaders(args: Any, kwargs: Any, written: Sequence[Tensor]) -> list[ShardedTensor | None] | None:
+def _leaders(args: Any, kwargs: Any, written: Sequence[Tensor]) -> list[Sharded | None] | None:
     """A sharded operand for each position of a foreach call, if no rank needs another's elements."""
     operands = [*args, *kwargs.values()]
     lists = [each for each in operands if isinstance(each, list) and each and isinstance(each[0], Tensor)]
@@ -126,18 +162,18 @@ def _leaders(args: Any, kwargs: Any, written: Sequence[Tensor]) -> list[ShardedT
         return None
     targets, leaders = set(map(id, written)), []
     for tensors in zip(*lists, strict=True) if lists else [single]:
-        sharded = [each for each in tensors if isinstance(each, ShardedTensor)]
+        sharded = [each for each in tensors if isinstance(each, Sharded)]
         leaders.append(leader := max(sharded, key=lambda each: each.cut.ranks is not None, default=None))
         if leader is None:
             continue
         for tensor in tensors:
-            if not isinstance(tensor, ShardedTensor):
+            if not isinstance(tensor, Sharded):
                 # A scalar parameter times a rank's own loss is that rank's own.
                 if tensor.dim() or id(tensor) in targets or not (leader.dim() or written):
                     return None
             elif (tensor.cut.world, tensor.cut.rank) != (leader.cut.world, leader.cut.rank):
                 raise tensor.cut.foreign()
-            elif not tensor.is_whole or (tensor.shape, tensor.cut.pattern) != (
+            elif not tensor.is_full or (tensor.shape, tensor.cut.pattern) != (
                 leader.shape,
                 leader.cut.pattern,
             ):
@@ -146,9 +182,9 @@ def _leaders(args: Any, kwargs: Any, written: Sequence[Tensor]) -> list[ShardedT
 
 
 def _on_each_rank(
-    op: Any, args: Any, kwargs: Any, leaders: Sequence[ShardedTensor | None], written: Sequence[Tensor]
+    op: Any, args: Any, kwargs: Any, leaders: Sequence[Sharded | None], written: Sequence[Tensor]
 ) -> Any:
-    args, kwargs = pytree.tree_map_only(ShardedTensor, lambda tensor: tensor.local, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Sharded, lambda tensor: tensor.local, (args, kwargs))
     kwargs.pop("memory_format", None)
     result = op(*args, **kwargs)
     if written:
@@ -156,14 +192,14 @@ def _on_each_rank(
         return written[0] if isinstance(result, Tensor) else None
     parts = [result] if isinstance(result, Tensor) else result
     made = [
-        part if leader is None else reshaped(part, leader.cut, leader.shape)
+        part if leader is None else leader.shaped(part, leader.cut, leader.shape)
         for part, leader in zip(parts, cycle(leaders))
     ]
     return made[0] if isinstance(result, Tensor) else made
 
 
 def _is_reducible(tensor: Any) -> bool:
-    return isinstance(tensor, ShardedTensor) and tensor.is_whole and tensor.numel() > 0
+    return isinstance(tensor, Sharded) and tensor.is_full and tensor.numel() > 0
 
 
 def _to_one_number(op: Any, args: Any, kwargs: Any) -> bool:
@@ -173,7 +209,7 @@ def _to_one_number(op: Any, args: Any, kwargs: Any) -> bool:
     return plain and given.get("dim") in (None, []) and not given.get("keepdim")
 
 
-def _reduce(op: Any, tensors: Sequence[ShardedTensor], args: Any, kwargs: Any) -> list[Tensor]:
+def _reduce(op: Any, tensors: Sequence[Sharded], args: Any, kwargs: Any) -> list[Tensor]:
     ranks, kind = _meet(op, tensors), op.overloadpacket
     first = aten.sum.default if kind is aten.mean else op
     args = () if kind is aten.mean else args
@@ -195,33 +231,31 @@ def _reduce(op: Any, tensors: Sequence[ShardedTensor], args: Any, kwargs: Any) -
     return results
 
 
-def _on_wholes(op: Any, args: Any, kwargs: Any, written: Sequence[Tensor]) -> Any:
+def _on_full_tensors(op: Any, args: Any, kwargs: Any, written: Sequence[Tensor]) -> Any:
     tensors, targets = _sharded((args, kwargs)), _sharded(written)
-    plain = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if type(leaf) is not ShardedTensor]
+    plain = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if not isinstance(leaf, Sharded)]
     ranks = _meet(op, tensors, [leaf for leaf in plain if isinstance(leaf, Tensor)] if targets else ())
     only = tensors[0] if op is aten.copy_.default and len(tensors) == len(targets) == 1 else None
-    if only is not None and only.shape == only.cut.shape and only.is_whole:
+    if only is not None and only.shape == only.cut.shape and only.is_full:
         only.local.copy_(only.cut.own_part(args[1].expand(only.shape)))
         increment_version(only.local)
         return only
-    wholes: dict[int, Tensor] = {}
+    unsharded: dict[int, Tensor] = {}
     with ranks.control.guarding():
         for tensor in tensors:
-            if id(tensor.local) not in wholes:
-                wholes[id(tensor.local)] = tensor.cut.whole(tensor.local).to(tensor.device)
-    views = {id(tensor): _viewed(wholes[id(tensor.local)], tensor) for tensor in tensors}
-    whole_args, whole_kwargs = pytree.tree_map_only(
-        ShardedTensor, lambda each: views[id(each)], (args, kwargs)
-    )
-    result = op(*whole_args, **whole_kwargs)
+            if id(tensor.local) not in unsharded:
+                unsharded[id(tensor.local)] = tensor.cut.full(tensor.local).to(tensor.device)
+    views = {id(tensor): _viewed(unsharded[id(tensor.local)], tensor) for tensor in tensors}
+    full_args, full_kwargs = pytree.tree_map_only(Sharded, lambda each: views[id(each)], (args, kwargs))
+    result = op(*full_args, **full_kwargs)
     for target in targets:
-        target.local.copy_(target.cut.own_part(wholes[id(target.local)]))
+        target.local.copy_(target.cut.own_part(unsharded[id(target.local)]))
         increment_version(target.local)
     originals = {id(views[id(target)]): target for target in targets}
     return pytree.tree_map_only(Tensor, lambda part: originals.get(id(part), part), result)
 
 
-def _meet(action: object, tensors: Sequence[ShardedTensor], sources: Sequence[Tensor] = ()) -> Ranks:
+def _meet(action: object, tensors: Sequence[Sharded], sources: Sequence[Tensor] = ()) -> Ranks:
     """`sources` are plain tensors on their way into shards, where each rank keeps only a part of its own."""
     ranks, name = tensors[0].cut.joined(), tensors[0].cut.info.name
     if ranks.control.world == 1:

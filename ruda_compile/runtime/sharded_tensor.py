@@ -13,54 +13,28 @@ from torch import Tensor, nn
 from ruda_compile.errors import RudaError
 from ruda_compile.runtime import chunks
 from ruda_compile.runtime.cuts import Cut
-from ruda_compile.torch_private import NO_TORCH_FUNCTION, allow_foreach, tensor_without_storage
+from ruda_compile.runtime.sharded_ops import Sharded, gathered, run
+from ruda_compile.support.torch_private import allow_foreach
 
 
-class ShardedTensor(Tensor):
-    """Any torch operator on it gives what it gives on the whole tensor.
+class ShardedTensor(Sharded):
+    """Any torch operator on it gives what it gives on the unsharded tensor.
 
     Elementwise operators and views stay on this rank. All others are collective; see `sharded_ops`.
     """
 
-    local: Tensor
-    cut: Cut
-
-    __torch_function__ = NO_TORCH_FUNCTION
-
-    @staticmethod
-    def __new__(cls, local: Tensor, cut: Cut, view: Tensor | None = None) -> ShardedTensor:
-        """`view` is a meta tensor whose shape, strides and offset pick from the whole."""
-        if view is None:
-            self = tensor_without_storage(cls, local, cut.shape)
-        else:
-            self = tensor_without_storage(cls, local, view.shape, view.stride(), view.storage_offset())
-        self.local, self.cut = local, cut
-        return self
-
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        from ruda_compile.runtime.sharded_ops import run  # it imports this module
-
         return run(op, args, kwargs or {})
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether it has every element, in order, and so is no slice or transpose."""
-        if self.shape == self.cut.shape:
-            return self.is_contiguous()
-        fits = self.numel() == self.cut.info.numel and not self.cut.info.experts_last
-        return fits and self.is_contiguous()
 
     def to_local(self) -> Tensor:
         """This rank's elements, flat. Writing to them changes the tensor."""
-        if not self.is_whole:
+        if not self.is_full:
             raise RudaError(f"This is a view of {self.cut.info.name}. Call to_local on the tensor itself.")
         return self.local
 
     def full_tensor(self) -> Tensor:
         """Collective. A plain copy on every rank, with no gradient."""
-        from ruda_compile.runtime.sharded_ops import gathered  # it imports this module
-
         return gathered(self)
 
     @property
@@ -70,7 +44,7 @@ class ShardedTensor(Tensor):
     @data.setter
     def data(self, values: Tensor) -> None:
         """As on a plain tensor, whoever holds the old `.data` keeps the old values."""
-        if (values.shape, values.dtype) != (self.shape, self.dtype) or not self.is_whole:
+        if (values.shape, values.dtype) != (self.shape, self.dtype) or not self.is_full:
             raise RudaError(
                 f"{self.cut.info.name} is {self.dtype} {list(self.shape)}, and cannot become {values.dtype} "
                 f"{list(values.shape)} once it is sharded. Change the model, and compile it again."
@@ -104,7 +78,7 @@ class ShardedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         cut = self.cut
-        if cut.world == 1 or not self.is_whole:
+        if cut.world == 1 or not self.is_full:
             return self.full_tensor().__reduce_ex__(protocol)
         warnings.warn(
             f"This file holds only the shards of rank {cut.rank} of {cut.world}, and loads only on that "
@@ -142,16 +116,12 @@ def shard_like(like: ShardedTensor, values: Tensor) -> ShardedTensor:
     if (
         isinstance(values, ShardedTensor)
         and (values.cut is like.cut or values.cut.description == like.cut.description)
-        and values.is_whole
+        and values.is_full
         and values.local.device == like.local.device
     ):
         return values
     cut: Any = torch.empty_like(like).copy_(values.detach())
     return cut
-
-
-def reshaped(local: Tensor, cut: Cut, shape: Sequence[int]) -> ShardedTensor:
-    return ShardedTensor(local, cut, None if shape == cut.shape else torch.empty(shape, device="meta"))
 
 
 def load_shard(local: Tensor, name: str, description: tuple[Any, ...], shape: Sequence[int]) -> ShardedTensor:
@@ -163,7 +133,7 @@ def load_shard(local: Tensor, name: str, description: tuple[Any, ...], shape: Se
         or torch.Size(shape).numel() != cut.info.numel
     ):
         raise RudaError(f"The saved shard of {name} is damaged: it does not have the size that it states.")
-    return reshaped(local, cut, shape)
+    return ShardedTensor.shaped(local, cut, shape)
 
 
 # Files name this function, so its name must outlive any move of this module.

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from ruda_compile.codegen.library import KernelLibrary
+from ruda_compile.distributed.groups import Ranks
 from ruda_compile.ir.layout import Bucket, Layout
-from ruda_compile.memory import carve, empty, lasting_zeros
+from ruda_compile.kernels.library import KernelLibrary
 from ruda_compile.runtime.cuts import Cut
-from ruda_compile.runtime.ranks import Ranks
 from ruda_compile.runtime.sharded_tensor import ShardedTensor, shard_like
 from ruda_compile.storage.lazy import Lazy, in_memory
+from ruda_compile.support.allocator import carve, empty, lasting_zeros
 
 
 class Shards:
@@ -25,10 +25,10 @@ class Shards:
         """The shards start as zeros. `weightless` gives their order, and which are trainable."""
         self.layout, self.ranks, self.kernels = layout, ranks, kernels
         self.cuts = {name: Cut.on(ranks, kernels, layout.parameters[name]) for name in weightless}
-        pieces = {name: piece for bucket in layout.buckets for name, piece in self._allocate(bucket).items()}
+        shards = {name: shard for bucket in layout.buckets for name, shard in self._allocate(bucket).items()}
         self.parameters: dict[str, Any] = {
-            name: nn.Parameter(ShardedTensor(pieces[name], self.cuts[name]), whole.requires_grad)
-            for name, whole in weightless.items()
+            name: nn.Parameter(ShardedTensor(shards[name], self.cuts[name]), full.requires_grad)
+            for name, full in weightless.items()
         }
 
     def span(self, name: str) -> range:
@@ -39,58 +39,58 @@ class Shards:
         values: Tensor = self.parameters[name].local
         return values
 
-    def fill(self, name: str, whole: Lazy) -> None:
+    def fill(self, name: str, full: Lazy) -> None:
         """Read this rank's part of `whole`."""
         span, info = self.span(name), self.layout.parameters[name]
         if info.experts_last and span:
-            whole = in_memory(info.as_sharded(whole.whole()))
-        whole.copy_to(self.local(name), span.start)
+            full = in_memory(info.as_sharded(full.full()))
+        full.copy_to(self.local(name), span.start)
 
     def gather(self, bucket: Bucket) -> Callable[[], tuple[Tensor, ...]]:
         """Start gathering the bucket's parameters, in their compute dtypes."""
         group, infos, rank = self.ranks.groups[bucket.group], bucket.parameters, self.ranks.rank
-        wholes = pieces = [self.local(info.name) for info in infos]
+        unsharded = shards = [self.local(info.name) for info in infos]
         dtypes = [info.compute_dtype for info in infos]
-        if group.size > 1 or dtypes != [piece.dtype for piece in pieces]:
-            sizes = [info.piece_size(rank, group.size) * group.size for info in infos]
-            wholes = carve(sizes, dtypes, lambda size: empty((size,), torch.uint8, self.ranks.device))
-            for whole, piece in zip(wholes, pieces, strict=True):
-                start = group.index * len(whole) // group.size
-                own = whole[start : start + len(piece)]
-                if own.dtype == piece.dtype:
-                    own.copy_(piece)
+        if group.size > 1 or dtypes != [shard.dtype for shard in shards]:
+            sizes = [info.shard_size(rank, group.size) * group.size for info in infos]
+            unsharded = carve(sizes, dtypes, lambda size: empty((size,), torch.uint8, self.ranks.device))
+            for full, shard in zip(unsharded, shards, strict=True):
+                start = group.index * len(full) // group.size
+                own = full[start : start + len(shard)]
+                if own.dtype == shard.dtype:
+                    own.copy_(shard)
                 else:
-                    self.kernels.sum_into(own, [piece])
-        gathered = group.all_gather(wholes)
+                    self.kernels.sum_into(own, [shard])
+        gathered = group.all_gather(unsharded)
 
         def finish() -> tuple[Tensor, ...]:
             gathered()
             shapes = (info.owned_shape(rank) for info in infos)
             return tuple(
-                whole[: math.prod(shape)].view(shape) for whole, shape in zip(wholes, shapes, strict=True)
+                full[: math.prod(shape)].view(shape) for full, shape in zip(unsharded, shapes, strict=True)
             )
 
         return finish
 
     def reduce(self, bucket: Bucket, gradients: Mapping[str, Tensor | None]) -> Callable[[], None]:
         """Start adding the sums of whole `gradients` to the shards' `.grad`. None stands for zeros."""
-        wholes = [self._flat_gradient(name, gradient) for name, gradient in gradients.items()]
-        reduced, names = self.ranks.groups[bucket.group].reduce_scatter(wholes), list(gradients)
+        unsharded = [self._flat_gradient(name, gradient) for name, gradient in gradients.items()]
+        reduced, names = self.ranks.groups[bucket.group].reduce_scatter(unsharded), list(gradients)
 
         def finish() -> None:
             for name, padded in zip(names, reduced(), strict=True):
-                piece, total = padded[: len(self.span(name))], local_gradient(self.parameters[name])
+                shard, total = padded[: len(self.span(name))], local_gradient(self.parameters[name])
                 if total is None:
-                    self.set_gradient(name, piece)
+                    self.set_gradient(name, shard)
                 else:
-                    self.kernels.sum_into(total, [total, piece])
+                    self.kernels.sum_into(total, [total, shard])
                     increment_version(total)
 
         return finish
 
-    def set_gradient(self, name: str, piece: Tensor) -> None:
+    def set_gradient(self, name: str, shard: Tensor) -> None:
         parameter = self.parameters[name]
-        parameter.grad = ShardedTensor(piece.to(parameter.dtype), self.cuts[name])
+        parameter.grad = ShardedTensor(shard.to(parameter.dtype), self.cuts[name])
 
     @contextmanager
     def apart(self, names: Iterable[str]) -> Iterator[dict[str, Tensor | None]]:
@@ -114,13 +114,13 @@ class Shards:
         ).zero_()
 
     def _allocate(self, bucket: Bucket) -> dict[str, Tensor]:
-        pieces = lasting_zeros(
+        shards = lasting_zeros(
             [len(self.span(info.name)) for info in bucket.parameters],
             [info.stored_dtype for info in bucket.parameters],
             self.ranks.device,
         )
         # `.data` gives each its own version counter, as separate parameters have.
-        return {info.name: piece.data for info, piece in zip(bucket.parameters, pieces, strict=True)}
+        return {info.name: shard.data for info, shard in zip(bucket.parameters, shards, strict=True)}
 
 
 def local_gradient(parameter: Any) -> Tensor | None:

@@ -1,1 +1,1 @@
-"""Reading and writing weights and checkpoints, piece by piece."""
+"""Reads and writes files of weights, a range at a time."""

@@ -40,7 +40,7 @@ class Lazy:
             place[at : at + len(chunk)].copy_(chunk)
             at += len(chunk)
 
-    def whole(self) -> Tensor:
+    def full(self) -> Tensor:
         result = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         self.copy_to(result.view(-1))
         return result

@@ -16,7 +16,6 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from ruda_compile.errors import CheckpointError
 from ruda_compile.storage.lazy import Lazy
-from ruda_compile.storage.manifest import has_checkpoint
 from ruda_compile.storage.tensor_files import disk_errors, raw_bytes, read_tensors, write_tensors
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -118,7 +117,7 @@ class ModelFolder:
             raise CheckpointError(
                 f"{self.name} holds a peft adapter, but no base. Give weights=[base, adapter]."
             )
-        if has_checkpoint(self.name):
+        if not self.remote and self.file("manifest.json"):
             raise CheckpointError(
                 f"{self.name} is a checkpoint. Compile without weights=, then program.load."
             )

@@ -1,5 +1,3 @@
 """Records torch code that runs on fake tensors as a functional graph."""
 
 from ruda_compile.tracing.replay import trace_function
-
-__all__ = ["trace_function"]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ruda_compile import ops
-from ruda_compile.ir.requirements import requirements
+from ruda_compile.analysis.requirements import requirements
 from ruda_compile.ops.base import OwnFunction
-from ruda_compile.torch_private import TorchDispatchMode, pytree
+from ruda_compile.support.torch_private import TorchDispatchMode, pytree
 
 aten = torch.ops.aten
 
@@ -18,7 +18,7 @@ def with_checks(function: OwnFunction, place: str) -> OwnFunction:
 
     def autograd_function(*args: Any) -> Any:
         with _Checking(place):
-            return function.meaning(*args)
+            return function.reference(*args)
 
     checking = OwnFunction(autograd_function, composite=True)
     checking.shape(function.shape_rule)
@@ -34,7 +34,7 @@ class _Checking(TorchDispatchMode):
         kwargs = kwargs or {}
         kind = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
         safe = {
-            id(values): ops.checked.meaning(values, f"{what} {self.place}", *limits)
+            id(values): ops.checked.reference(values, f"{what} {self.place}", *limits)
             for values, what, *limits in requirements(kind, args, kwargs, lambda tensor: tensor)
         }
         others = pytree.tree_map_only(Tensor, lambda tensor: safe.get(id(tensor), tensor), args[1:])

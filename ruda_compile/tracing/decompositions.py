@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ruda_compile import ops
-from ruda_compile.torch_private import core_decompositions
+from ruda_compile.support.torch_private import core_decompositions
 from ruda_compile.tracing.rules import CAPTURE_RULES, Rules, registering
 from ruda_compile.tracing.views import is_view_op
 
@@ -45,7 +45,7 @@ def _or_else(rule: Any, fallback: Any) -> Any:
 
 
 def _wide(x: Tensor) -> Tensor:
-    return x.to(ops.work_dtype(x.dtype))
+    return x.to(ops.accumulation_dtype(x.dtype))
 
 
 @rule(aten.mm.default)
@@ -63,7 +63,7 @@ def _addmm(addend: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: 
 
 @rule(aten.bmm.default)
 def _bmm(left: Tensor, right: Tensor) -> Any:
-    """Outer products, such as the rotary angles, and products with two short sides are left to fusion."""
+    """Outer matmuls, such as the rotary angles, and matmuls with two short sides are left to fusion."""
     rows, depth, columns = (
         size if isinstance(size, int) else math.inf for size in (*left.shape[1:], right.shape[2])
     )

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -12,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from ruda_compile import ops
 from ruda_compile.errors import BatchError, UnsupportedError
-from ruda_compile.objectives import cross_entropy_terms
-from ruda_compile.torch_private import FakeTensor, plain_kernels
+from ruda_compile.objectives.losses import cross_entropy_terms
+from ruda_compile.support.patches import patched
+from ruda_compile.support.torch_private import FakeTensor, plain_kernels
 from ruda_compile.tracing.recorder import outside_tensors
 from ruda_compile.tracing.source import model_line
 
@@ -96,7 +96,7 @@ def _cross_entropy(
 def _soft_cross_entropy(
     logits: Tensor, chances: Tensor, weight: Tensor | None, reduction: str, smoothing: float
 ) -> Tensor:
-    """ATen's own fixes the number of rows in torch 2.11."""
+    """ATen's own fixes the batch size in torch 2.11."""
     if logits.shape != chances.shape:
         raise ValueError(f"the target {list(chances.shape)} is not shaped as the logits {list(logits.shape)}")
     chances = chances * (1 - smoothing) + smoothing / logits.shape[1] if smoothing else chances
@@ -118,7 +118,7 @@ def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
     def linear(*args: Any, real: Any = functional.linear) -> Any:
         return real(*args) if (result := _linear(*args)) is NotImplemented else result
 
-    with mock.patch.multiple(functional, scaled_dot_product_attention=_attention, linear=linear):
+    with patched("torch.nn.functional", scaled_dot_product_attention=_attention, linear=linear):
         return functional.multi_head_attention_forward(*args, **kwargs)
 
 
@@ -132,7 +132,7 @@ def _instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    """ATen would make it a batch norm over one row."""
+    """ATen would make it a batch norm over one sample."""
     if not use_input_stats or running_mean is not None:
         return NotImplemented
     result, shape = functional.layer_norm(input, input.shape[2:], eps=eps), [-1] + [1] * (input.dim() - 2)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ruda_compile.ir.sizes import Expr, Size, evaluate, product, terms_of
-from ruda_compile.torch_private import plain_kernels, schema_of
+from ruda_compile.support.torch_private import plain_kernels, schema_of
 
 aten = torch.ops.aten
 

@@ -14,11 +14,13 @@ from torch import Tensor, fx
 
 from ruda_compile import ops
 from ruda_compile.errors import CaptureError, UnsupportedError
-from ruda_compile.ir.graph import Function, TensorSpec, add_input, add_item, add_node, remove_dead_nodes
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.graph import add_input, add_item, add_node, remove_dead_nodes
 from ruda_compile.ir.sizes import Expr
+from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.ops.base import recording
 from ruda_compile.ops.collectives import Handle
-from ruda_compile.torch_private import (
+from ruda_compile.support.torch_private import (
     FakeTensor,
     TorchDispatchMode,
     is_composite,
@@ -27,7 +29,7 @@ from ruda_compile.torch_private import (
     schema_of,
     symbolic_kernels,
 )
-from ruda_compile.tracing.row_counts import takes_float_of_rows, with_float_as_tensor
+from ruda_compile.tracing.batch_size import takes_float_of_batch_size, with_float_as_tensor
 from ruda_compile.tracing.shapes import SymbolicSizes
 from ruda_compile.tracing.source import model_line
 from ruda_compile.tracing.values import fixed_value
@@ -201,7 +203,7 @@ class Recorder(TorchDispatchMode):
             ) is not None:
                 return value
         rule = self.rules.get(op) or (op.decompose if is_composite(op) else None)
-        if self.keep_detach and takes_float_of_rows(self.sizes, op, args):
+        if self.keep_detach and takes_float_of_batch_size(self.sizes, op, args):
             rule = partial(with_float_as_tensor, self.sizes, op)
         if rule is not None:
             with self:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from ruda_compile.ir.graph import Function, TensorSpec
-from ruda_compile.ir.interpreter import Interpreter
+from ruda_compile.ir.function import Function, Interpreter
 from ruda_compile.ir.simplify import simplify
 from ruda_compile.ir.sizes import Expr, evaluate, symbol
+from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.ops import Op
 from ruda_compile.tracing.decompositions import decompositions
 from ruda_compile.tracing.intercepts import Intercepts
@@ -39,7 +39,7 @@ class Replay(Interpreter):
         if isinstance(target, Function):
             return self.call_function(node, target, args)
         if isinstance(target, Op) and target.composite and not self.recorder.keep_detach:
-            return target.meaning(*args)
+            return target.reference(*args)
         return super().call(node, args, kwargs)
 
     def call_function(self, node: fx.Node, function: Function, args: Sequence[Any]) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ruda_compile import ops
 from ruda_compile.errors import UnsupportedError
-from ruda_compile.torch_private import schema_of
+from ruda_compile.support.torch_private import schema_of
 
 aten = torch.ops.aten
 Rules = dict[Any, Callable[..., Any]]

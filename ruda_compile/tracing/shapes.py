@@ -7,18 +7,19 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ruda_compile.ir import sizes
-from ruda_compile.ir.batch import is_row_symbol
-from ruda_compile.ir.graph import TensorSpec
+from ruda_compile.ir.batch import is_batch_symbol
 from ruda_compile.ir.sizes import Size
+from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.ir.step import Guard
-from ruda_compile.torch_private import (
+from ruda_compile.support.patches import patched
+from ruda_compile.support.torch_private import (
+    expression_of,
     fake_like,
     fake_mode,
     plain_kernels,
@@ -76,7 +77,7 @@ class SymbolicSizes:
         """The graph's form of a size. One that has no such form is fixed at its present value."""
         if isinstance(value, torch.SymInt):
             try:
-                return self.convert(value.node.expr)
+                return self.convert(expression_of(value))
             except NotPolynomialError:
                 return int(value)
         if isinstance(value, torch.SymFloat):
@@ -119,21 +120,21 @@ class SymbolicSizes:
         if new := len(self.environment.guards) - len(self._guard_lines):
             self._guard_lines += [model_line()] * new
 
-    def counts_rows(self, expression: sympy.Expr) -> bool:
+    def counts_samples(self, expression: sympy.Expr) -> bool:
         """Whether it follows the main tensor's first dimension. Another's may be that of a shared table."""
         if "batch" not in self._symints:
             return False
         own = {key for key, name in self._names.items() if name == "batch"}
-        return bool(expression.free_symbols & (own | self._symints["batch"].node.expr.free_symbols))
+        return bool(expression.free_symbols & (own | expression_of(self._symints["batch"]).free_symbols))
 
-    def rows_fixed_at(self) -> str | None:
-        """The line near which a number made from the rows became a constant, as by `len(x.flatten())`."""
+    def batch_size_fixed_at(self) -> str | None:
+        """The line near which a number made from the samples became a constant, as by `len(x.flatten())`."""
         self.note_new_guards()
         more = {
-            name: hint * (GENERIC_SIZE if is_row_symbol(name) else 1) for name, hint in self.hints.items()
+            name: hint * (GENERIC_SIZE if is_batch_symbol(name) else 1) for name, hint in self.hints.items()
         }
         for guard, line in zip(self.environment.guards, self._guard_lines, strict=True):
-            equal = isinstance(guard.expr, sympy.Eq) and self.counts_rows(guard.expr)
+            equal = isinstance(guard.expr, sympy.Eq) and self.counts_samples(guard.expr)
             if equal and not self._value(guard.expr, more):
                 return line or "its end"
         return None
@@ -158,7 +159,7 @@ class SymbolicSizes:
         def as_int(condition: Any) -> int:
             return int(self._branch(condition, model_line()))
 
-        with mock.patch.multiple(torch.SymBool, __bool__=watched, __int__=as_int):
+        with patched("torch:SymBool", __bool__=watched, __int__=as_int):
             yield
 
     def _branch(self, condition: Any, line: str) -> bool:
@@ -177,7 +178,7 @@ class SymbolicSizes:
             return layouts.Strided(self._plain(value.shape), self._plain(value.stride()), value.dtype)
         if isinstance(value, torch.SymFloat | torch.SymBool):
             raise NotPolynomialError
-        return self.convert(value.node.expr) if isinstance(value, torch.SymInt) else value
+        return self.convert(expression_of(value)) if isinstance(value, torch.SymInt) else value
 
     def _fake(self, layout: layouts.Strided) -> torch.Tensor:
         if layout not in self._templates:
@@ -192,7 +193,7 @@ class SymbolicSizes:
         if name not in self._symints:
             hint = self.hints.setdefault(name, GENERIC_SIZE)
             self._symints[name] = symbolic_int(self.environment, name, hint)
-            self._names[self._symints[name].node.expr] = name
+            self._names[expression_of(self._symints[name])] = name
         return self._symints[name]
 
     def convert(self, expression: sympy.Expr) -> Size:

@@ -10,9 +10,7 @@ from types import FrameType
 import sympy
 import torch
 
-import ruda_compile
-
-_OWN_ROOT = os.path.dirname(ruda_compile.__file__)
+_OWN_ROOT = os.path.dirname(os.path.dirname(__file__))
 _REFERENCE_MODULES = os.path.join(_OWN_ROOT, "nn", "")
 _MACHINERY = tuple(
     folder + os.sep

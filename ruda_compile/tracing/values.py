@@ -1,4 +1,4 @@
-"""The few values that a model may branch on, because they are the same for every batch."""
+"""Evaluates the few tensors that a model may branch on, which are the same for every batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,11 @@ from torch import Tensor, fx
 
 from ruda_compile import ops
 from ruda_compile.errors import UnsupportedError
-from ruda_compile.ir.graph import Function, ancestors, arguments, copy_node, in_order, symbols_of
-from ruda_compile.ir.interpreter import interpret
+from ruda_compile.ir.function import Function, interpret
+from ruda_compile.ir.graph import ancestors, copy_node, in_order, symbols_of
+from ruda_compile.ir.specs import arguments
 from ruda_compile.ops.base import recording
-from ruda_compile.torch_private import plain_kernels
+from ruda_compile.support.torch_private import plain_kernels
 from ruda_compile.tracing.source import model_line
 
 aten = torch.ops.aten

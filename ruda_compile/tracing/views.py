@@ -7,8 +7,8 @@ import torch
 from torch import fx
 
 from ruda_compile.errors import CaptureError
-from ruda_compile.ir.graph import TensorSpec, spec_of
 from ruda_compile.ir.sizes import Size
+from ruda_compile.ir.specs import TensorSpec, spec_of
 from ruda_compile.tracing.shapes import SymbolicSizes
 
 aten = torch.ops.aten

@@ -32,7 +32,9 @@ def job_of(tmp_path, monkeypatch, capsys):
     jobs = []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr("ruda_compile.runtime.launch.launch", lambda _, __, job, **___: [jobs.append(job)])
+    monkeypatch.setattr(
+        "ruda_compile.distributed.launch.launch", lambda _, __, job, **___: [jobs.append(job)]
+    )
 
     def run(*arguments):
         capsys.readouterr()

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from ruda_compile.cli.main import main
-from tests.ranks.pool import process_context
+from tests.pool import process_context
 
 _SECONDS_BEFORE_HANG = 400
 

@@ -15,7 +15,9 @@ NOTICES = ("starts from random ones.", "as a demonstration.")
 @pytest.fixture
 def refusal(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ruda_compile.runtime.launch.launch", lambda *_, **__: pytest.fail("ranks started"))
+    monkeypatch.setattr(
+        "ruda_compile.distributed.launch.launch", lambda *_, **__: pytest.fail("ranks started")
+    )
     threads = torch.get_num_threads()
 
     def run(*arguments):
@@ -123,5 +125,5 @@ def test_default_meshes(arguments, sizes):
 @pytest.mark.parametrize("arguments", ["--help", "train --help", "train --data absent.txt"])
 def test_help_and_early_errors_do_not_wait_for_torch(arguments):
     imports = python("-X", "importtime", "-m", "ruda_compile", *arguments.split()).stderr
-    assert "ruda_compile.cli.train" in imports
+    assert "ruda_compile.cli.train.command" in imports
     assert "torch" not in imports

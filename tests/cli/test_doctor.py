@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ruda_compile.cli import examinations
+from ruda_compile.cli.doctor import checks
 from ruda_compile.cli.main import main
 from tests.cli.running import json_lines, ruda_compile
 
@@ -23,7 +23,7 @@ def test_each_failure_comes_with_its_remedy_and_stops_no_other_check(monkeypatch
     shared.chmod(0o777)
     monkeypatch.setenv("RUDA_CACHE_DIR", str(shared))
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
-    monkeypatch.setattr(examinations, "launch", no_ranks)
+    monkeypatch.setattr(checks, "launch", no_ranks)
 
     assert main(["doctor", "--json"]) == 1
     printed = capsys.readouterr()

@@ -3,8 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ruda_compile.cli.built_in import byte_tokenizer
-from ruda_compile.cli.models import find_model
-from ruda_compile.cli.traits import checked_seq_len
+from ruda_compile.cli.models import checked_seq_len, find_model
 from ruda_compile.errors import UsageError
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ruda_compile.cli.verification import Check, uneven_shares
+from ruda_compile.cli.verify.check import Check, uneven_shares
 from ruda_compile.passes.user import Pass
 from tests.cli.running import ruda_compile
 

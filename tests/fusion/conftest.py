@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.fusion.support import TargetInterpreter
-from tests.gpu.conftest import device
+from tests.kernels.gpu.conftest import device
 
 __all__ = ["device"]
 

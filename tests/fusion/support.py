@@ -6,10 +6,10 @@ import operator
 import torch
 
 from ruda_compile.fusion import is_view
-from ruda_compile.ir.graph import TensorSpec
-from ruda_compile.ir.interpreter import Interpreter
-from ruda_compile.ir.loops import Kernel
+from ruda_compile.ir.function import Interpreter
+from ruda_compile.ir.kernel import Kernel
 from ruda_compile.ir.sizes import evaluate, symbol
+from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.passes.fuse import fuse_function
 from ruda_compile.tracing import trace_function
 

@@ -8,7 +8,7 @@ from ruda_compile.codegen.fused_tiling import GpuPlan
 from tests.fusion.cases import CASES
 from tests.fusion.support import B, T, TargetInterpreter, assert_matches, example, fused, spec
 from tests.fusion.test_operators import float_functions, integer_functions, movement, reductions
-from tests.gpu.aot import compile_ahead, recorded_launches
+from tests.kernels.gpu.aot import compile_ahead, recorded_launches
 
 STREAMING = {case.name: case for case in fused_kernels.cases(toy=False)}
 QUICK = ("rms_norm_backward", "head_norm_and_rotary", "swiglu_backward", "softmax")

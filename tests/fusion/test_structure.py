@@ -9,8 +9,9 @@ import torch
 
 from ruda_compile import ops
 from ruda_compile.fusion import is_fusible, is_view
-from ruda_compile.ir.graph import Function, add_input, add_item, add_node
-from ruda_compile.ir.loops import Kernel
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.graph import add_input, add_item, add_node
+from ruda_compile.ir.kernel import Kernel
 from ruda_compile.ir.sizes import symbol
 from ruda_compile.passes.fuse import fuse_function
 from ruda_compile.tracing import trace_function

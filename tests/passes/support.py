@@ -2,7 +2,7 @@
 
 import torch
 
-from ruda_compile.analysis.meaning import Evaluation
+from ruda_compile.inspection.reference import Evaluation
 from ruda_compile.testing import assert_same_meaning, calls, step_after, step_before
 
 __all__ = ["Custom", "assert_same_meaning", "calls", "rows", "run", "step_after", "step_before"]

@@ -1,6 +1,4 @@
-import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -8,11 +6,11 @@ from torch import fx
 
 import ruda_compile as rc
 from ruda_compile import ops
-from ruda_compile.analysis.agreement import compare, eager_outcome
-from ruda_compile.analysis.meaning import Evaluation
-from ruda_compile.driver import plan
+from ruda_compile.compiler.compiler import plan
 from ruda_compile.errors import GraphError, UnsupportedError
-from ruda_compile.ir.graph import spec_of
+from ruda_compile.inspection.comparison import compare, eager_outcome
+from ruda_compile.inspection.reference import Evaluation
+from ruda_compile.ir.specs import spec_of
 from ruda_compile.passes.pipeline import pipeline
 from ruda_compile.passes.user import Pass, with_user_passes
 from tests.models import causal_model, token_batch
@@ -24,13 +22,6 @@ MODEL = Custom(lambda a, b, c, x, labels: c(b(a(x)).tanh()).square().mean())
 
 def nothing(graph):
     pass
-
-
-def test_the_worked_example_in_the_manual_runs():
-    text = (Path(__file__).parents[2] / "docs" / "passes.md").read_text()
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
-    assert "expand_squares" in str(names["program"].report())
 
 
 def test_passes_go_where_they_ask_and_keep_their_order():

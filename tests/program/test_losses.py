@@ -67,13 +67,13 @@ EXACT = {
 
 REFUSED = {
     "not a sum": lambda m, out, y, labels, mask: errors(out, y).max(),
-    "back into its rows": lambda m, out, y, labels, mask: (out - out.mean(0)).square().mean(),
-    "works across rows": lambda m, out, y, labels, mask: (out.softmax(0) * y).sum(),
-    "pairs rows": lambda m, out, y, labels, mask: (out @ y.T).logsumexp(1).mean(),
+    "back into its samples": lambda m, out, y, labels, mask: (out - out.mean(0)).square().mean(),
+    "works across samples": lambda m, out, y, labels, mask: (out.softmax(0) * y).sum(),
+    "pairs samples": lambda m, out, y, labels, mask: (out @ y.T).logsumexp(1).mean(),
     "leaves some out": lambda m, out, y, labels, mask: (out[1:] - y[:-1]).mean(),
-    "uses the number of rows": lambda m, out, y, labels, mask: (out / out.shape[0]).sum(),
-    "number of rows on this rank": lambda m, out, y, labels, mask: out.sum().add(y.sum(), alpha=y.shape[0]),
-    "fixes the number of rows": lambda m, out, y, labels, mask: out.sum() / len(out),
+    "uses the batch size": lambda m, out, y, labels, mask: (out / out.shape[0]).sum(),
+    "batch size on this rank": lambda m, out, y, labels, mask: out.sum().add(y.sum(), alpha=y.shape[0]),
+    "fixes the batch size": lambda m, out, y, labels, mask: out.sum() / len(out),
 }
 
 
@@ -111,7 +111,7 @@ def test_a_count_of_tokens_that_python_holds_is_refused(count):
         values = model.predict(batch["x"]).flatten(0, 1).square().sum(1)
         return values.sum() / count(values)
 
-    with pytest.raises(UnsupportedError, match=r"fixes the number of rows \(near .*test_losses\.py"):
+    with pytest.raises(UnsupportedError, match=r"fixes the batch size \(near .*test_losses\.py"):
         rc.compile(Regressor(), {"x": torch.randn(3, 4, 5)}, objective=objective)
 
 

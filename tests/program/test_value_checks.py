@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 import ruda_compile as rc
 from ruda_compile import ops
-from ruda_compile.analysis.meaning import Evaluation
 from ruda_compile.errors import BatchError
+from ruda_compile.inspection.reference import Evaluation
 from ruda_compile.nn.experts import Experts
 from tests.eager import assert_matches_eager
 from tests.models import causal_model, token_batch
@@ -149,7 +149,7 @@ def test_every_rank_raises_before_the_backward(ranks):
 def test_a_flat_offset_must_stay_in_its_row(on_device):
     model = Picking(lambda h, p: h * h.flatten()[numbers(h)[:, None] * 4 + p], on_device)
     program = rc.compile(model, good := batch(0, 3, 2))
-    with pytest.raises(BatchError, match=rf"offset within its own row .*{LINE}"):
+    with pytest.raises(BatchError, match=rf"offset within its own sample .*{LINE}"):
         program.step(batch(4, 0, 0))
     assert_matches_eager(program, program.step(good), model, [good])
 

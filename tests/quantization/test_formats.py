@@ -12,11 +12,11 @@ from ruda_compile.errors import UnsupportedError
 from ruda_compile.ops.packed import NF4_CODEBOOK, dequantize_awq, dequantize_nf4
 from ruda_compile.quantization.formats import NF4
 from ruda_compile.storage.lazy import in_memory
-from tests.adapters.models import adapted
-from tests.experts.models import SOFTMAX, Stack
 from tests.fusion.conftest import device, runner
 from tests.fusion.support import B, fused, left_to_torch, spec
+from tests.hf.lora_models import adapted
 from tests.models import causal_model, token_batch
+from tests.nn.experts.models import SOFTMAX, Stack
 from tests.quantization.reference import awq, dense_twin, nf4
 
 __all__ = ["device", "runner"]
@@ -29,7 +29,7 @@ def test_any_range_of_nf4_is_that_of_the_whole(shape, block_size):
     matrix[0] = 0
     parts, expected = NF4(block_size).encode(in_memory(matrix), "weight"), nf4(matrix, block_size)
     for part, whole in zip(parts.values(), expected, strict=False):
-        assert torch.equal(part.whole(), whole)
+        assert torch.equal(part.full(), whole)
         for start, stop in torch.randint(len(whole) + 1, (20, 2)).sort().values.tolist():
             assert torch.equal(part.read(start, stop), whole[start:stop])
 
@@ -37,8 +37,8 @@ def test_any_range_of_nf4_is_that_of_the_whole(shape, block_size):
 def test_nf4_takes_the_lower_code_on_a_tie_and_code_7_for_zeros_and_padding():
     matrix = torch.tensor([[1.0, NF4_CODEBOOK[8] / 2, 0, 0, -2]])
     parts = NF4(2).encode(in_memory(matrix), "weight")
-    assert parts["codes"].whole().tolist() == [0xF7, 0x77, 0x07]
-    assert parts["scales"].whole().tolist() == [1, 0, 2]
+    assert parts["codes"].full().tolist() == [0xF7, 0x77, 0x07]
+    assert parts["scales"].full().tolist() == [1, 0, 2]
 
 
 def test_awq_columns_are_interleaved_in_their_word():
@@ -60,7 +60,9 @@ def test_nf4_kernels_unpack_a_stack(runner, shape, block_size, dtype):
         torch.stack, zip(*(nf4(torch.randn(shape), block_size) for _ in range(3)), strict=True)
     )
     found = run_fused(
-        runner, lambda codes, scales: dequantize_nf4.meaning(codes, scales, shape, block_size, dtype), stacks
+        runner,
+        lambda codes, scales: dequantize_nf4.reference(codes, scales, shape, block_size, dtype),
+        stacks,
     )
     assert torch.equal(found, expected.to(dtype))
 
@@ -70,7 +72,7 @@ def test_awq_kernels_unpack_a_stack_and_round_as_the_scales_do(runner, scale_dty
     parts, matrices = zip(*(awq(12, 24, 4, scale_dtype) for _ in range(3)), strict=True)
     stacks = [torch.stack([own[key] for own in parts]) for key in parts[0]]
     assert (stacks[0] < 0).any()
-    found = run_fused(runner, lambda a, b, c: dequantize_awq.meaning(a, b, c, torch.float32), stacks)
+    found = run_fused(runner, lambda a, b, c: dequantize_awq.reference(a, b, c, torch.float32), stacks)
     assert torch.equal(found, torch.stack(matrices).mT)
 
 

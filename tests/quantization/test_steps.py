@@ -11,15 +11,15 @@ from safetensors.torch import load_file, save_file
 
 import ruda_compile as rc
 from ruda_compile import ops
-from ruda_compile.driver import plan
+from ruda_compile.compiler.compiler import plan
 from ruda_compile.errors import CheckpointError, UnsupportedError
-from ruda_compile.ir.graph import spec_of
-from tests.adapters.models import EXPERTS, adapted
-from tests.adapters.test_lora import MODELS, batch_for
+from ruda_compile.ir.specs import spec_of
 from tests.eager import assert_same_gradients, eager_step
-from tests.experts.models import GROUPED, Stack, own_share, rows
-from tests.gpu.test_steps import gpu_or_stand_in
+from tests.hf.lora_models import EXPERTS, adapted
+from tests.hf.test_lora import MODELS, batch_for
+from tests.kernels.gpu.test_steps import gpu_or_stand_in
 from tests.models import causal_model, token_batch
+from tests.nn.experts.models import GROUPED, Stack, own_share, rows
 from tests.objectives.support import on_meshes, run_on
 from tests.passes.support import calls, step_after
 from tests.quantization.reference import dense_twin, write_awq

@@ -13,7 +13,7 @@ from typing import Any
 
 from ruda_compile.cli.data.rows import Rows
 from ruda_compile.cli.data.store import TokenStore
-from ruda_compile.runtime.control import connect
+from ruda_compile.distributed.control import connect
 
 
 @dataclass

@@ -14,7 +14,7 @@ from ruda_compile.cli.data.encoders import Block, Encoder, Item
 from ruda_compile.cli.data.examples import Chat
 from ruda_compile.cli.data.values import strings_in
 from ruda_compile.errors import RudaError
-from ruda_compile.machine import usable_cores
+from ruda_compile.support.machine import usable_cores
 
 _GROUP_CHARACTERS = 1 << 18
 _CHARACTERS_AN_ITEM = 128  # what an item costs, however short

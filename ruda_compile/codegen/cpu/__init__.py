@@ -1,1 +1,1 @@
-"""The vectorised, threaded C++ target."""
+"""Fused kernels in vectorised, threaded C++."""

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from ruda_compile.codegen.cpu.build import load_libraries
 from ruda_compile.codegen.cpu.fused_writer import STORED_TYPES, CpuWriter
-from ruda_compile.codegen.render import render
-from ruda_compile.ir.loops import ELEMENTARY_FUNCTIONS, Kernel
+from ruda_compile.ir.kernel import Kernel
+from ruda_compile.ir.loops import ELEMENTARY_FUNCTIONS
 from ruda_compile.ir.sizes import evaluate
-from ruda_compile.memory import empty
+from ruda_compile.support.allocator import empty
+from ruda_compile.toolchain.cpp import load_libraries
+from ruda_compile.toolchain.render import render
 
 _CPU = torch.device("cpu")
 _FUNCTION_COST = 16

@@ -5,7 +5,8 @@ import math
 import torch
 
 from ruda_compile.codegen.loop_writer import INFIX, LoopWriter, Sweep, bare, column_sums, plan_sweeps
-from ruda_compile.ir.loops import COMPARISONS, ELEMENTARY_FUNCTIONS, Kernel, Store, Value, identity
+from ruda_compile.ir.kernel import Kernel
+from ruda_compile.ir.loops import COMPARISONS, ELEMENTARY_FUNCTIONS, Store, Value, identity
 from ruda_compile.ir.sizes import Size
 
 STORED_TYPES = {

@@ -1,1 +1,1 @@
-"""The CUDA C++ target."""
+"""Fused kernels in CUDA C++."""

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ruda_compile.codegen.cuda.build import TYPE_NAMES, CudaKernel, current_device
 from ruda_compile.codegen.cuda.fused_writer import CudaWriter
 from ruda_compile.codegen.fused_tiling import FINISH_COLUMNS, GpuPlan, Tiling, bind
-from ruda_compile.codegen.render import render
-from ruda_compile.ir.loops import Kernel
+from ruda_compile.ir.kernel import Kernel
+from ruda_compile.toolchain.cuda_kernel import TYPE_NAMES, CudaKernel, current_device
+from ruda_compile.toolchain.render import render
 
 _FINISH_PARTS = 32
 

@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from ruda_compile.codegen.cuda.build import TYPE_NAMES
 from ruda_compile.codegen.fused_gpu_writer import GpuWriter
 from ruda_compile.codegen.fused_tiling import GpuPlan, Tiling, tile_length
 from ruda_compile.codegen.loop_writer import INFIX, bare
 from ruda_compile.ir.loops import ELEMENTARY_FUNCTIONS, Store, Value, identity
 from ruda_compile.ir.sizes import Size
+from ruda_compile.toolchain.cuda_kernel import TYPE_NAMES
 
 _FUNCTORS = {"add": "Sum()", "maximum": "Max()", "minimum": "Min()"}
 

@@ -1,1 +1,1 @@
-"""The Triton target."""
+"""Fused kernels in Triton."""

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ruda_compile.codegen.fused_tiling import FINISH_COLUMNS, GpuPlan, Tiling, bind
-from ruda_compile.codegen.render import render
-from ruda_compile.codegen.triton.build import TYPE_NAMES, TritonKernel, current_device
 from ruda_compile.codegen.triton.fused_writer import TritonWriter
-from ruda_compile.ir.loops import Kernel
+from ruda_compile.ir.kernel import Kernel
+from ruda_compile.toolchain.render import render
+from ruda_compile.toolchain.triton_kernel import TYPE_NAMES, TritonKernel, current_device
 
 _FINISH_PARTS, _FINISH_WARPS = 256, 8
 

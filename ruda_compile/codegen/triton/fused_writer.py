@@ -7,11 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from ruda_compile.codegen.fused_gpu_writer import GpuWriter
-from ruda_compile.codegen.fused_tiling import power_of_two, tile_length
+from ruda_compile.codegen.fused_tiling import tile_length
 from ruda_compile.codegen.loop_writer import INFIX, bare
-from ruda_compile.codegen.triton.build import TYPE_NAMES
 from ruda_compile.ir.loops import COMPARISONS, Store, Value, identity, post_order
 from ruda_compile.ir.sizes import Size
+from ruda_compile.kernels.gpu.tiling import power_of_two
+from ruda_compile.toolchain.triton_kernel import TYPE_NAMES
 
 # The other functions are defined in templates/triton/fused_functions.py.j2.
 _IN_LANGUAGE = ("exp", "log", "sigmoid", "erf", "sin", "cos", "sqrt", "rsqrt", "abs", "floor", "where")

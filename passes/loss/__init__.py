@@ -1,0 +1,1 @@
+"""Passes that make the loss and the buffers exact, however the batch is split."""

@@ -1,0 +1,1 @@
+"""Passes that replace a written-out pattern with one operator."""

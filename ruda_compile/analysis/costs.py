@@ -1,0 +1,67 @@
+"""The arithmetic and the bytes of a node or a bucket, as functions of its sizes."""
+
+from functools import lru_cache
+
+import torch
+from torch import fx
+
+from ruda_compile import ops
+from ruda_compile.ir.layout import Bucket, Layout
+from ruda_compile.ir.sizes import Size
+from ruda_compile.ir.specs import TensorSpec, arguments, spec_of, tensor_specs
+
+aten = torch.ops.aten
+
+# A memory budget allows for one expert rank receiving this many times its even share of the pairs.
+ROUTING_IMBALANCE = 1.5
+
+
+def flops(node: fx.Node) -> Size:
+    """Those of matmuls and attention. The backward of attention counts as twice its forward."""
+    args = arguments(node)
+    if node.target in (ops.matmul, ops.grouped_matmul, aten.bmm.default):
+        return 2 * spec_of(node).numel * spec_of(args[0]).shape[-1]
+    if node.target is ops.grouped_outer:
+        return 2 * spec_of(args[0]).numel * spec_of(args[1]).shape[1]
+    if node.target in (ops.linear_cross_entropy, ops.linear_row_losses):
+        gradients = sum(args[-1][:2]) if node.target is ops.linear_cross_entropy else 0
+        return 2 * spec_of(args[0]).shape[0] * spec_of(args[1]).numel * (1 + gradients)
+    if node.target in (ops.attention, ops.attention_backward):
+        inputs = args if node.target is ops.attention else args[3:]
+        query, key, values = (spec_of(part).shape for part in inputs[:3])
+        products = 2 * query[0] * query[1] * query[2] * key[1] * (query[3] + values[3])
+        return products * (1 if node.target is ops.attention else 2) // (2 if inputs[5] else 1)
+    return 0
+
+
+def result_bytes(node: fx.Node) -> Size:
+    return sum(map(_bytes, tensor_specs(node.meta.get("spec"))))
+
+
+@lru_cache(maxsize=4096)
+def _bytes(spec: TensorSpec) -> Size:
+    return spec.nbytes
+
+
+def shard_bytes(layout: Layout) -> dict[str, int]:
+    """Each parameter's largest shard on any rank."""
+    return {
+        info.name: info.largest_shard(layout.group_size(bucket.group)) * info.stored_dtype.itemsize
+        for bucket in layout.buckets
+        for info in bucket.parameters
+    }
+
+
+def gathered_bytes(layout: Layout, bucket: Bucket) -> int:
+    """What holding a bucket whole adds to its shards. Nothing, where the shards can be used as they are."""
+    shards = layout.group_size(bucket.group)
+    if shards == 1 and all(info.stored_dtype == info.compute_dtype for info in bucket.parameters):
+        return 0
+    return sum(
+        info.largest_shard(shards) * shards * info.compute_dtype.itemsize for info in bucket.parameters
+    )
+
+
+def rows_move_less(height: int, lookups: int, ranks: int) -> bool:
+    """Whether an embedding's gradient should travel as rows. Each rank's shard must be whole rows."""
+    return height % ranks == 0 and (ranks == 1 or lookups * ranks < height)

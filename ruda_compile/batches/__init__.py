@@ -1,0 +1,1 @@
+"""Checks batches, and finds the documents in packed ones."""

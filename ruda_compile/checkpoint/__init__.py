@@ -1,0 +1,1 @@
+"""Saves shards, and loads them on any mesh."""

@@ -1,0 +1,155 @@
+"""Writes a checkpoint: a new file from each rank, then the manifest that makes them count."""
+
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ruda_compile.checkpoint import extras, optimizer_state, random_state
+from ruda_compile.checkpoint.checksums import checksum, own_sums
+from ruda_compile.checkpoint.manifest import Manifest, claim, commit, shard_name, sweep
+from ruda_compile.errors import CheckpointError
+from ruda_compile.runtime.shards import Shards
+from ruda_compile.storage.lazy import Lazy, in_memory
+from ruda_compile.storage.tensor_files import dtype_code, write_tensors
+
+_UNSHARED = "Every rank must save to the same folder, on a file system that they share."
+
+
+def as_folder(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise CheckpointError(f"{path!r} is not a path. Give a folder as a str or a Path.")
+    return Path(path).expanduser()
+
+
+def save_checkpoint(
+    shards: Shards,
+    buffers: Mapping[str, Tensor],
+    path: Any,
+    optimizer: Optimizer | None,
+    extra: Any,
+    frozen: bool,
+) -> None:
+    """Collective."""
+    control = shards.ranks.control
+    # A parameter that was frozen only lately has been trained, which its optimizer state shows.
+    stepped = {name for name, each in shards.parameters.items() if optimizer and optimizer.state.get(each)}
+    saved = _saved_names(shards.parameters, frozen) | stepped
+    left_out = [name for name in shards.parameters if name not in saved]
+    own: dict[str, Any] = {}
+
+    def announce() -> tuple[Path, dict[str, Any]]:
+        own.update(extras.encoded(extra))
+        described = None if optimizer is None else optimizer_state.describe(optimizer, shards.parameters)
+        ranges = {name: (shards.span(name).start, shards.span(name).stop) for name in saved}
+        sums = own_sums(shards, left_out)
+        return as_folder(path), {"ranges": ranges, "optimizer": described, "sums": sums}
+
+    folder, announced = control.agree("save", announce)
+
+    def prepare() -> tuple[Manifest | None, str | None]:
+        if control.rank:
+            return None, None
+        manifest = _manifest(shards, buffers, announced, extra)
+        claim(folder)
+        return manifest, secrets.token_hex(6)
+
+    manifest, (save_id, *_) = control.agree("save", prepare)
+    file = folder / shard_name(save_id, control.rank, control.world)
+
+    def write() -> tuple[None, dict[str, Any]]:
+        if not folder.is_dir():
+            raise CheckpointError(f"There is no folder {folder} here. {_UNSHARED}")
+        tensors = {f"buffer/{name}": in_memory(buffer) for name, buffer in buffers.items()}
+        tensors |= _pieces(shards, saved, optimizer, announced[control.rank]["optimizer"])
+        own["random"] = random_state.snapshot(shards.ranks.device)
+        digest = write_tensors(file, tensors, {"rank": json.dumps(own)})
+        return None, {"file": file.name, "bytes": file.stat().st_size, "sha256": digest}
+
+    try:
+        _, written = control.agree("save", write)
+    except BaseException:
+        with suppress(OSError):
+            file.unlink()
+        raise
+
+    def finish() -> tuple[None, None]:
+        if manifest is not None:
+            manifest.shards = written
+            try:
+                for rank, shard in enumerate(written):
+                    if not (folder / shard["file"]).is_file():
+                        raise CheckpointError(f"The file of rank {rank} is not in {folder}. {_UNSHARED}")
+                commit(folder, manifest)
+            finally:
+                sweep(folder)
+        return None, None
+
+    control.agree("save", finish)
+
+
+def checkpoint_bytes(program: nn.Module, frozen: bool, ranks: int) -> int:
+    """With AdamW's state. Each rank writes its own buffers."""
+    parameters = dict(program.named_parameters())
+    saved = [parameters[name] for name in _saved_names(parameters, frozen)]
+    sizes = [each.numel() * each.element_size() * (3 if each.requires_grad else 1) for each in saved]
+    return sum(sizes) + ranks * sum(buffer.nbytes for buffer in program.buffers())
+
+
+def _saved_names(parameters: Mapping[str, Tensor], frozen: bool) -> set[str]:
+    """peft freezes the original of a module that it trains whole. It may be a new head, in no file."""
+    return {
+        name
+        for name, each in parameters.items()
+        if frozen or each.requires_grad or ".original_module." in name
+    }
+
+
+def _pieces(shards: Shards, saved: set[str], optimizer: Optimizer | None, described: Any) -> dict[str, Lazy]:
+    pieces: dict[str, Tensor] = {}
+    for name, parameter in shards.parameters.items():
+        if shards.span(name) and name in saved:
+            pieces[f"parameter/{name}"] = parameter.local
+        if optimizer is not None and (kinds := described["state"].get(name)):
+            state = optimizer.state[parameter]
+            for key in kinds["elementwise"] if shards.span(name) else ():
+                pieces[f"optimizer/{key}/{name}"] = state[key].local
+            for key in kinds.get("replicated", ()) if shards.ranks.rank == 0 else ():
+                pieces[f"optimizer/{key}/{name}"] = state[key]
+    return {key: in_memory(piece) for key, piece in pieces.items()}
+
+
+def _manifest(
+    shards: Shards, buffers: Mapping[str, Tensor], announced: list[dict[str, Any]], extra: Any
+) -> Manifest:
+    if any(message["sums"].keys() != announced[0]["sums"].keys() for message in announced):
+        raise CheckpointError("The ranks would leave out different parameters. Freeze the same ones on all.")
+    parameters, frozen = {}, {}
+    for name, shard in shards.parameters.items():
+        shape = shards.layout.parameters[name].shape
+        if name in announced[0]["sums"]:
+            frozen[name] = {"shape": shape, "checksum": checksum(name, [each["sums"] for each in announced])}
+            continue
+        ranges = sorted((*message["ranges"][name], rank) for rank, message in enumerate(announced))
+        pieces = [
+            {"shard": rank, "start": start, "stop": stop} for start, stop, rank in ranges if start < stop
+        ]
+        parameters[name] = {"shape": shape, "dtype": dtype_code(shard.dtype), "pieces": pieces}
+    described = optimizer_state.joined([message["optimizer"] for message in announced])
+    return Manifest(
+        step=optimizer_state.latest_step(described),
+        extra=extra,
+        shards=[],
+        parameters=parameters,
+        buffers={
+            name: {"shape": each.shape, "dtype": dtype_code(each.dtype)} for name, each in buffers.items()
+        },
+        optimizer=described,
+        frozen=frozen,
+    )

@@ -1,0 +1,75 @@
+"""Lets rank 0 read unsharded parameters a range at a time, which the other ranks send on request."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ruda_compile.ir.layout import ParameterInfo
+from ruda_compile.runtime.shards import Shards
+from ruda_compile.storage.lazy import Lazy, made_whole
+
+_DONE = -1
+_OPERATION = "transfer of weights to rank 0"
+
+
+def on_rank_0(shards: Shards, action: str, work: Callable[[dict[str, Lazy]], int]) -> int:
+    """Collective. Rank 0 runs `work` on the parameters by name, and all get its result or its error."""
+    control, local_shards = shards.ranks.control, list(map(shards.local, shards.parameters))
+    spans = [shards.span(name) for name in shards.parameters]
+    _, ranges = control.agree(action, lambda: (None, [(span.start, span.stop) for span in spans]))
+
+    def own_part(index: int, start: int, stop: int) -> Tensor:
+        return local_shards[index][start - spans[index].start : stop - spans[index].start].cpu()
+
+    def request(rank: int, *numbers: int) -> tuple[int, Tensor]:
+        return rank, torch.tensor(numbers, device="cpu")
+
+    def read(index: int, start: int, stop: int) -> Tensor:
+        values = torch.empty(stop - start, dtype=local_shards[index].dtype, device="cpu")
+        requests, places = [], []
+        for rank, held in enumerate(ranges):
+            low, high = max(start, held[index][0]), min(stop, held[index][1])
+            if low < high and rank == 0:
+                values[low - start : high - start] = own_part(index, low, high)
+            elif low < high:
+                requests.append(request(rank, index, low, high))
+                places.append((rank, values[low - start : high - start]))
+        control.transfer(_OPERATION, requests, places)
+        return values
+
+    def lead() -> tuple[None, int]:
+        infos = shards.layout.parameters
+        try:
+            return None, work(
+                {
+                    name: _as_in_model(
+                        infos[name], Lazy(infos[name].shape, shard.dtype, partial(read, index))
+                    )
+                    for index, (name, shard) in enumerate(shards.parameters.items())
+                }
+            )
+        finally:
+            if not control.broken:
+                control.transfer(_OPERATION, [request(rank, _DONE, 0, 0) for rank in range(1, control.world)])
+
+    def serve() -> tuple[None, int]:
+        wanted = torch.zeros(3, dtype=torch.int64, device="cpu")
+        with control.guarding():
+            while True:
+                control.transfer(_OPERATION, receives=[(0, wanted)])
+                if wanted[0] == _DONE:
+                    return None, 0
+                control.transfer(_OPERATION, sends=[(0, own_part(*wanted.tolist()))])
+
+    return int(control.agree(action, serve if control.rank else lead)[1][0])
+
+
+def _as_in_model(info: ParameterInfo, stored: Lazy) -> Lazy:
+    """Only adapters of experts differ, and they are small."""
+    if info.model_shape is None:
+        return stored
+    return made_whole({"": info.as_in_model(stored.meta())}, lambda: {"": info.as_in_model(stored.full())})[
+        ""
+    ]

@@ -1,0 +1,116 @@
+"""`ruda-compile inspect`: its options, and every check that needs no model."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from ruda_compile.cli.folders import CodeFolder, check_page_path
+from ruda_compile.cli.options import add_step_options, mesh_sizes, positive, whole_number
+from ruda_compile.cli.steps import add_pass_option
+from ruda_compile.errors import UsageError
+from ruda_compile.inspection.cluster import Cluster
+
+# Each option's field of `Cluster`, its unit, and its help.
+_CLUSTER_OPTIONS = {
+    "--gpu-memory": ("memory", 1e9, "GB", "a GPU's memory"),
+    "--tflops": (
+        "flops",
+        1e12,
+        "TFLOPS",
+        "what a GPU sustains in matmuls; by default a tenth of it in fp32",
+    ),
+    "--memory-bandwidth": ("memory_bandwidth", 1e9, "GB/S", "of a GPU's own memory"),
+    "--link-bandwidth": ("link_bandwidth", 1e9, "GB/S", "from one GPU to others in its node"),
+    "--network-bandwidth": ("network_bandwidth", 1e9, "GB/S", "from one GPU to other nodes"),
+}
+_FP32_SLOWDOWN = 10
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "inspect",
+        help="show the memory, traffic, graph and generated code of a step",
+        description="Plan one training step and show it. Needs no weights, GPU or compiler.",
+    )
+    add_step_options(parser, default_target="cpu")
+    add_pass_option(parser)
+    parser.add_argument(
+        "--recompute", type=whole_number(0), metavar="LEVEL", help="from 0, the fastest and the default, to 5"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
+
+    views = parser.add_argument_group("views")
+    views.add_argument("--after", metavar="PASS", help="print the graph after this pass")
+    views.add_argument("--diff", metavar="PASS", help="print the difference that this pass made")
+    views.add_argument("--source", metavar="NODE", help="print the model's line that made this node")
+    views.add_argument("--code", action="store_true", help="print the generated program and kernels")
+    views.add_argument(
+        "--mlir",
+        choices=("torch", "linalg", "stablehlo"),
+        help="print the forward and backward as MLIR; with --emit, write them",
+    )
+    views.add_argument("--emit", type=Path, metavar="DIR", help="write the generated code to a folder")
+    views.add_argument("--html", type=Path, metavar="FILE", help="write the step as one self-contained page")
+    views.add_argument(
+        "--simulate", action="store_true", help="run one step as rank 0, with the other ranks simulated"
+    )
+
+    planning = parser.add_argument_group("planning; the figures also shape the timeline of --html")
+    planning.add_argument(
+        "--plan", action="store_true", help="rank the meshes and recompute levels for N GPUs"
+    )
+    for flag, (field, unit, name, meaning) in _CLUSTER_OPTIONS.items():
+        default = getattr(Cluster, field) / unit
+        planning.add_argument(
+            flag, dest=field, type=positive, metavar=name, help=f"{meaning} (default: {default:g})"
+        )
+    planning.add_argument(
+        "--gpus-per-node",
+        type=whole_number(1),
+        default=Cluster.gpus_per_node,
+        metavar="N",
+        help="(default: %(default)s)",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    mesh_sizes(options)
+    _check_combination(options)
+    if options.emit is not None:
+        CodeFolder(options.emit).check()
+    if options.html is not None:
+        check_page_path(options.html)
+
+    from ruda_compile.cli.inspect.answers import Inspection
+
+    with redirect_stdout(sys.stderr):  # whatever a model prints is not part of the answer
+        fields, sections = Inspection(options, _cluster(options)).answer()
+    print(json.dumps(fields) if options.json else "\n\n".join(text.rstrip("\n") for text in sections))
+
+
+def _check_combination(options: argparse.Namespace) -> None:
+    one_step = ("after", "diff", "source", "code", "mlir", "emit", "html", "simulate", "recompute")
+    given = [
+        name
+        for name in one_step
+        if getattr(options, name) is not None and getattr(options, name) is not False
+    ]
+    if options.plan and given:
+        raise UsageError(f"--plan compares many steps, and --{given[0]} is about one. Run them separately.")
+    if options.simulate and options.recompute:
+        raise UsageError("--simulate runs the step at --recompute 0 only. Leave --recompute out.")
+
+
+def _cluster(options: argparse.Namespace) -> Cluster:
+    given = {
+        field: getattr(options, field) * unit
+        for field, unit, _, _ in _CLUSTER_OPTIONS.values()
+        if getattr(options, field) is not None
+    }
+    if options.precision == "fp32":
+        given.setdefault("flops", Cluster.flops / _FP32_SLOWDOWN)
+    return Cluster(gpus_per_node=options.gpus_per_node, **given)

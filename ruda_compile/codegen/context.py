@@ -1,0 +1,65 @@
+"""The local services that a generated program calls on `step`: buffers, constants and checks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from ruda_compile import ops
+from ruda_compile.support.allocator import empty, to_device
+
+HOST = torch.device("cpu")
+
+_placed_constants: WeakKeyDictionary[ops.Constant, Tensor] = WeakKeyDictionary()
+
+
+class Check(NamedTuple):
+    """The arguments of one `ops.record_fault`."""
+
+    found: Tensor
+    what: str
+    low: int | None
+    high: int | None
+
+
+class Context:
+    restore = staticmethod(ops.restore.reference)
+
+    def __init__(self, sizes: Mapping[str, int], device: torch.device) -> None:
+        self.sizes, self.device = sizes, device
+        self.checks: list[Check] = []
+
+    def record_fault(self, found: Tensor, what: str, low: int | None, high: int | None) -> None:
+        self.checks.append(Check(found, what, low, high))
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return empty(shape, dtype, self.device)
+
+    def constant(self, holder: ops.Constant) -> Tensor:
+        if holder.tensor.device == self.device:
+            return holder.tensor
+        if holder not in _placed_constants or _placed_constants[holder].device != self.device:
+            _placed_constants[holder] = to_device(holder.tensor, self.device)
+        return _placed_constants[holder]
+
+    def padding_mask(self, key_mask: Tensor) -> Tensor | None:
+        """Only the host may look at the values; a GPU would have to be waited for."""
+        return None if key_mask.is_cpu and key_mask.numpy().all() else key_mask
+
+    @staticmethod
+    def contiguous(results: Sequence[Any]) -> list[Any]:
+        return [part.contiguous() if isinstance(part, Tensor) else part for part in results]
+
+    @staticmethod
+    def stack_rows(*parts: Tensor) -> Tensor:
+        first, end = parts[0], parts[0].data_ptr()
+        for part in parts:
+            if (
+                part.data_ptr() != end
+                or part.untyped_storage().data_ptr() != first.untyped_storage().data_ptr()
+            ):
+                return torch.cat(parts)
+            end += part.nbytes
+        return first.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())

@@ -1,0 +1,1 @@
+"""Runs the stages for each kind of batch, and caches the plans. It never communicates."""

@@ -1,0 +1,237 @@
+"""Finds or compiles the plan for each batch."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ruda_compile.analysis.collective_schedule import Event
+from ruda_compile.analysis.equality import step_digest
+from ruda_compile.batches.validation import checked_batch
+from ruda_compile.capture.experts import capture_expert_layer
+from ruda_compile.capture.guards import Guards
+from ruda_compile.capture.model import capture
+from ruda_compile.capture.model_copy import ModelCopy
+from ruda_compile.capture.skeleton import plan_layout
+from ruda_compile.capture.slots import Walk
+from ruda_compile.capture.tasks import LossTask, Task
+from ruda_compile.codegen.targets import Target, target_named
+from ruda_compile.compiler.executable import Executable
+from ruda_compile.compiler.inference_calls import Calls
+from ruda_compile.compiler.packing import Packing
+from ruda_compile.compiler.plan import Plan, Planned, default_modes
+from ruda_compile.compiler.plan_cache import Plans
+from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
+from ruda_compile.hf.exporting import Export
+from ruda_compile.ir.batch import BatchForm, outline_of, stand_in_for
+from ruda_compile.ir.sizes import symbol
+from ruda_compile.ir.specs import TensorSpec
+from ruda_compile.mesh import Mesh
+from ruda_compile.objectives.losses import CrossEntropyObjective
+from ruda_compile.passes.autodiff.activation_checkpointing import LEVELS
+from ruda_compile.passes.pipeline import EXPERT_LAYER_PASSES
+from ruda_compile.storage.lazy import Lazy
+
+
+class Compiler:
+    """Compiles a weightless copy of the model for each new kind of batch. Never communicates."""
+
+    levels = len(LEVELS)
+
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        target: Target,
+        precision: str,
+        rank: int = 0,
+        *,
+        objective: Any = None,
+        statistics: str = "window",
+        passes: Any = None,
+        original: nn.Module | None = None,
+    ) -> None:
+        if precision not in ("fp32", "bf16"):
+            raise UnsupportedError(f'There is no precision {precision!r}. Choose "fp32" or "bf16".')
+        if statistics not in ("window", "round"):
+            raise UnsupportedError(f'There is no statistics={statistics!r}. Choose "window" or "round".')
+        if objective is not None and (not callable(objective) or isinstance(objective, type)):
+            raise UnsupportedError(
+                f"The objective is {objective!r}. Give an instance, such as ruda_compile.CausalLM(), or a "
+                "function of (model, batch)."
+            )
+        self.copy = ModelCopy(model, precision, original)
+        self.model = self.copy.model
+        self.statistics, self._loss_task = statistics, LossTask(objective)
+        self.packing = Packing(self.copy, objective)
+        self.calls = Calls(self.model, self.packing, self.planned)
+        self.layout = plan_layout(self.model, mesh, precision)
+        self.target, self._user_passes = target, passes
+        dtypes = {info.compute_dtype for info in self.layout.parameters.values()}
+        self._dtype = next(
+            (dtype for dtype in (torch.float64, torch.bfloat16) if dtype in dtypes), torch.float32
+        )
+        self.loss_dtype = torch.promote_types(self._dtype, torch.float32)
+        self._plans = Plans(self.layout.sizes(rank))
+        # The labels of changing numbers that the model uses in a way that a trace cannot follow.
+        self._unfollowed: set[str] = set()
+        self._example: tuple[dict[str, Any], Plan]
+        self.weights_source: str | None = None
+        self._servers: dict[Any, Plan] = {}
+
+    @property
+    def example_plan(self) -> Plan:
+        """For the model as it is now."""
+        self.copy.follow()
+        example, plan = self._example
+        if plan.captured.trainable != self.trainable or plan.guards.check(example) is None:
+            self._example = example, (plan := self._trace(example, self.trainable, self._loss_task))
+        return plan
+
+    @property
+    def trainable(self) -> frozenset[str]:
+        return frozenset(name for name, value in self.model.named_parameters() if value.requires_grad)
+
+    @property
+    def objective_name(self) -> str:
+        """The same in every process."""
+        objective = self._loss_task.objective
+        if objective is None or isinstance(objective, CrossEntropyObjective):
+            return repr(objective)
+        return str(getattr(objective, "__qualname__", type(objective).__qualname__))
+
+    def new_plan(self, example: Mapping[str, Any], trainable: frozenset[str]) -> Plan:
+        """The plan of the loss on `example`, which may have no samples."""
+
+        def make(batch: Mapping[str, Any]) -> Plan:
+            made = self._trace(batch, trainable, self._loss_task)
+            self._plans.add((trainable, self._loss_task), made)
+            self._example = stand_in_for(outline_of(batch)), made
+            return made
+
+        return next(self.packing.parts(example, make))
+
+    def plan_loss(self, batch: Mapping[str, Any], trainable: frozenset[str]) -> list[Planned]:
+        """What has to run for a micro-batch: nothing, itself, or the documents that it packs."""
+        make = partial(self.planned, trainable=trainable, task=self._loss_task)
+        return list(self.packing.parts(batch, make, empty_too=False))
+
+    def planned(self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task) -> Planned:
+        """`batch` with a plan that holds for it, and the values of its size symbols."""
+        key = trainable, task
+        for plan in self._plans.of(key):
+            if (found := self._plans.bound(plan, batch)) is not None:
+                return found
+        try:
+            plan = self._trace_following(batch, trainable, task, self._plans.changed_numbers(key, batch))
+        except CaptureError as error:
+            known = next((plan.form for plan in reversed(self._plans.of(key))), None)
+            if known is not None and known.bind(batch) is None:
+                error.args = (f"This batch is unlike the first one: {known.contrast(batch)}. {error}",)
+            raise
+        if (found := self._plans.bound(plan, batch)) is None:
+            shapes = {key: list(value.shape) for key, value in batch.items() if isinstance(value, Tensor)}
+            raise BatchError(
+                f"The model needs {plan.form.entries} with {plan.step.guards}, but the batch has shapes "
+                f"{shapes}."
+            )
+        self._plans.add(key, plan)
+        return found
+
+    def loss_digest(self, outline: Mapping[str, Any]) -> str:
+        """Of the graph for such a batch, with each number at its present value."""
+        known, batch = replace(self.copy.known, varying=set()), stand_in_for(outline)
+        with default_modes():
+            return step_digest(
+                capture(self.model, self.layout, batch, self.trainable, self._loss_task, known).step
+            )
+
+    def _trace_following(
+        self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task, changed: set[str]
+    ) -> Plan:
+        """Makes the `changed` numbers inputs of the graph from now on, if the model lets it."""
+        varying = self.copy.known.varying
+        varying |= changed - self._unfollowed
+        try:
+            return self._trace(batch, trainable, task)
+        except RudaError:
+            if not (followed := set(varying)):
+                raise
+        varying.clear()
+        try:
+            return self._trace(batch, trainable, task)
+        except RudaError:
+            changed = set()
+            raise
+        finally:
+            self._unfollowed |= changed
+            varying |= followed - changed
+
+    def _trace(self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task) -> Plan:
+        with default_modes():
+            step, form, guards = capture(self.model, self.layout, batch, trainable, task, self.copy.known)
+        self.copy.updated_buffers.update(step.updated_buffers)
+        sizes = BatchForm.of(batch)[1]
+        made = Plan(step, form, sizes, self.target, self._dtype, user_passes=self._user_passes, guards=guards)
+        if not all(guard.holds({**step.hints, **sizes}) for guard in made.step.guards[len(step.guards) :]):
+            # A gradient formula depends on the batch size, for which capture chose a generic value.
+            hints = step.hints | {name: max(size, 2) for name, size in sizes.items()}
+            made = made.recaptured(replace(step, hints=hints))
+        return made
+
+    def expert_server(self, event: Event, trainable: frozenset[str]) -> Executable:
+        """A program that is one expert layer alone, for serving other ranks' tokens."""
+        own = trainable & {info.name for info in self.layout.bucket_named[event.bucket].parameters}
+        own = own if event.has_backward else frozenset()
+        key = (event._replace(repeat=0), own)
+        layer = self.model.get_submodule(event.bucket)
+        if key not in self._servers or self._servers[key].guards.check({}) is None:
+            specs = [
+                TensorSpec((symbol("tokens"), width), getattr(torch, dtype)) for width, dtype in event.inputs
+            ]
+            with default_modes():
+                step = capture_expert_layer(layer, self.layout, event.bucket, event.variant, specs)
+            step.trainable = own
+            step.forward.inputs[0].meta["needs_gradient"] = event.has_backward
+            guards = Guards(Walk(layer, {}, None).slots)
+            self._servers[key] = Plan(
+                step, BatchForm({}), {}, self.target, self._dtype, EXPERT_LAYER_PASSES, guards=guards
+            )
+        return self._servers[key].executable
+
+    def note_updated(self, buffers: Iterable[str]) -> None:
+        """Some rank's forward updates these, so they no longer follow the user's model."""
+        self.copy.updated_buffers.update(buffers)
+
+    def sources(self) -> dict[str, str]:
+        files: dict[str, str] = {}
+        for index, loaded in enumerate(level for plan in self._plans for level in plan.loaded_levels()):
+            own = loaded.source()
+            files |= {f"program_{index + 1}.py" if index else "program.py": own.pop("program.py"), **own}
+        return files
+
+    @contextmanager
+    def export(self, tensors: Mapping[str, Lazy], trainable: list[str]) -> Iterator[Export]:
+        with self.copy.weightless() as model:
+            yield Export(model, tensors, trainable, self.weights_source)
+
+
+def plan(
+    model: nn.Module,
+    example: Mapping[str, Any],
+    *,
+    mesh: Mesh,
+    target: str = "cpu",
+    precision: str = "fp32",
+    objective: Any = None,
+    passes: Any = None,
+) -> Plan:
+    """The training step that `compile` would make for `mesh`, with no ranks running."""
+    compiler = Compiler(
+        model, mesh.fitted(mesh.ranks), target_named(target), precision, objective=objective, passes=passes
+    )
+    return compiler.new_plan(checked_batch(example), compiler.trainable)

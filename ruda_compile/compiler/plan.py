@@ -1,0 +1,202 @@
+"""A plan: one captured step, with the results of the passes and of code generation."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ruda_compile.analysis.collective_schedule import CollectiveSchedule
+from ruda_compile.analysis.flatten import flat_graph
+from ruda_compile.analysis.peak_memory import MemoryModel
+from ruda_compile.analysis.scenario import Routed, Scenario
+from ruda_compile.analysis.verifier import verify
+from ruda_compile.capture.guards import Guards, Outside
+from ruda_compile.codegen.host import HostProgram, generate_program
+from ruda_compile.codegen.targets import Target
+from ruda_compile.compiler.executable import Executable
+from ruda_compile.compiler.report import Report, make_report
+from ruda_compile.errors import RudaError
+from ruda_compile.ir.batch import BatchForm
+from ruda_compile.ir.listing import list_step, operator_names
+from ruda_compile.ir.step import Step, input_of
+from ruda_compile.passes.autodiff.activation_checkpointing import LEVELS
+from ruda_compile.passes.pipeline import Pass, pipeline
+from ruda_compile.passes.user import with_user_passes
+
+# The passes before this one do not depend on the level of activation checkpointing.
+_FIRST_LEVELLED_PASS = "recompute"
+
+
+@contextmanager
+def default_modes() -> Iterator[None]:
+    """Tracing needs autograd and the host, whatever modes the caller is in."""
+    host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), host, _no_collections():
+        yield
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Graphs are many small objects that stay alive, so collecting among them takes time and frees little."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@dataclass(eq=False)
+class Plan:
+    """Everything is made when first asked for. Only `executable` needs a device or a C++ compiler.
+
+    `sizes` are those of the batch that was traced. `level` is that of activation checkpointing.
+    """
+
+    captured: Step
+    form: BatchForm
+    sizes: dict[str, int]
+    target: Target
+    dtype: torch.dtype
+    only: Sequence[str] | None = None
+    level: int = 0
+    user_passes: Any = None
+    guards: Guards = field(default_factory=Guards)
+    _levels: dict[int, Plan] = field(default_factory=dict)
+    _common: list[Step] = field(default_factory=list)
+    _operators: dict[str, list[str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.level = self._usable(self.level)
+
+    @property
+    def pass_names(self) -> list[str]:
+        return ["capture", *self._passes]
+
+    @cached_property
+    def step(self) -> Step:
+        names = self.pass_names
+        if self.level == 0:
+            step = self._run(self.captured, names)
+        else:
+            split = names.index(_FIRST_LEVELLED_PASS)
+            self._common[:] = self._common or [self._run(self.captured, names[:split])]
+            step = self._run(self._common[0], names[split:])
+        verify(step, names[-1])
+        return step
+
+    @cached_property
+    def executable(self) -> Executable:
+        step = self.step
+        return Executable(
+            self.target.load(self._program, self.dtype),
+            {entry.name: list(map(input_of, entry.inputs)) for entry in step.entries},
+            CollectiveSchedule.of(step),
+            step.checks,
+            step.updated_buffers,
+            step.shared_buffers,
+            step.summed_buffers,
+            step.differentiated,
+            step.differentiated_inputs,
+        )
+
+    @cached_property
+    def memory(self) -> MemoryModel:
+        on_cpu = self.target.name == "cpu"
+        return MemoryModel(self.step, self.target.library.logit_chunk_bytes, on_cpu, gloo=on_cpu)
+
+    def recaptured(self, step: Step) -> Plan:
+        return replace(self, captured=step, _levels={}, _common=[], _operators={})
+
+    def at_level(self, level: int) -> Plan:
+        level = self._usable(level)
+        self._levels.setdefault(self.level, self)
+        if level not in self._levels:
+            self._levels[level] = replace(self, level=level, _operators=dict(self._operators))
+        return self._levels[level]
+
+    def loaded_levels(self) -> list[Plan]:
+        return [plan for plan in (self._levels or {0: self}).values() if "executable" in vars(plan)]
+
+    def sizes_for(self, batch: Mapping[str, object], known: Mapping[str, int]) -> dict[str, int] | None:
+        """The values of the symbols, if this plan holds for `batch`."""
+        sizes = self.form.bind(batch)
+        if sizes is None:
+            return None
+        sizes |= known
+        return sizes if all(guard.holds(sizes) for guard in self.step.guards) else None
+
+    def step_after(self, name: str | None) -> Step:
+        """Earlier stages are made again on request, which is cheaper than keeping each."""
+        names = self.pass_names
+        if name in (None, names[-1]):
+            return self.step
+        if name not in names:
+            raise RudaError(f"There is no pass {name!r}. The passes are {', '.join(names)}.")
+        return self._run(self.captured, names[: names.index(name) + 1])
+
+    def stages(self) -> Iterator[tuple[str, Step]]:
+        """Each pass's name, and the step as it leaves it."""
+        step = self.captured
+        for name in self.pass_names:
+            step = self._run(step, [name])
+            yield name, step
+
+    def graph(self, after: str | None = None) -> fx.Graph:
+        return flat_graph(self.step_after(after))
+
+    def listing(self, after: str | None = None) -> str:
+        return list_step(self.step_after(after))
+
+    def source(self) -> dict[str, str]:
+        return self.target.sources(self._program, self.dtype)
+
+    def report(
+        self, gathered_once: frozenset[str] = frozenset(), routing: Sequence[Routed] | None = None
+    ) -> Report:
+        """`routing` has an entry for each call of an expert layer; without it, pairs spread evenly."""
+        scenario = Scenario.of(
+            self.memory.graph, self.step.layout, self.sizes, routing=routing, gathered_once=gathered_once
+        )
+        return make_report(self.step, self.memory, scenario, self.sizes, self._operators)
+
+    def _usable(self, level: int) -> int:
+        """A model that asks for gradient checkpointing keeps only each block's inputs."""
+        return len(LEVELS) - 1 if self.captured.checkpointed else level
+
+    @cached_property
+    def _passes(self) -> dict[str, Pass]:
+        built_in = pipeline(self.target.name, self.level)
+        skipped = () if self.only is None else built_in.keys() - self.only
+        passes = with_user_passes(built_in, self.user_passes)
+        return {name: run for name, run in passes.items() if name not in skipped}
+
+    @cached_property
+    def _program(self) -> HostProgram:
+        return generate_program(self.step, self.target.name)
+
+    def _run(self, start: Step, names: Sequence[str]) -> Step:
+        step = start.copy()
+        for name in names:
+            if name in self._passes:
+                with default_modes():
+                    self._passes[name](step)
+            self._operators[name] = operator_names(step)
+        return step
+
+
+class Planned(NamedTuple):
+    """What the runtime is handed for a micro-batch: a plan that holds for it, and that plan's inputs."""
+
+    batch: Mapping[str, Any]
+    plan: Plan
+    sizes: dict[str, int]
+    outside: Outside

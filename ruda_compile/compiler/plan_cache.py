@@ -1,0 +1,63 @@
+"""Caches a model's plans, and finds the changing numbers that cause recompiles."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ruda_compile.capture.guards import in_batch
+from ruda_compile.capture.numbers import is_number
+from ruda_compile.compiler.plan import Plan, Planned
+
+_MOST_PLANS = 256
+_TRACES_BEFORE_WARNING = 8
+
+
+class Plans:
+    """A plan's `key` is what it was traced for, apart from the batch and its guards."""
+
+    def __init__(self, layout_sizes: Mapping[str, int]) -> None:
+        self._layout_sizes = layout_sizes
+        self._plans: list[tuple[Any, Plan]] = []
+        self._causes: Counter[str] = Counter()
+
+    def __iter__(self) -> Iterator[Plan]:
+        return (plan for _, plan in self._plans)
+
+    def of(self, key: Any) -> list[Plan]:
+        """The latest first."""
+        return [plan for own, plan in reversed(self._plans) if own == key]
+
+    def add(self, key: Any, plan: Plan) -> None:
+        self._plans.append((key, plan))
+        if len(self._plans) > _MOST_PLANS:
+            del self._plans[0]
+
+    def bound(self, plan: Plan, batch: Mapping[str, Any]) -> Planned | None:
+        """None unless the plan holds."""
+        sizes = plan.sizes_for(batch, self._layout_sizes)
+        outside = None if sizes is None else plan.guards.check(batch)
+        return None if sizes is None or outside is None else Planned(batch, plan, sizes, outside)
+
+    def changed_numbers(self, key: Any, batch: Mapping[str, Any]) -> set[str]:
+        """After a miss: the labels of the numbers that are not as the latest plan saw them."""
+        for plan in self.of(key):
+            if plan.form.entries.keys() == batch.keys():
+                changes = plan.guards.changes()
+                for name, entry in plan.form.entries.items():
+                    if is_number(entry) and is_number(batch[name]) and entry != batch[name]:
+                        changes[in_batch(name)] = True
+                self._count([*changes, *plan.guards.failing(batch)])
+                return {label for label, is_a_number in changes.items() if is_a_number}
+        return set()
+
+    def _count(self, causes: list[str]) -> None:
+        self._causes.update(causes)
+        for label in causes:
+            if self._causes[label] == _TRACES_BEFORE_WARNING:
+                warnings.warn(
+                    f"The step has been compiled {_TRACES_BEFORE_WARNING} times because {label} changed, and "
+                    "Python needs its value. To save that time, use it only in arithmetic with tensors.",
+                    stacklevel=1,
+                )
+                return

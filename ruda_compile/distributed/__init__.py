@@ -1,0 +1,1 @@
+"""Process groups, transports, the control plane and the launcher."""

@@ -1,0 +1,241 @@
+"""The control plane: small messages between all ranks, on a gloo group of their own."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ruda_compile import errors
+from ruda_compile.distributed.faults.waits import Wait
+from ruda_compile.distributed.faults.watchdog import Transfers, Watch
+from ruda_compile.distributed.rendezvous import join_from_environment
+from ruda_compile.errors import CommunicationError, RudaError
+from ruda_compile.support.timeouts import slow_work
+
+Result = TypeVar("Result")
+
+# A back end's own timeout cannot tell a compiling peer from a stalled one, so `Watch` keeps the time instead.
+_BACKEND_TIMEOUT = timedelta(days=7)
+_SHORT_MESSAGE_BYTES = 504
+_SET_UP_SECONDS = 600  # of one group, whose members have just met
+# torch reads these when it makes a group. At NCCL's first error it would otherwise hold up the group's calls
+# for a minute and the process's exit for eight, to write a trace, and end the process with no cause given.
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+}
+
+
+@contextmanager
+def communicating(rank: int, action: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise CommunicationError(
+            f"rank {rank} could not {action}; another rank has probably failed, so look at its output. "
+            f"The cause here: {error}"
+        ) from error
+
+
+class Control:
+    """Making one is collective."""
+
+    watch: Watch | None = None  # unless there are other processes
+
+    def __init__(self) -> None:
+        self.world = dist.get_world_size() if dist.is_initialized() else 1
+        self.rank = dist.get_rank() if self.world > 1 else 0
+        self._peers = [rank for rank in range(self.world) if rank != self.rank]
+        if self.world > 1:
+            with communicating(self.rank, "reach the other ranks"):
+                _await_everyone()
+                self.watch = Watch(dist.new_group(backend="gloo", timeout=_BACKEND_TIMEOUT))
+                self.group = dist.new_group(backend="gloo", timeout=_BACKEND_TIMEOUT, group_desc="control")
+                self.watch.groups.append(self.group)
+
+    @property
+    def broken(self) -> bool:
+        return self.watch is not None and self.watch.cause is not None
+
+    def new_group(self, members: list[int], backend: str, name: str) -> Any:
+        """As `dist.new_group`, but connected. Errors call it `name`, and a fault on any rank closes it."""
+        watch, made = self.watch, []
+        assert watch is not None
+        device = torch.cuda.current_device() if backend == "nccl" else None
+
+        def set_up() -> None:
+            with nullcontext() if device is None else torch.cuda.device(device):  # each thread has its own
+                made.append(group := dist.new_group(members, _BACKEND_TIMEOUT, backend, group_desc=name))
+                if self.rank in members:
+                    (watch.groups if device is None else watch.device_groups).append(group)
+                    if device is not None:
+                        _connect(group)
+
+        with self._timeout(_SET_UP_SECONDS), _environment({} if device is None else _NCCL_SETTINGS):
+            watch.run_aside(Wait(self.group, f"meeting to set up {name!r}"), set_up)
+        return made[0]
+
+    def set_timeout(self, seconds: float) -> None:
+        if self.watch:
+            self.watch.timeout = seconds
+
+    def without_timeout(self) -> AbstractContextManager[None]:
+        return self._timeout(math.inf)
+
+    @contextmanager
+    def _timeout(self, seconds: float) -> Iterator[None]:
+        before = self.watch.timeout if self.watch else math.inf
+        self.set_timeout(seconds)
+        try:
+            yield
+        finally:
+            self.set_timeout(before)
+
+    def guarding(self) -> AbstractContextManager[None]:
+        """Around code with collectives. Unless `agree` raised it, an exception there ends the job."""
+        return self.watch.guarding() if self.watch else nullcontext()
+
+    def settle(self, device: torch.device) -> None:
+        """Wait for the collectives queued on `device`, so that a fault in them raises here."""
+        if self.watch and self.watch.device_groups:
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+            self.watch.check()
+
+    def transfer(self, operation: str, sends: Transfers = (), receives: Transfers = ()) -> None:
+        """Send and receive contiguous host tensors, each paired with the other rank."""
+        if self.watch and (sends or receives):
+            self.watch.start(self.group, operation, sends, receives)()
+
+    def all_gather(self, message: Any, action: str = "a message") -> list[Any]:
+        """Every rank's message, in rank order. Messages are JSON, so integers of any size stay exact."""
+        payload = json.dumps(message).encode()
+        if self.world == 1:
+            return [json.loads(payload)]
+        short = 8 + _SHORT_MESSAGE_BYTES
+        head = (len(payload).to_bytes(8, "little") + payload)[:short].ljust(short)
+        heads = self._all_gather(action, head, [short] * self.world)
+        lengths = [int.from_bytes(head[:8], "little") for head in heads]
+        if max(lengths) <= _SHORT_MESSAGE_BYTES:
+            return [json.loads(head[8:]) for head in heads]
+        return [json.loads(body) for body in self._all_gather(action, payload, lengths)]
+
+    def agree(self, action: str, work: Callable[[], tuple[Result, Any]]) -> tuple[Result, list[Any]]:
+        """Run `work`, which gives a result and a message, and exchange the messages.
+
+        If it raises on any rank, or the ranks are at different actions, this raises on all of them.
+        However long `work` takes, the others wait.
+        """
+        if self.world == 1:
+            result, message = work()
+            return result, self.all_gather(message)
+        cause = failure = message = None
+        with self.guarding():
+            try:
+                with slow_work():
+                    result, message = work()
+            except Exception as error:
+                if self.broken:
+                    raise
+                cause, own = error, isinstance(error, RudaError)
+                failure = [type(error).__name__, str(error) if own else f"{type(error).__name__}: {error}"]
+            replies = self.all_gather([action, failure, message], action)
+        for rank, (_, reported, _) in enumerate(replies):
+            if reported:
+                kind = getattr(errors, reported[0], RudaError)
+                raise on_every_rank(kind(f"rank {rank}: {reported[1]}")) from cause
+        for rank, (other, _, _) in enumerate(replies):
+            if other != replies[0][0]:
+                raise on_every_rank(
+                    CommunicationError(
+                        f"rank 0 called {replies[0][0]}, but rank {rank} called {other}. Every rank must "
+                        "call the program's methods in the same order."
+                    )
+                )
+        return result, [message for _, _, message in replies]
+
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
+        """A copy of rank `source`'s tensor, on the host."""
+        copy = tensor.detach().to("cpu", copy=True).contiguous()
+        raw = copy.view(-1).view(torch.uint8) if copy.numel() else copy
+        if self.rank == source:
+            self.transfer("broadcast", sends=[(peer, raw) for peer in self._peers])
+        else:
+            self.transfer("broadcast", receives=[(source, raw)])
+        return copy
+
+    def _all_gather(self, action: str, data: bytes, sizes: list[int]) -> list[bytearray]:
+        parts = [bytearray(data if rank == self.rank else size) for rank, size in enumerate(sizes)]
+        views = [torch.frombuffer(part, dtype=torch.uint8) for part in parts]
+        self.transfer(
+            f"meeting for {action}",
+            [(peer, views[self.rank]) for peer in self._peers],
+            [(peer, views[peer]) for peer in self._peers],
+        )
+        return parts
+
+
+class SimulatedControl(Control):
+    """On torch's fake process group, where every other rank says what this one says."""
+
+    def __init__(self) -> None:
+        self.world, self.rank, self._peers = dist.get_world_size(), dist.get_rank(), []
+
+    def new_group(self, members: list[int], backend: str, name: str) -> Any:
+        return dist.new_group(members, group_desc=name)
+
+    def all_gather(self, message: Any, action: str = "a message") -> list[Any]:
+        return [json.loads(json.dumps(message))] * self.world
+
+
+def on_every_rank(error: Exception) -> Exception:
+    """Mark an error that all ranks raise at the same point, so that the job stays usable."""
+    vars(error)["on_every_rank"] = True
+    return error
+
+
+_latest: tuple[Any, Control] | None = None
+
+
+def connect() -> Control:
+    """Use the process group if there is one, else torchrun's variables, else one process."""
+    global _latest
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        with communicating(int(os.environ.get("RANK", "0")), "join the job"):
+            join_from_environment()
+    if _latest is None or _latest[0] is not dist.group.WORLD or _latest[1].broken:
+        simulated = dist.is_initialized() and dist.get_backend() == "fake"
+        _latest = dist.group.WORLD, SimulatedControl() if simulated else Control()
+    return _latest[1]
+
+
+@contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _connect(group: Any) -> None:
+    """torch may leave this to the first collective, where no abort ends the wait for a rank that raised."""
+    dist.all_reduce(torch.zeros(1, device="cuda"), group=group)
+
+
+def _await_everyone() -> None:
+    """Making a group would wait for a dead rank, whereas the existing one notices it."""
+    if dist.get_backend() == "gloo" and (world := dist.group.WORLD):
+        options = dist.AllreduceOptions()
+        options.timeout = _BACKEND_TIMEOUT
+        world.allreduce([torch.zeros(1, device="cpu")], options).wait()

@@ -1,0 +1,1 @@
+"""Detects a failed, dead or stalled rank."""

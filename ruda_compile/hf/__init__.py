@@ -1,0 +1,1 @@
+"""Everything that knows the insides of transformers and peft."""

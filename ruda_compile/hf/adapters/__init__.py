@@ -1,0 +1,1 @@
+"""peft's adapters: their settings, first values, files and merging."""

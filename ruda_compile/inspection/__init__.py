@@ -1,0 +1,1 @@
+"""Views, estimates, exports and checks of a planned step. Training never imports it."""

@@ -1,0 +1,1 @@
+"""The hand-written kernels, behind one interface for all targets."""

@@ -1,0 +1,257 @@
+"""The hand-written kernels of the CPU target."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ruda_compile.kernels.compression import COMPRESSION_METHODS
+from ruda_compile.kernels.cpu.attention import Attention
+from ruda_compile.kernels.cpu.compression import CpuCompression
+from ruda_compile.kernels.cpu.matmul import Matmuls
+from ruda_compile.kernels.cpu.operands import indices, misfit, with_dense_rows
+from ruda_compile.kernels.cpu.units import CPU, ELEMENTS, Unit, Units
+from ruda_compile.kernels.gpu.decoding import attend_by_group, is_decoding
+from ruda_compile.kernels.library import AdamWStep, KernelLibrary
+from ruda_compile.ops import accumulation_dtype
+from ruda_compile.ops.loss import LossRule
+from ruda_compile.support.allocator import empty
+
+_HEADS = {"linear_cross_entropy", "linear_row_losses"}
+# The methods that each template serves, slowest to build first.
+_METHODS = {
+    "attention": {"attention", "attention_backward"},
+    "gemm": {"matmul", "grouped_matmul", "grouped_outer", *_HEADS},
+    **COMPRESSION_METHODS,
+    "sums": {"rescale", "sum_into", "sum_squares"},
+    "loss": {"cross_entropy_rows", *_HEADS},
+    "rows": {"sort_pairs", "permute_rows", "combine_rows", "embedding_gradient", *_HEADS},
+    "adamw": {"adamw"},
+}
+# The other templates are built for the accumulation dtype, which is also that of shards and gradients.
+_READS_COMPUTE_DTYPE = {"loss", "rows"}
+_FORMATS = {dtype: number for number, dtype in enumerate(ELEMENTS)}
+
+
+class CpuLibrary(CpuCompression, KernelLibrary):
+    logit_chunk_bytes = 32 << 20
+
+    def __init__(self) -> None:
+        self._units = Units()
+        self._matmuls = Matmuls(self._units)
+        # Sorting and permuting ignore the element type, so they use whichever build is at hand.
+        self._rows_dtype = torch.float32
+
+    def sources(self, methods: Sequence[str], dtype: torch.dtype) -> dict[str, str]:
+        return {unit.file_name: unit.source() for unit in _units_behind(methods, dtype)}
+
+    def prepare(self, methods: Sequence[str], dtype: torch.dtype) -> None:
+        units = _units_behind(methods, dtype)
+        self._units.load(units)
+        if Unit("rows", dtype) in units:
+            self._rows_dtype = dtype
+        if {"matmul", *_HEADS}.intersection(methods):
+            self._matmuls.template_wins(accumulation_dtype(dtype))
+
+    def matmul(
+        self,
+        left: Tensor,
+        right: Tensor,
+        addend: Tensor | None,
+        dtype: torch.dtype,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        return self._matmuls.matmul(left, right, addend, dtype, out)
+
+    def grouped_matmul(self, rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+        return self._matmuls.grouped_matmul(rows, weights, offsets)
+
+    def grouped_outer(self, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+        return self._matmuls.grouped_outer(left, right, offsets)
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        key_mask: Tensor | None,
+        causal: bool,
+        scale: float,
+        starts: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        if is_decoding(query, key, causal, starts):
+            return attend_by_group(self.attention, query, key, value, bias, key_mask, scale)
+        return Attention(self._units, query, key, value, bias, key_mask, causal, scale, starts).forward()
+
+    def attention_backward(
+        self,
+        gradient: Tensor,
+        result: Tensor,
+        statistics: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        key_mask: Tensor | None,
+        causal: bool,
+        scale: float,
+        starts: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        problem = Attention(self._units, query, key, value, bias, key_mask, causal, scale, starts)
+        return problem.backward(gradient, result, statistics)
+
+    def embedding_gradient(
+        self,
+        gradient: Tensor,
+        ids: Tensor,
+        rows: int,
+        skipped_id: int,
+        addend: Tensor | None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        gradient, ids = with_dense_rows(gradient), indices(ids)
+        (count, columns), acc_dtype = gradient.shape, accumulation_dtype(gradient.dtype)
+        if out is None:
+            out = empty((rows, columns), acc_dtype, CPU)
+            out = out.zero_() if addend is None else out.copy_(addend)
+        if ids.numel() != count or out.shape != (rows, columns) or not _is_dense(out, acc_dtype):
+            raise misfit("embedding_gradient", gradient, ids, out)
+        self._units.get("rows", gradient.dtype).add_rows(
+            *(gradient.data_ptr(), gradient.stride(0), ids.data_ptr(), count, skipped_id),
+            *(out.data_ptr(), rows, columns, torch.get_num_threads()),
+        )
+        return out
+
+    def topk(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        # Only torch's own kernel breaks ties as eager does, and a tie decides where a token goes.
+        best, positions = torch.topk(values, k)
+        return best.contiguous(), positions.contiguous()
+
+    def sort_pairs(self, keys: Tensor, groups: int, pairs: int) -> tuple[Tensor, Tensor, Tensor]:
+        keys = indices(keys)
+        source, place, offsets = (
+            empty(shape, torch.int64, CPU) for shape in ((pairs,), keys.shape, (groups + 1,))
+        )
+        self._units.get("rows", self._rows_dtype).sort_pairs(
+            keys.data_ptr(),
+            keys.numel(),
+            groups,
+            pairs,
+            source.data_ptr(),
+            place.data_ptr(),
+            offsets.data_ptr(),
+        )
+        return source, place, offsets
+
+    def permute_rows(self, tokens: Tensor, source: Tensor, place: Tensor) -> Tensor:
+        tokens, source = with_dense_rows(tokens), indices(source)
+        (count, columns), pairs, size = tokens.shape, source.numel(), tokens.element_size()
+        out = empty((pairs, columns), tokens.dtype, CPU)
+        self._units.get("rows", self._rows_dtype).permute_rows(
+            *(tokens.data_ptr(), tokens.stride(0) * size, count, source.data_ptr(), place.shape[1]),
+            *(out.data_ptr(), pairs, columns * size, torch.get_num_threads()),
+        )
+        return out
+
+    def combine_rows(self, rows: Tensor, source: Tensor, place: Tensor) -> Tensor:
+        rows, place = with_dense_rows(rows), indices(place)
+        (pairs, columns), (tokens, choices) = rows.shape, place.shape
+        out = empty((tokens, columns), rows.dtype, CPU)
+        self._units.get("rows", rows.dtype).combine_rows(
+            *(rows.data_ptr(), rows.stride(0), pairs, place.data_ptr(), choices),
+            *(out.data_ptr(), tokens, columns, torch.get_num_threads()),
+        )
+        return out
+
+    def cross_entropy_rows(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        class_weights: Tensor | None,
+        rule: LossRule,
+        seeds: Tensor | None,
+        losses: Tensor,
+    ) -> None:
+        (rows, classes), labels, acc_dtype = logits.shape, indices(labels), accumulation_dtype(logits.dtype)
+        if seeds is None:
+            logits = with_dense_rows(logits)
+        vectors = (losses, rows), (seeds, rows), (class_weights, classes)
+        fits = all(
+            part is None or (part.numel() == size and _is_dense(part, acc_dtype)) for part, size in vectors
+        )
+        if not fits or labels.numel() != rows or (seeds is not None and not logits.is_contiguous()):
+            raise misfit("cross_entropy_rows", logits, labels, class_weights, seeds, losses)
+        self._units.get("loss", logits.dtype).cross_entropy_rows(
+            *(logits.data_ptr(), logits.stride(0), labels.data_ptr(), rows, classes, _address(class_weights)),
+            *(*rule, _address(seeds), losses.data_ptr(), torch.get_num_threads()),
+        )
+
+    def rescale(self, values: Tensor, ratio: Tensor) -> Tensor:
+        if (factor := ratio.item()) != 1:
+            self._scaled_sum(values, [values], factor)
+        return values
+
+    def sum_into(self, out: Tensor, parts: Sequence[Tensor]) -> None:
+        self._scaled_sum(out, parts, 1.0)
+
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        threads = torch.get_num_threads()
+        operands = [self._flat_operands("sum_squares", [tensor]) for tensor in tensors]
+        partial_sums = (ctypes.c_double * threads)()
+        sums = [kernels.sum_squares(flat, partial_sums, threads) for kernels, flat in operands]
+        return torch.tensor(sums, dtype=torch.float64, device=CPU)
+
+    def adamw(
+        self,
+        parameter: Tensor,
+        gradient: Tensor,
+        mean: Tensor,
+        square_mean: Tensor,
+        scalars: AdamWStep,
+        index: int = 0,
+    ) -> None:
+        tensors, count = (parameter, gradient, mean, square_mean), parameter.numel()
+        if not all(tensor.numel() == count and _is_dense(tensor, parameter.dtype) for tensor in tensors):
+            raise misfit("adamw", *tensors)
+        self._units.get("adamw", parameter.dtype).adamw(
+            *(tensor.data_ptr() for tensor in (*tensors, scalars.factors(parameter)[index])),
+            *(count, 1 - scalars.lr * scalars.weight_decay, scalars.beta1, scalars.beta2),
+            *(scalars.eps, torch.get_num_threads()),
+        )
+
+    def _scaled_sum(self, out: Tensor, parts: Sequence[Tensor], ratio: float) -> None:
+        if any(part.numel() != out.numel() for part in parts):
+            raise misfit("sum_into", out, *parts)
+        kernels, flats = self._flat_operands("sum_into", [out, *parts])
+        kernels.scaled_sum(flats, len(parts), ratio, torch.get_num_threads())
+
+    def _flat_operands(self, kernel: str, tensors: Sequence[Tensor]) -> tuple[ctypes.CDLL, bytes]:
+        """The build that is wide enough for all `tensors`, and their array of `Flat` for it."""
+        fields: list[int] = []
+        work = torch.float32
+        for tensor in tensors:
+            if tensor.dtype not in _FORMATS or not tensor.is_contiguous():
+                raise misfit(kernel, tensor)
+            if tensor.dtype == torch.float64:
+                work = torch.float64
+            fields += tensor.data_ptr(), _FORMATS[tensor.dtype], tensor.numel()
+        return self._units.get("sums", work), struct.pack(f"{len(fields)}q", *fields)
+
+
+def _units_behind(methods: Sequence[str], dtype: torch.dtype) -> list[Unit]:
+    return [
+        Unit(template, dtype if template in _READS_COMPUTE_DTYPE else accumulation_dtype(dtype))
+        for template, served in _METHODS.items()
+        if served.intersection(methods)
+    ]
+
+
+def _is_dense(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype == dtype and tensor.is_contiguous()
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()

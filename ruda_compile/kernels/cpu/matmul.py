@@ -1,0 +1,134 @@
+"""Dense and grouped matmuls, and the choice between our GEMM and torch's."""
+
+import ctypes
+import statistics
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ruda_compile.kernels.cpu.operands import cast, indices, misfit, with_dense_rows
+from ruda_compile.kernels.cpu.units import CPU, Unit, Units
+from ruda_compile.ops import accumulation_dtype
+from ruda_compile.support.allocator import empty
+from ruda_compile.toolchain.cache import cached_file
+from ruda_compile.toolchain.cpp import toolchain_key
+
+# Tokens, inputs and outputs of a linear layer whose weight, like a real one, is too large for the cache.
+_TRIAL_SHAPE = (256, 768, 1024)
+_TRIAL_ROUNDS = 3
+# A trial repeats warm operands, which hides what the template gains from prefetching, and is noisy besides.
+_LEAD_THAT_TORCH_NEEDS = 1.1
+
+
+class Matmuls(threading.local):
+    """Each Python thread has its own packing buffers, because kernels run without the GIL."""
+
+    def __init__(self, units: Units) -> None:
+        self._units = units
+        self._scratch: dict[tuple[torch.dtype, int], Tensor] = {}
+        self._template_wins: dict[torch.dtype, bool] = {}
+
+    def matmul(
+        self, left: Tensor, right: Tensor, addend: Tensor | None, dtype: torch.dtype, out: Tensor | None
+    ) -> Tensor:
+        (rows, depth), (right_depth, columns) = left.shape, right.shape
+        shape, acc_dtype = (rows, columns), accumulation_dtype(left.dtype)
+        if out is None:
+            out = empty(shape, dtype, CPU)
+        if depth != right_depth or out.shape != shape or out.dtype != dtype or not out.is_contiguous():
+            raise misfit("matmul", left, right, addend, out)
+        if addend is not None:
+            addend = with_dense_rows(cast(addend, acc_dtype).expand(shape))
+        wide = out if dtype == acc_dtype else empty(shape, acc_dtype, CPU)
+        # Packing cannot pay for itself in a matmul with a vector.
+        multiply = self.with_template if 1 not in shape and self.template_wins(acc_dtype) else self.with_torch
+        multiply(cast(left, acc_dtype), cast(right, acc_dtype), addend, wide)
+        return out if wide is out else out.copy_(wide)
+
+    def with_template(self, left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> None:
+        kernels, scratch, threads = self._kernels(out.dtype)
+        kernels.matmul(
+            *(left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()),
+            *((None, 0) if addend is None else (addend.data_ptr(), addend.stride(0))),
+            *(out.data_ptr(), *out.shape, left.shape[1], scratch, threads),
+        )
+
+    def with_torch(self, left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> None:
+        with torch.no_grad():
+            if addend is None:
+                torch.mm(left, right, out=out)
+            else:
+                torch.addmm(out if addend.data_ptr() == out.data_ptr() else addend, left, right, out=out)
+
+    def grouped_matmul(self, rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+        (pairs, depth), (groups, weight_depth, columns) = rows.shape, weights.shape
+        if depth != weight_depth or offsets.shape != (groups + 1,):
+            raise misfit("grouped_matmul", rows, weights, offsets)
+        acc_dtype = accumulation_dtype(rows.dtype)
+        left, right, offsets = cast(rows, acc_dtype), cast(weights, acc_dtype), indices(offsets)
+        out = empty((pairs, columns), acc_dtype, CPU)
+        kernels, scratch, threads = self._kernels(acc_dtype)
+        kernels.grouped_matmul(
+            *(left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()),
+            *(offsets.data_ptr(), groups, out.data_ptr(), pairs, columns, depth, scratch, threads),
+        )
+        return cast(out, rows.dtype)
+
+    def grouped_outer(self, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+        (pairs, rows), (right_pairs, columns), groups = left.shape, right.shape, offsets.numel() - 1
+        if pairs != right_pairs or groups < 0:
+            raise misfit("grouped_outer", left, right, offsets)
+        acc_dtype = accumulation_dtype(left.dtype)
+        left, right, offsets = cast(left, acc_dtype), cast(right, acc_dtype), indices(offsets)
+        out = empty((groups, rows, columns), acc_dtype, CPU)
+        kernels, scratch, threads = self._kernels(acc_dtype)
+        kernels.grouped_outer(
+            *(left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()),
+            *(offsets.data_ptr(), groups, out.data_ptr(), rows, columns, pairs, scratch, threads),
+        )
+        return out
+
+    def template_wins(self, dtype: torch.dtype) -> bool:
+        """Measured once per machine and kept on disk, so that all ranks and later runs round alike."""
+        if dtype not in self._template_wins:
+            key = (
+                f"faster gemm at {_TRIAL_SHAPE}",
+                Unit("gemm", dtype).source(),
+                str(torch.__version__),
+                *toolchain_key(),
+            )
+            verdict = cached_file(key, ".txt", partial(self._write_winner, dtype))
+            self._template_wins[dtype] = verdict.read_text() == "template"
+        return self._template_wins[dtype]
+
+    def _write_winner(self, dtype: torch.dtype, path: Path) -> None:
+        tokens, inputs, outputs = _TRIAL_SHAPE
+        shapes = (tokens, inputs), (outputs, inputs), (tokens, outputs)
+        x, weight, dy = (torch.ones(shape, dtype=dtype, device=CPU) for shape in shapes)
+        leads, threads = [], torch.get_num_threads()
+        # One thread's own clock is not disturbed by the ranks that are starting beside it.
+        torch.set_num_threads(1)
+        try:
+            for left, right in (x, weight.T), (dy, weight), (dy.T, x):
+                out = left.new_zeros(left.shape[0], right.shape[1])
+                # Pairs of neighbouring runs see the same clock speed, which drifts on a shared machine.
+                for _ in range(_TRIAL_ROUNDS):
+                    start = time.thread_time()
+                    self.with_template(left, right, None, out)
+                    middle = time.thread_time()
+                    self.with_torch(left, right, None, out)
+                    leads.append((middle - start) / max(time.thread_time() - middle, 1e-9))
+        finally:
+            torch.set_num_threads(threads)
+        path.write_text("torch" if statistics.median(leads) > _LEAD_THAT_TORCH_NEEDS else "template")
+
+    def _kernels(self, dtype: torch.dtype) -> tuple[ctypes.CDLL, int, int]:
+        """The library, the address of its packing buffers, and the number of threads that they serve."""
+        kernels, threads = self._units.get("gemm", dtype), torch.get_num_threads()
+        if (dtype, threads) not in self._scratch:
+            self._scratch[dtype, threads] = empty((threads, kernels.scratch_per_thread()), dtype, CPU)
+        return kernels, self._scratch[dtype, threads].data_ptr(), threads

@@ -1,0 +1,1 @@
+"""The hand-written kernels of the Triton and CUDA targets."""

@@ -1,0 +1,251 @@
+"""Sends each attention call to the fastest kernel that computes it.
+
+All of them save the natural log-sum-exp of the scores, so a backward need not use its forward's kernel.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
+from torch.nn.functional import pad
+
+from ruda_compile import ops
+from ruda_compile.kernels.gpu.decoding import attend_by_group, is_decoding
+from ruda_compile.kernels.gpu.triton_attention import HEAD_WIDTHS, masked_attention, masked_attention_backward
+from ruda_compile.support import torch_private
+
+_SHORTEST_FOR_CUDNN = 256
+_CALLS_TO_SETTLE = 512
+
+
+class PlannedShapes:
+    """Decides which shapes get cuDNN, which is the fastest on Hopper but builds a graph for each.
+
+    A job's first shape does, and so does one that it later stays on. A passing length builds nothing.
+    """
+
+    def __init__(self) -> None:
+        self._planned: set[object] = set()
+        self._latest: object = None
+        self._calls = 0
+
+    def admits(self, shape: object) -> bool:
+        self._calls = self._calls + 1 if shape == self._latest else 1
+        self._latest = shape
+        if not self._planned or self._calls >= _CALLS_TO_SETTLE:
+            self._planned.add(shape)
+        return shape in self._planned
+
+
+class GpuAttention:
+    def __init__(self) -> None:
+        self._shapes: dict[object, PlannedShapes] = {}
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        key_mask: Tensor | None,
+        causal: bool,
+        scale: float,
+        starts: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        if not (query.numel() and key.numel() and value.numel()) or query.is_cpu:
+            return ops.attention.reference(query, key, value, bias, key_mask, causal, scale, starts)
+        if is_decoding(query, key, causal, starts):
+            return attend_by_group(self.forward, query, key, value, bias, key_mask, scale)
+        query, key, value = map(_aligned, (query, key, value))
+        kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts)
+        if kernel == "generated":
+            return masked_attention(query, key, value, key_mask, causal, scale, starts)
+        if kernel == "efficient":
+            return _efficient(query, key, value, _with_starts(bias, starts, key), key_mask, causal, scale)
+        inputs = _swapped(query, key, value)
+        if kernel == "cudnn":
+            result, statistics, *_ = torch_private.cudnn_attention(
+                *inputs, None, True, 0.0, causal, scale=scale
+            )
+        else:
+            result, statistics, *_ = torch_private.flash_attention(*inputs, 0.0, causal, scale=scale)
+        return result.transpose(1, 2).contiguous(), statistics.view(result.shape[:3])
+
+    def backward(
+        self,
+        gradient: Tensor,
+        result: Tensor,
+        statistics: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        key_mask: Tensor | None,
+        causal: bool,
+        scale: float,
+        starts: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if not (query.numel() and key.numel() and value.numel()) or query.is_cpu:
+            saved = gradient, result, statistics, query, key, value
+            return ops.attention_backward.reference(*saved, bias, key_mask, causal, scale, starts)
+        gradient, result, query, key, value = map(_aligned, (gradient, result, query, key, value))
+        saved = gradient, result, statistics.contiguous(), query, key, value
+        kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts)
+        if kernel == "generated":
+            return masked_attention_backward(*saved, key_mask, causal, scale, starts)
+        if kernel == "efficient":
+            return _efficient_backward(*saved, _with_starts(bias, starts, key), key_mask, causal, scale)
+        inputs = _swapped(gradient.contiguous(), query, key, value, result.contiguous())
+        lengths, seeds = (None, None, query.shape[1], key.shape[1]), _unused_seeds(query.device)
+        rest: Sequence[Any]
+        if kernel == "cudnn":
+            rest = saved[2].unsqueeze(3), *seeds, None, *lengths, 0.0, causal
+            gradients = torch_private.cudnn_attention_backward(*inputs, *rest, scale=scale)
+        else:
+            rest = saved[2], *lengths, 0.0, causal, *seeds
+            gradients = torch_private.flash_attention_backward(*inputs, *rest, scale=scale)
+        d_query, d_key, d_value = (part.contiguous() for part in _swapped(*gradients))
+        return d_query, d_key, d_value
+
+    def kernel_for(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        key_mask: Tensor | None,
+        causal: bool,
+        starts: Tensor | None = None,
+    ) -> str:
+        (batch, queries, heads, width), keys = query.shape, key.shape[1]
+        if starts is not None:
+            # Only the generated kernel skips what lies outside the spans. A bias is quadratic as it is.
+            fits = bias is None and query.itemsize <= 4 and max(width, value.shape[3]) <= HEAD_WIDTHS[-1]
+            return "generated" if fits and _has_triton() else "efficient"
+        if query.itemsize != 2 or bias is not None or value.shape[3] != width:
+            return "efficient"
+        if key_mask is not None:
+            return "generated" if width in HEAD_WIDTHS[:-1] and _has_triton() else "efficient"
+        # Flash attention aligns a causal mask with the last key rather than the first.
+        if width % 8 or width > 192 or (causal and queries != keys):
+            return "efficient"
+        # cuDNN's backward scores the missing half of a last tile of keys as 0 unless a causal mask hides it.
+        # Beside very negative scores that overflows, and the query's gradient is NaN (cuDNN 9.20, Hopper).
+        half_tile = not causal and keys % 128 == 64
+        if width <= 128 and min(queries, keys) >= _SHORTEST_FOR_CUDNN and not half_tile:
+            layer = heads, key.shape[2], width, causal, query.dtype
+            if layer not in self._shapes:
+                self._shapes[layer] = PlannedShapes()
+            if self._shapes[layer].admits((batch, queries, keys)) and _suits_cudnn(query, key, value, causal):
+                return "cudnn"
+        return "flash"
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+@cache
+def _is_hopper_or_later(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] >= 9
+
+
+def _suits_cudnn(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> bool:
+    query, key, value = _swapped(query, key, value)
+    parameters = SDPAParams(query, key, value, None, 0.0, causal, True)
+    return _is_hopper_or_later(query.device) and can_use_cudnn_attention(parameters)
+
+
+@cache
+def _unused_seeds(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The backward kernels take the state of a dropout that is off."""
+    state = torch.empty(2, dtype=torch.uint64, device=device)
+    return state, state[1]
+
+
+def _swapped(*tensors: Tensor) -> Sequence[Tensor]:
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """`tensor`, copied if that makes every head start at a multiple of 8 elements."""
+    *outer, inner = tensor.stride()
+    if inner == 1 and tensor.data_ptr() % 16 == 0 and all(stride and stride % 8 == 0 for stride in outer):
+        return tensor
+    return tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+def _padded(tensor: Tensor, multiple: int, fill: float = 0.0) -> Tensor:
+    missing = -tensor.shape[-1] % multiple
+    return pad(tensor, (0, missing), value=fill).contiguous() if missing else tensor
+
+
+def _with_starts(bias: Tensor | None, starts: Tensor | None, key: Tensor) -> Tensor | None:
+    if starts is None:
+        return bias
+    seen = torch.arange(key.shape[1], device=starts.device) >= starts[:, None, :, None]
+    return torch.where(seen, key.new_zeros(()) if bias is None else bias, -torch.inf)
+
+
+def _efficient_inputs(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, key_mask: Tensor | None
+) -> Sequence[Any]:
+    """The memory-efficient kernel wants a key head for each query head, and one bias with aligned rows."""
+    (batch, queries, heads, _), (_, keys, key_heads, _) = query.shape, key.shape
+    if key_heads != heads:
+        key, value = (part.repeat_interleave(heads // key_heads, 2) for part in (key, value))
+    if key_mask is not None:
+        bias = torch.where(key_mask[:, None, None, :], 0.0 if bias is None else bias, -torch.inf)
+    if bias is not None:
+        aligned = query.new_empty((*bias.shape[:3], keys + -keys % 16))[..., :keys]
+        bias = aligned.copy_(bias).expand(batch, heads, queries, keys)
+    return *_swapped(*(_padded(part, 8) for part in (query, key, value))), bias
+
+
+def _efficient(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    key_mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    inputs = _efficient_inputs(query, key, value, bias, key_mask)
+    result, statistics, *_ = torch_private.efficient_attention(*inputs, True, 0.0, causal, scale=scale)
+    result, statistics = result.transpose(1, 2)[..., : value.shape[3]], statistics[..., : query.shape[1]]
+    return result.contiguous(), statistics.contiguous()
+
+
+def _efficient_backward(
+    gradient: Tensor,
+    result: Tensor,
+    statistics: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    key_mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradient, result = _swapped(_padded(gradient, 8).contiguous(), _padded(result, 8).contiguous())
+    inputs = _efficient_inputs(query, key, value, bias, key_mask)
+    saved = result, _padded(statistics, 32, torch.inf), *_unused_seeds(query.device)
+    wanted = [True, True, True, False]
+    formed = torch_private.efficient_attention_backward(
+        gradient, *inputs, *saved, 0.0, wanted, causal, scale=scale
+    )
+
+    def like(part: Tensor, original: Tensor) -> Tensor:
+        part = part.transpose(1, 2)[..., : original.shape[3]]
+        if part.shape[2] != original.shape[2]:
+            part = part.unflatten(2, (original.shape[2], -1)).sum(3)
+        return part.contiguous()
+
+    return like(formed[0], query), like(formed[1], key), like(formed[2], value)

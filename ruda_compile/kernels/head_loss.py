@@ -1,0 +1,99 @@
+"""A linear head and its cross-entropy, a chunk of rows at a time, on any target's kernels."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ruda_compile.ops import accumulation_dtype
+from ruda_compile.ops.loss import LossRule
+from ruda_compile.support.allocator import empty, to_device
+
+# Leaving out a smaller share of the rows saves less than gathering the others costs.
+_LEAST_SKIPPED_SHARE = 1 / 32
+
+
+class HeadLoss:
+    """Rows that the host can see to be ignored, such as padding and prompts, never reach the matmuls."""
+
+    def __init__(
+        self,
+        kernels: Any,  # a `KernelLibrary`
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        class_weights: Tensor | None,
+        rule: LossRule,
+        row_weights: Tensor | None = None,
+    ) -> None:
+        self.kernels, self.weight, self.bias, self.rule = kernels, weight, bias, rule
+        self.work, self.device = accumulation_dtype(hidden.dtype), hidden.device
+        self.class_weights = None if class_weights is None else class_weights.to(self.work).contiguous()
+        if row_weights is not None and row_weights.device == labels.device:
+            labels = torch.where(row_weights != 0, labels, rule.ignore_index)
+        self._selection: tuple[Tensor, Tensor] | None = None
+        if labels.is_cpu:
+            counted = labels != rule.ignore_index
+            source = counted.nonzero().flatten()
+            if len(source) < len(labels) * (1 - _LEAST_SKIPPED_SHARE):
+                place = torch.where(counted, counted.cumsum(0) - 1, -1)[:, None]
+                self._selection = to_device(source, self.device), to_device(place, self.device)
+                hidden, labels = kernels.permute_rows(hidden, *self._selection), labels[source]
+                row_weights = None if row_weights is None else row_weights[self._selection[0]]
+        self.hidden, self.labels, self.row_weights = hidden, to_device(labels, self.device), row_weights
+        if row_weights is not None and row_weights.device != labels.device:
+            self.labels = torch.where(row_weights != 0, self.labels, rule.ignore_index)
+        self._losses = empty((len(hidden),), self.work, self.device)
+
+    def row_losses(self) -> Tensor:
+        for _ in self._chunks(None):
+            pass
+        if self._selection is None:
+            return self._losses
+        every_row = self._losses.new_zeros(len(self._selection[1]))
+        return every_row.index_copy_(0, self._selection[0], self._losses)
+
+    def total(self, scale: Tensor | None, wanted: tuple[bool, bool, bool]) -> tuple[Tensor | None, ...]:
+        """The weighted sum, and `scale` times the `wanted` gradients of hidden, weight and bias."""
+        kernels, hidden, work = self.kernels, self.hidden, self.work
+        seeds = torch.ones((), dtype=work, device=self.device) if scale is None else scale.to(work)
+        seeds = (
+            seeds.expand(len(hidden)).contiguous() if self.row_weights is None else seeds * self.row_weights
+        )
+        d_hidden = empty(hidden.shape, hidden.dtype, self.device) if wanted[0] else None
+        d_weight = d_bias = None
+        for span, d_logits in self._chunks(seeds if any(wanted) else None):
+            if d_hidden is not None:
+                kernels.matmul(d_logits, self.weight, None, hidden.dtype, out=d_hidden[span])
+            if wanted[1]:
+                d_weight = kernels.matmul(d_logits.T, hidden[span], d_weight, work, out=d_weight)
+            if wanted[2]:
+                d_bias = kernels.matmul(
+                    d_logits.new_ones(1, len(d_logits)), d_logits, d_bias, work, out=d_bias
+                )
+        if d_hidden is not None and self._selection is not None:
+            d_hidden = kernels.combine_rows(d_hidden, *self._selection)
+        losses = self._losses if self.row_weights is None else self._losses * self.row_weights
+        return losses.sum(), d_hidden, d_weight, None if d_bias is None else d_bias.view(-1)
+
+    def _chunks(self, seeds: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+        """Fills in the losses. Given `seeds`, each chunk is yielded as the gradient of the head's outputs."""
+        kernels, rows, classes, dtype = self.kernels, len(self.hidden), len(self.weight), self.hidden.dtype
+        chunk = _chunk_rows(rows, kernels.logit_chunk_bytes // (classes * dtype.itemsize))
+        scratch = empty((chunk, classes), dtype, self.device)
+        for start in range(0, max(rows, 1), chunk):
+            span = slice(start, start + chunk)
+            part, own_seeds = self.hidden[span], None if seeds is None else seeds[span]
+            logits = kernels.matmul(part, self.weight.T, self.bias, dtype, out=scratch[: len(part)])
+            kernels.cross_entropy_rows(
+                logits, self.labels[span], self.class_weights, self.rule, own_seeds, self._losses[span]
+            )
+            yield span, logits
+
+
+def _chunk_rows(rows: int, most: int) -> int:
+    """Equal chunks, in whole tiles of 16 rows, of about `most` rows or fewer."""
+    chunks = max(-(-rows // max(most // 16 * 16, 16)), 1)
+    return max(-(-rows // (chunks * 16)) * 16, 16)

@@ -1,0 +1,202 @@
+"""The hand-written kernels that every target provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ruda_compile.kernels.compression import CompressionKernels
+from ruda_compile.kernels.head_loss import HeadLoss
+from ruda_compile.ops import accumulation_dtype
+from ruda_compile.ops.loss import LossRule
+
+
+@dataclass(frozen=True)
+class AdamWStep:
+    """The scalars of one update of one or more parameters. `step` counts from 1, for each of them.
+
+    What is given as a tensor stays on the device, so that the host need not wait for it.
+    """
+
+    step: int | Tensor
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    gradient_scale: float | Tensor = 1.0
+    taken: bool | Tensor = True
+    _factors: dict[torch.dtype, Sequence[Tensor]] = field(default_factory=dict, init=False)
+
+    def factors(self, like: Tensor) -> Sequence[Tensor]:
+        """For each parameter: the step size, the second moment's correction, the scale, and `taken`."""
+        dtype = accumulation_dtype(like.dtype)
+        if dtype not in self._factors:
+            zero = like.new_zeros(1, dtype=torch.float64)
+            steps = zero + self.step
+            columns = self.lr / (1 - self.beta1**steps), (1 - self.beta2**steps).rsqrt()
+            columns += zero + self.gradient_scale, zero + self.taken  # type: ignore[assignment]
+            self._factors[dtype] = torch.stack(torch.broadcast_tensors(*columns), 1).to(dtype).unbind()
+        return self._factors[dtype]
+
+
+class KernelLibrary(CompressionKernels, ABC):
+    """A method named like an operator in `ruda_compile.ops` matches its reference implementation.
+
+    Inputs may have any strides and any size may be 0. Results are contiguous. No index, however wrong,
+    makes a kernel touch memory outside its tensors, and no method waits for the device. Making a library
+    builds nothing; a kernel is built by `prepare`, or at its first use.
+    """
+
+    # The most logits that `linear_cross_entropy` holds at once.
+    logit_chunk_bytes: int
+
+    @abstractmethod
+    def sources(self, methods: Sequence[str], dtype: torch.dtype) -> dict[str, str]:
+        """`{file name: self-contained text}` of the kernels behind `methods`. Needs no device or compiler."""
+
+    @abstractmethod
+    def prepare(self, methods: Sequence[str], dtype: torch.dtype) -> None:
+        """Build what `methods` need, so that a missing tool is reported before any rank communicates."""
+
+    @abstractmethod
+    def matmul(
+        self,
+        left: Tensor,
+        right: Tensor,
+        addend: Tensor | None,
+        dtype: torch.dtype,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`out` is contiguous, and may be the addend itself."""
+
+    @abstractmethod
+    def embedding_gradient(
+        self,
+        gradient: Tensor,
+        ids: Tensor,
+        rows: int,
+        skipped_id: int,
+        addend: Tensor | None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`out` is None or the addend itself; only the rows that `ids` names are then touched."""
+
+    @abstractmethod
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        key_mask: Tensor | None,
+        causal: bool,
+        scale: float,
+        starts: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]: ...
+
+    @abstractmethod
+    def attention_backward(
+        self,
+        gradient: Tensor,
+        result: Tensor,
+        statistics: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        key_mask: Tensor | None,
+        causal: bool,
+        scale: float,
+        starts: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+    @abstractmethod
+    def topk(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The k largest of each row of the last dimension, best first, and their int64 positions."""
+
+    @abstractmethod
+    def sort_pairs(self, keys: Tensor, groups: int, pairs: int) -> tuple[Tensor, Tensor, Tensor]: ...
+
+    @abstractmethod
+    def permute_rows(self, tokens: Tensor, source: Tensor, place: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def combine_rows(self, rows: Tensor, source: Tensor, place: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def grouped_matmul(self, rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def grouped_outer(self, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def rescale(self, values: Tensor, ratio: Tensor) -> Tensor:
+        """Works in place on contiguous `values`, and returns them."""
+
+    @abstractmethod
+    def cross_entropy_rows(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        class_weights: Tensor | None,
+        rule: LossRule,
+        seeds: Tensor | None,
+        losses: Tensor,
+    ) -> None:
+        """Write each row's loss. Given `seeds` [N], contiguous `logits` become those times their gradient.
+
+        `logits` are the head's outputs, before the rule's scale and cap.
+        """
+
+    @abstractmethod
+    def sum_into(self, out: Tensor, parts: Sequence[Tensor]) -> None:
+        """Write the sum of contiguous `parts`, added in order, as `out`'s dtype. A part may be `out`."""
+
+    @abstractmethod
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The float64 sum of the squares of each of one or more contiguous tensors."""
+
+    @abstractmethod
+    def adamw(
+        self,
+        parameter: Tensor,
+        gradient: Tensor,
+        mean: Tensor,
+        square_mean: Tensor,
+        scalars: AdamWStep,
+        index: int = 0,
+    ) -> None:
+        """One `torch.optim.AdamW` update of contiguous tensors of one dtype, in place and in one pass.
+
+        `index` is the parameter's place in `scalars.step`.
+        """
+
+    def linear_row_losses(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        class_weights: Tensor | None,
+        rule: tuple[Any, ...],
+    ) -> Tensor:
+        return HeadLoss(self, hidden, weight, bias, labels, class_weights, LossRule(*rule)).row_losses()
+
+    def linear_cross_entropy(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        class_weights: Tensor | None,
+        rule: tuple[Any, ...],
+        row_weights: Tensor | None,
+        scale: Tensor | None,
+        wanted: tuple[bool, bool, bool],
+    ) -> tuple[Tensor | None, ...]:
+        head = HeadLoss(self, hidden, weight, bias, labels, class_weights, LossRule(*rule), row_weights)
+        return head.total(scale, wanted)

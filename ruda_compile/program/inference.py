@@ -1,0 +1,71 @@
+"""Runs inference calls and generation, which save nothing for a backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ruda_compile.compiler.compiler import Compiler
+from ruda_compile.compiler.inference_calls import PlannedCall
+from ruda_compile.compiler.plan import Planned
+from ruda_compile.runtime.accumulation import Coordinator
+
+
+class Inference:
+    def __init__(self, compiler: Compiler, coordinator: Coordinator) -> None:
+        self._compiler, self._coordinator = compiler, coordinator
+        self._device = coordinator.shards.ranks.device
+
+    def call(self, action: str, plan: Callable[[], PlannedCall | None]) -> Any:
+        """Collective. A rank whose `plan` gives None only serves the others."""
+        return self._call(action, plan)[0]
+
+    def generate(self, input_ids: Any, options: Mapping[str, Any]) -> Any:
+        """Collective. Each rank runs the model's own loop, then serves the others until all have finished."""
+        calls, shared_errors = self._compiler.calls, []
+
+        def compiled(module: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            try:
+                return self.call("generate", lambda: calls.plan(module, method, args, kwargs))
+            except Exception as error:
+                shared_errors.append(error)
+                raise
+
+        self._compiler.copy.follow()
+        result = failure = None
+        try:
+            with torch.no_grad():
+                result = calls.generate(compiled, self._device, input_ids, options)
+        except Exception as error:
+            if shared_errors:
+                raise
+            failure = error
+
+        def nothing() -> None:
+            if failure is not None:
+                raise failure
+
+        while self._call("generate", nothing)[1]:
+            pass
+        return result
+
+    def _call(self, action: str, plan: Callable[[], PlannedCall | None]) -> tuple[Any, bool]:
+        """The result, and whether any rank had something to run."""
+        made: list[PlannedCall] = []
+
+        def planned() -> list[Planned]:
+            self._compiler.copy.check()
+            made.extend(filter(None, [plan()]))
+            return made[0].pieces if made else []
+
+        opened = self._coordinator.open(action, planned, gradients=False, loss=False)
+        control = self._coordinator.control
+        with control.guarding(), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            results = [current.forward(opened.buffers, None) for current in opened.micro_batches]
+            opened.buffers.commit([current.updates for current in opened.micro_batches])
+            opened.communication.finish()
+            control.settle(self._device)
+        with torch.no_grad():
+            return (made[0].result(results, self._device) if made else None), bool(opened.micro_batches)

@@ -1,0 +1,225 @@
+"""Gradient accumulation: agrees on a step's micro-batches with all ranks before any state changes."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import zip_longest
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ruda_compile.analysis.collective_schedule import CollectiveSchedule, Event, merge
+from ruda_compile.compiler.executable import Executable, Prepared
+from ruda_compile.compiler.plan import Planned
+from ruda_compile.distributed.control import Control
+from ruda_compile.errors import UnsupportedError
+from ruda_compile.ir.step import Term
+from ruda_compile.runtime.budget import Needs, fit_budget, spend
+from ruda_compile.runtime.buffers import Buffers, BufferUpdates
+from ruda_compile.runtime.communication import Communication, Residency
+from ruda_compile.runtime.loss import Totals
+from ruda_compile.runtime.micro_batch import MicroBatch
+from ruda_compile.runtime.settings import Settings, digest_of, require_equal_states, training_states
+from ruda_compile.runtime.shards import Shards
+from ruda_compile.runtime.step_sums import StepSums
+
+
+class Services(Protocol):
+    """What the runtime may ask for beyond the plans that it is handed, once it has seen the other ranks'."""
+
+    model: nn.Module
+    levels: int
+    statistics: str
+
+    def loss_digest(self, outline: Mapping[str, Any]) -> str: ...
+
+    def expert_server(self, event: Event, trainable: frozenset[str]) -> Executable: ...
+
+    def note_updated(self, buffers: Iterable[str]) -> None: ...
+
+
+@dataclass
+class Accumulation:
+    micro_batches: list[MicroBatch]
+    totals: list[Totals]
+    communication: Communication
+    sums: StepSums
+    control: Control
+    # Whether a micro-batch's loss depends on the forward of the other micro-batches.
+    interdependent: bool
+    buffers: BufferUpdates
+
+    def forwards(self, scalar: Callable[[float], Tensor]) -> Iterator[tuple[MicroBatch, list[Tensor]]]:
+        """Runs each micro-batch's forward, and gives its loss sums. `totals` is final from the first one on.
+
+        Interdependent micro-batches but the last run twice: first for their counts and statistics, and then,
+        with the same buffers and random draws, for good.
+        """
+        surveyed = self.micro_batches[:-1] if self.interdependent else []
+        for current in surveyed:
+            current.forward(self.buffers, scalar(1.0))
+            current.forget()
+        self.sums.closing = True
+        for index, current in enumerate([*self.micro_batches[len(surveyed) :], *surveyed]):
+            parts = current.forward(self.buffers, scalar(self.totals[0].scale() or 1.0))
+            if index == 0:
+                self._complete_late_totals()
+            yield current, parts
+        self.buffers.commit([current.updates for current in self.micro_batches])
+
+    def _complete_late_totals(self) -> None:
+        def own_totals() -> tuple[None, Any]:
+            return None, _sum_totals(
+                [current.late_totals() for current in self.micro_batches if current.prepared]
+            )
+
+        late = [index for index, own in enumerate(self.totals) if own.term.late]
+        by_rank = self.control.agree("count", own_totals)[1] if late else []
+        for position, index in enumerate(late):
+            self.totals[index] = _totals(self.totals[index].term, by_rank, position, self.control.rank)
+
+
+class Coordinator:
+    """Every rank sees the same messages, so its tables hold the same keys on every rank."""
+
+    def __init__(self, shards: Shards, services: Services, budget: int | None) -> None:
+        self.shards, self._services, self.budget = shards, services, budget
+        self.control = shards.ranks.control
+        # What the budget chose for the latest step.
+        self.level, self.residency = 0, Residency()
+        self._terms: tuple[Term, ...] = (Term("loss"),)
+        self._schedules: dict[str, CollectiveSchedule] = {}
+        self._agreed: dict[frozenset[str | None], tuple[CollectiveSchedule, list[Event]]] = {}
+        self._buffers = Buffers(services.model)
+        self._settings = Settings(self.control, services.loss_digest, services.model.buffers())
+
+    def open(
+        self, action: str, plan: Callable[[], list[Planned]], gradients: bool, loss: bool = True
+    ) -> Accumulation:
+        """One message a rank carries its faults, the collective schedule of each micro-batch, and its counts.
+
+        `plan` is called inside that agreement, so that its errors reach every rank. The ranks' parts of a
+        `loss` must come from the same model.
+        """
+        shards, buffers = self.shards.parameters, self._buffers
+
+        planned = cache(plan)
+
+        def trainable() -> frozenset[str]:
+            return frozenset(name for name, shard in shards.items() if gradients and shard.requires_grad)
+
+        def needs_at(level: int) -> Needs:
+            models = [(own.plan.at_level(level).memory, own.sizes) for own in planned()]
+            peaks = (
+                max((model.peak(sizes, kind) for model, sizes in models), default=0) for kind in (False, True)
+            )
+            return Needs(
+                next(peaks),
+                next(peaks),
+                len(models),
+                any(shard.grad is not None for shard in shards.values()),
+            )
+
+        def announce() -> tuple[list[Prepared], Any]:
+            batches = [
+                own.plan.at_level(self.level).executable.prepare(
+                    own.batch, own.sizes, buffers, own.outside.inputs
+                )
+                for own in planned()
+            ]
+            executables = [batch.executable for batch in batches]
+            read = {name: buffers[name] for each in executables if loss for name in each.fixed_buffers}
+            return batches, [
+                [each.schedule.digest for each in executables],
+                _sum_totals([batch.totals for batch in batches]),
+                BufferUpdates.announcement(executables),
+                gradients and digest_of(training_states(shards)),
+                self._settings.digests(planned() if loss else [], read),
+            ]
+
+        if self.budget is not None:
+            levels = self._services.levels if gradients else 1
+            self.level, spare, count = fit_budget(self.control, action, self.budget, levels, needs_at)
+            self.residency = spend(self.shards.layout, spare, count, trainable())
+        batches, messages = self.control.agree(action, announce)
+        digests_by_rank, by_rank, updated, states, settings = zip(*messages, strict=True)
+        require_equal_states(self.control, shards, states)
+        self._settings.require_equal(planned(), settings)
+        self._services.note_updated(name for own in updated for names in own for name in names)
+        mixes = [frozenset(digests) for digests in zip_longest(*digests_by_rank)]
+        if any(mix not in self._agreed for mix in mixes):
+            self._agree_on(mixes, batches)
+        servers = self._servers(mixes)
+        schedules = [self._schedules[digest] for mix in mixes for digest in mix if digest]
+        terms = {schedule.terms for schedule in schedules} or {self._terms}
+        if len(terms) > 1:
+            raise UnsupportedError(
+                "The micro-batches of this step have losses with different reductions, so their counts "
+                "cannot be matched up. Make the model add the same terms for every batch."
+            )
+        agreed_terms = terms.pop()
+        self._terms = agreed_terms or self._terms
+        totals = [_totals(term, by_rank, index, self.control.rank) for index, term in enumerate(agreed_terms)]
+        # One draw a step from torch's generator, so ranks that share a seed stay in step with each other.
+        draws = any(schedule.draws_random for schedule in schedules)
+        seed = int(torch.randint(2**62, (), device="cpu")) if draws else 0
+        updates = BufferUpdates(buffers, self.shards.ranks, updated, draws)
+        communication, per_micro_batch = (
+            Communication(self.shards, self.residency),
+            self._services.statistics == "round",
+        )
+        sums = StepSums(self.shards.ranks.groups["all"], per_micro_batch)
+        micro_batches = [
+            MicroBatch(
+                communication,
+                sums,
+                self._agreed[mix][0],
+                servers.get(mix, {}),
+                batch,
+                f"{seed} {self.control.rank} {index}",
+            )
+            for index, (mix, batch) in enumerate(zip_longest(mixes, batches))
+        ]
+        interdependent = any(term.late or (term.statistics and not per_micro_batch) for term in agreed_terms)
+        return Accumulation(micro_batches, totals, communication, sums, self.control, interdependent, updates)
+
+    def _agree_on(self, mixes: list[frozenset[str | None]], batches: list[Prepared]) -> None:
+        own = {batch.executable.schedule.text for batch in batches}
+        for texts in self.control.all_gather(sorted(own)):
+            self._schedules.update(
+                {schedule.digest: schedule for schedule in map(CollectiveSchedule.parse, texts)}
+            )
+        agreed, _ = self.control.agree("merge", lambda: ({mix: self._merge(mix) for mix in set(mixes)}, None))
+        self._agreed.update(agreed)
+
+    def _merge(self, mix: frozenset[str | None]) -> tuple[CollectiveSchedule, list[Event]]:
+        """One order, and the calls of expert layers that some rank only serves."""
+        members = [
+            self._schedules[digest] if digest else CollectiveSchedule() for digest in sorted(mix, key=str)
+        ]
+        agreed = merge(members)
+        calls = (event for event in agreed.forward if event.kind == "experts")
+        return agreed, [event for event in calls if any(event not in member.forward for member in members)]
+
+    def _servers(self, mixes: list[frozenset[str | None]]) -> dict[Any, dict[Event, Executable]]:
+        def find() -> tuple[dict[Any, dict[Event, Executable]], None]:
+            return {
+                mix: {event: self._services.expert_server(event, agreed.gradient_set) for event in served}
+                for mix, (agreed, served) in needed.items()
+            }, None
+
+        needed = {mix: self._agreed[mix] for mix in mixes if self._agreed[mix][1]}
+        return self.control.agree("serve", find)[0] if needed else {}
+
+
+def _sum_totals(batches: list[list[tuple[int, float]]]) -> list[tuple[int, float]]:
+    by_term = zip(*batches, strict=False)
+    return [(sum(count for count, _ in pairs), sum(weight for _, weight in pairs)) for pairs in by_term]
+
+
+def _totals(term: Term, by_rank: Sequence[Any], index: int, rank: int) -> Totals:
+    counts, weights = zip(*(own[index] if own else (0, 0) for own in by_rank), strict=True)
+    total_weight = math.fsum(weights) if term.divided_by == "weight" else sum(counts)
+    return Totals(term, counts[rank], sum(counts), weights[rank], total_weight)

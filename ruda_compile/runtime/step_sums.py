@@ -1,0 +1,29 @@
+"""Adds up the loss's batch statistics over all ranks and micro-batches."""
+
+from torch import Tensor
+
+from ruda_compile.distributed.transport import Transport
+
+
+class StepSums:
+    """Until `closing`, each micro-batch only adds its own sums, and its results are unused. The closing one
+    completes them over the ranks, and every later one reads that total.
+
+    With `per_micro_batch`, each micro-batch instead takes the total over the ranks of its own sums.
+    """
+
+    def __init__(self, group: Transport, per_micro_batch: bool) -> None:
+        self._group, self._per_micro_batch = group, per_micro_batch
+        self.closing = False
+        self._partial: Tensor | None = None
+        self._total: Tensor | None = None
+
+    def add(self, sums: Tensor) -> Tensor:
+        if self._per_micro_batch:
+            return self._group.all_reduce(sums.clone())
+        if self._total is None:
+            self._partial = sums.clone() if self._partial is None else self._partial + sums
+            if not self.closing:
+                return self._partial
+            self._total = self._group.all_reduce(self._partial)
+        return self._total

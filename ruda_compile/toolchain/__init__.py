@@ -1,0 +1,1 @@
+"""Renders, builds, caches, tunes and launches kernel source for each target."""

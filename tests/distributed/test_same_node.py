@@ -1,0 +1,81 @@
+"""Transfers that are read straight from another rank's memory."""
+
+import os
+from unittest import mock
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+
+import ruda_compile as rc
+from ruda_compile.distributed import same_node
+from ruda_compile.distributed.control import connect
+from ruda_compile.errors import CommunicationError
+from tests.eager import assert_matches_eager
+from tests.models import Regressor, causal_model, feature_batch, token_batch
+
+
+def may_read():
+    return bool(same_node.find_same_node_peers(connect()).processes)
+
+
+@pytest.fixture
+def direct_ranks(ranks):
+    if not all(ranks.run(2, may_read)):
+        pytest.skip("this system does not let ranks read each other's memory")
+    return ranks
+
+
+def step_with_an_empty_rank():
+    model, batch = causal_model("qwen3_moe"), token_batch(2, 6)
+    program = rc.compile(model, batch, mesh=rc.Mesh(data=1, expert=2))
+    with (
+        mock.patch.object(same_node, "LEAST_BYTES", 1),
+        mock.patch.object(same_node, "_read", wraps=same_node._read) as read,
+    ):
+        assert_matches_eager(program, program.step([batch] * dist.get_rank()), model, [batch])
+    return read.call_count
+
+
+def test_a_step_whose_transfers_are_all_read_directly_matches_eager(direct_ranks):
+    assert all(direct_ranks.run(2, step_with_an_empty_rank))
+
+
+def fail_to_read():
+    program = rc.compile(Regressor(), feature_batch(2))
+    read = mock.Mock(side_effect=RuntimeError("refused")) if dist.get_rank() else same_node._read
+    with (
+        mock.patch.multiple(same_node, LEAST_BYTES=1, _read=read),
+        pytest.raises(CommunicationError, match="rank 1 lost its connection to rank 0: refused"),
+    ):
+        program.step(feature_batch(2))
+
+
+def test_a_failed_read_raises_on_every_rank(direct_ranks):
+    direct_ranks.run(2, fail_to_read)
+
+
+def neighbours_when_rank_1_declines():
+    with mock.patch.dict(os.environ, {"RUDA_DIRECT_READS": str(1 - dist.get_rank())}):
+        return same_node.find_same_node_peers.__wrapped__(connect()).processes
+
+
+def test_both_ranks_must_allow_it(ranks):
+    assert ranks.run(2, neighbours_when_rank_1_declines) == [{}, {}]
+
+
+@pytest.mark.usefixtures("direct_ranks")
+def test_a_read_goes_on_where_the_system_stopped(monkeypatch):
+    system_call = same_node._process_vm_readv()
+    monkeypatch.setattr(same_node, "_process_vm_readv", lambda: lambda *args: min(system_call(*args), 10))
+    monkeypatch.setattr(same_node, "_MOST_SPANS", 2)
+    sources = [torch.randn(size) for size in (1, 1, 7, 5, 3)]
+    copies = [torch.zeros_like(source) for source in sources]
+    ours, theirs = same_node._spans(copies), same_node._spans(sources)
+    with pytest.raises(RuntimeError, match="other sizes"):
+        same_node._read(os.getpid(), ours, numpy.flip(theirs, 0))
+
+    same_node._read(os.getpid(), ours, theirs)
+
+    assert torch.equal(torch.cat(copies), torch.cat(sources))

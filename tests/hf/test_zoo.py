@@ -1,0 +1,42 @@
+"""A sample of transformers' architectures; `python -m benchmarks.zoo` checks them all."""
+
+import re
+
+import pytest
+
+from benchmarks.zoo.check import check
+from benchmarks.zoo.table import page
+from benchmarks.zoo.tiny import architectures
+from tests import ROOT
+
+SLOW = (
+    "causal/deepseek_v32",
+    "causal/falcon",
+    "causal/granitemoe",
+    "causal/opt",
+    "causal/qwen3_5_text",
+    "seq2seq/marian",
+    "seq2seq/t5gemma2",
+)
+
+
+@pytest.mark.parametrize(
+    "name", ["causal/olmoe", "causal/biogpt", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+)
+def test_an_architecture_matches_eager(ranks, name):
+    result = ranks.run(2, check, name)[0]
+    experts = "parallel" if "moe" in name or "deepseek" in name else ""
+    assert (result["outcome"], result["experts"]) == ("matches", experts)
+
+
+def test_a_refusal_is_listed_with_its_cause(ranks):
+    result = ranks.run(2, check, "causal/jetmoe")[0]
+    assert re.search(
+        r"causal/jetmoe \| refused .* at modeling\\_jetmoe.py:\d+: its control",
+        page({"causal/jetmoe": result}),
+    )
+
+
+def test_the_manual_lists_every_architecture():
+    text = (ROOT / "docs" / "reference" / "models.md").read_text()
+    assert re.findall(r"^\| (\w+/\S+) \|", text, re.MULTILINE) == architectures()
