@@ -39,12 +39,12 @@ class Shards:
         values: Tensor = self.parameters[name].local
         return values
 
-    def fill(self, name: str, full: Lazy) -> None:
-        """Read this rank's part of `whole`."""
+    def fill(self, name: str, source: Lazy) -> None:
+        """Read this rank's part of `source`."""
         span, info = self.span(name), self.layout.parameters[name]
         if info.experts_last and span:
-            full = in_memory(info.as_sharded(full.full()))
-        full.copy_to(self.local(name), span.start)
+            source = in_memory(info.as_sharded(source.full()))
+        source.copy_to(self.local(name), span.start)
 
     def gather(self, bucket: Bucket) -> Callable[[], tuple[Tensor, ...]]:
         """Start gathering the bucket's parameters, in their compute dtypes."""
@@ -73,7 +73,7 @@ class Shards:
         return finish
 
     def reduce(self, bucket: Bucket, gradients: Mapping[str, Tensor | None]) -> Callable[[], None]:
-        """Start adding the sums of whole `gradients` to the shards' `.grad`. None stands for zeros."""
+        """Start adding the sums of unsharded `gradients` to the shards' `.grad`. None stands for zeros."""
         unsharded = [self._flat_gradient(name, gradient) for name, gradient in gradients.items()]
         reduced, names = self.ranks.groups[bucket.group].reduce_scatter(unsharded), list(gradients)
 
