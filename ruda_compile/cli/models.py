@@ -23,6 +23,7 @@ from ruda_compile.errors import CheckpointError, UsageError
 from ruda_compile.hf.conventions import (
     position_limit,
     text_setting,
+    token_list,
     usual_dtype,
 )
 from ruda_compile.storage.model_folders import ModelFolder
@@ -93,7 +94,7 @@ class ModelSource:
         with suppress(CheckpointError):
             settings = ModelFolder(str(self.name)).json("generation_config.json") if self.pretrained else {}
             stops = settings.get("eos_token_id", stops)
-        return [] if stops is None else list(stops) if isinstance(stops, list | tuple) else [stops]
+        return token_list(stops)
 
     def tokenizer(self, config: Any, adapter: str | None = None) -> Any:
         """That of the adapter or the model, else the byte tokenizer."""

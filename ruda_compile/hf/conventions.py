@@ -82,10 +82,14 @@ def usual_dtype(tensors: Iterable[Any]) -> torch.dtype | None:
     return max(+counts, key=counts.__getitem__, default=None)
 
 
+def token_list(setting: Any) -> list[int]:
+    """A generation config holds no stop token, one, or several."""
+    return [] if setting is None else list(setting) if isinstance(setting, list | tuple) else [setting]
+
+
 def add_stop_tokens(settings: Any, stops: set[int]) -> None:
     """Generation has to end at the tokens with which the answers ended."""
-    known = [] if settings is None or settings.eos_token_id is None else settings.eos_token_id
-    known = list(known) if isinstance(known, list | tuple) else [known]
+    known = token_list(None if settings is None else settings.eos_token_id)
     if settings is not None and (new := sorted(stops - {*known})):
         settings.eos_token_id = known + new if known or len(new) > 1 else new[0]
         # Or else transformers would take the settings for a copy of config.json, and may make them anew.

@@ -8,12 +8,11 @@ from typing import TypeVar
 
 from ruda_compile.checkpoint.manifest import has_checkpoint
 from ruda_compile.cli.train.resuming import Kept, SavedRun, newest_checkpoint, read_run
-from ruda_compile.cli.train.run_folder import RunFolder
+from ruda_compile.cli.train.run_folder import NEWEST_NAME, RunFolder
 from ruda_compile.distributed.control import connect
 from ruda_compile.errors import UsageError
 
 Result = TypeVar("Result")
-_NEWEST = "checkpoint"
 
 
 class Checkpoints:
@@ -42,7 +41,7 @@ class Checkpoints:
         previous = on_first_rank(out, lambda: out.free_name(self.step)) if kept else None
         if previous is not None:
             kept[-1] = replace(kept[-1], name=previous)
-        kept.append(Kept(_NEWEST, step, score, self._measure))
+        kept.append(Kept(NEWEST_NAME, step, score, self._measure))
         write(out.unplaced, kept)
         on_first_rank(out, lambda: self._place(previous))
         self.kept, self._replaced = kept, []
@@ -74,7 +73,7 @@ class Checkpoints:
             return []
         with suppress(UsageError):
             return [each.name for each in read_run(out.checkpoint).kept]
-        return [_NEWEST]
+        return [NEWEST_NAME]
 
 
 def on_first_rank(out: RunFolder, action: Callable[[], Result]) -> Result:

@@ -17,6 +17,7 @@ from ruda_compile.cli.train.options import (
     default_learning_rate,
     fill_defaults,
     fill_machine_defaults,
+    usable_gpus,
 )
 from ruda_compile.cli.train.resuming import SavedRun, run_to_resume
 from ruda_compile.cli.train.run_folder import RunFolder
@@ -77,7 +78,7 @@ def _start(
     from ruda_compile.distributed.launch import join_torchrun, launch, torchrun_ranks
 
     running = torchrun_ranks()
-    gpus = 0 if options.target == "cpu" else torch.cuda.device_count()
+    gpus = usable_gpus(options)
     has_bf16 = gpus > 0 and torch.cuda.get_device_capability(0) >= _FIRST_WITH_BF16
     fill_machine_defaults(options, gpus, has_bf16, launches=running is None)
     data_ranks, expert_ranks = mesh_sizes(options, running)

@@ -79,6 +79,18 @@ class TrainingJob:
     def migrated(self) -> bool:
         return self.saved is not None and self.saved.migrated
 
+    @property
+    def start(self) -> tuple[int, int]:
+        """The steps that the run has taken already, and the rows that it has drawn."""
+        return (self.saved.step, self.saved.position) if self.saved else (0, 0)
+
+    @property
+    def batch_size(self) -> int:
+        """Under `--epochs`, no row is drawn twice for lack of others."""
+        assert self.corpus is not None
+        size: int = self.options.batch_size
+        return size if self.options.epochs is None else min(size, len(self.corpus.rows))
+
     def can_rebuild_frozen(self, model: torch.nn.Module) -> bool:
         """Whether files hold the frozen weights, so that a checkpoint need not."""
         rewritten = any(map(rewrites_base, getattr(model, "peft_config", {}).values()))
@@ -226,13 +238,13 @@ class TrainingJob:
 
     def _count_steps(self, rows: int) -> None:
         options = self.options
-        done, position = (self.saved.step, self.saved.position) if self.saved else (0, 0)
+        done, position = self.start
         if options.epochs is not None:
             if (left := rows_in(options.epochs, rows) - position) < 0:
                 raise UsageError(
                     f"The run has taken {position / rows:.3g} epochs already. Give --epochs more."
                 )
-            options.steps = done + math.ceil(left / min(options.batch_size, rows))
+            options.steps = done + math.ceil(left / self.batch_size)
         if options.warmup is None:
             options.warmup = math.ceil(WARMUP_SHARE * options.steps)
 

@@ -80,7 +80,7 @@ class _Trainer:
         model, self._data = job.build()
         rows, eval_rows = self._data.rows, self._data.eval_rows
         self._digests = {"--data": rows.digest(), "--eval-data": eval_rows.digest() if eval_rows else ""}
-        self._done, self._position = (saved.step, saved.position) if saved else (0, 0)
+        self._done, self._position = job.start
         self._skips = 0
         self._score: float | None = None
         self._losses: list[float] = []
@@ -187,14 +187,14 @@ class _Trainer:
             f"Compiling {options.model or 'the built-in MoE'} ({options.task}, {options.precision}, "
             f"{trained:,} parameters to train) for data={mesh.data} x expert={mesh.expert} ranks. Data: "
             f"{len(rows.store):,} tokens, in {len(rows):,} rows of up to {rows.length:,}; {options.steps:,} "
-            f"steps of {self._batch_size} rows make {epochs:.3g} epochs."
+            f"steps of {self._job.batch_size} rows make {epochs:.3g} epochs."
         )
-        if self._batch_size < mesh.ranks:
+        if self._job.batch_size < mesh.ranks:
             say(
                 "A step has fewer rows than there are ranks. To keep all busy, use --batch-size "
                 f"{mesh.ranks}."
             )
-        first = rows.drawn(options.seed, 0, self._batch_size)
+        first = rows.drawn(options.seed, 0, self._job.batch_size)
         example = (self._own_share(rows, first) or [rows.batch(first[:1])])[0]
         compiled = partial(
             api.compile,
@@ -214,16 +214,10 @@ class _Trainer:
             return compiled(objective=CausalLM())
         return program
 
-    @property
-    def _batch_size(self) -> int:
-        """Under `--epochs`, no row is drawn twice for lack of others."""
-        size: int = self._options.batch_size
-        return size if self._options.epochs is None else min(size, len(self._data.rows))
-
     def _fit_micro_batch(self) -> None:
         options = self._options
         if options.micro_batch_size is None and options.memory_budget is None:
-            most = -(-self._batch_size // options.ranks)
+            most = -(-self._job.batch_size // options.ranks)
             if (size := self._memory.fitted_micro_batch(self._program, self._data.rows, most)) < most:
                 options.micro_batch_size = size
 
@@ -243,7 +237,7 @@ class _Trainer:
         options, rows, optimizer = self._options, self._data.rows, self._optimizer
         _seed_dropout(options.seed, step)
         left = math.inf if options.epochs is None else rows_in(options.epochs, len(rows)) - self._position
-        chosen = rows.drawn(options.seed, self._position, int(min(self._batch_size, left)))
+        chosen = rows.drawn(options.seed, self._position, int(min(self._job.batch_size, left)))
         window = self._own_share(rows, chosen)
         loss = self._program.step(window)
         mean, rate = float(loss.global_mean()), learning_rate_at(step, options)
@@ -275,7 +269,7 @@ class _Trainer:
         total, weight, count = 0.0, 0.0, 0
         self._program.eval()
         try:
-            for chosen in rows.in_order(self._batch_size):
+            for chosen in rows.in_order(self._job.batch_size):
                 # A scheduler that has given notice will not wait for a long evaluation.
                 if self._done < self._options.steps and self._job.interrupts.agreed():
                     return {}
@@ -322,11 +316,11 @@ class _Trainer:
 
     def _start_logs(self) -> None:
         if self._unlogged is not None:
-            out, lines, saved = self._job.out, self._unlogged, self._job.saved
+            out, lines = self._job.out, self._unlogged
             options = saved_options(self._options) | (
                 {"classes": self._data.classes} if self._data.classes else {}
             )
-            on_first_rank(out, lambda: out.start_logs(options, saved.step if saved else 0))
+            on_first_rank(out, lambda: out.start_logs(options, self._job.start[0]))
             self._unlogged = None
             for line in lines:
                 self.keep_metrics(line)

@@ -14,6 +14,7 @@ from torch import nn
 from ruda_compile import Program
 from ruda_compile.cli.data.rows import Rows
 from ruda_compile.cli.progress import say, size_text
+from ruda_compile.cli.train.options import usable_gpus
 from ruda_compile.distributed.control import connect
 from ruda_compile.errors import RudaError, UsageError
 from ruda_compile.support.machine import free_memory, total_memory
@@ -34,7 +35,7 @@ class Memory:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options, sharers = options, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        gpus = 0 if options.target == "cpu" else torch.cuda.device_count()
+        gpus = usable_gpus(options)
         self._gpu = int(os.environ.get("LOCAL_RANK", "0")) % gpus if gpus else None
         free, total = (
             (free_memory(), total_memory()) if self._gpu is None else torch.cuda.mem_get_info(self._gpu)

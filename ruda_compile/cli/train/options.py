@@ -205,6 +205,12 @@ def fill_defaults(options: argparse.Namespace) -> None:
         raise UsageError(f"--lora-dropout is {options.lora_dropout:g}. Give a chance below 1.")
 
 
+def usable_gpus(options: argparse.Namespace) -> int:
+    import torch
+
+    return 0 if options.target == "cpu" else torch.cuda.device_count()
+
+
 def fill_machine_defaults(options: argparse.Namespace, gpus: int, has_bf16: bool, launches: bool) -> None:
     """Unless the command `launches` the ranks, their number is given."""
     batch_size, expert = batch_size_of(options), options.expert_parallel or 1

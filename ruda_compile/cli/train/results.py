@@ -12,7 +12,7 @@ from ruda_compile.checkpoint.saving import checkpoint_bytes
 from ruda_compile.cli.progress import say, size_text
 from ruda_compile.cli.train.checkpoints import Checkpoints, on_first_rank
 from ruda_compile.cli.train.job import TrainingJob
-from ruda_compile.cli.train.run_folder import RunFolder
+from ruda_compile.cli.train.run_folder import RunFolder, in_the_way
 from ruda_compile.distributed.control import connect
 from ruda_compile.errors import UsageError
 from ruda_compile.hf.conventions import add_stop_tokens
@@ -66,9 +66,7 @@ class Result:
             if connect().rank == 0:
                 shutil.rmtree(trial, ignore_errors=True)
         if foreign := on_first_rank(out, lambda: str(out.foreign(names) or "")):
-            raise UsageError(
-                f"{foreign} was not written by ruda-compile, and would be replaced. Move it away."
-            )
+            raise in_the_way(foreign)
         each, present = checkpoint_bytes(self._program, frozen, options.ranks), len(checkpoints.kept)
         due = options.steps > checkpoints.step and options.save_every
         coming = (

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ruda_compile.cli.options import flag_of
-from ruda_compile.cli.train.run_folder import EARLIER_NAME, RunFolder
+from ruda_compile.cli.train.run_folder import EARLIER_NAME, NEWEST_NAME, RunFolder
 from ruda_compile.errors import CheckpointError, UsageError
 
 _FORMAT, _VERSION = "ruda-compile train", 2
@@ -114,7 +114,7 @@ def read_run(folder: Path) -> SavedRun:
         return _migrated(extra, date.fromtimestamp((folder / MANIFEST).stat().st_mtime))
     *before, own = (Kept(**each) for each in extra["kept"])
     kept = [each for each in before if EARLIER_NAME.fullmatch(each.name)]
-    return replace(SavedRun(**extra), kept=[*kept, replace(own, name="checkpoint")])
+    return replace(SavedRun(**extra), kept=[*kept, replace(own, name=NEWEST_NAME)])
 
 
 def _migrated(extra: dict[str, Any], day: date) -> SavedRun:
@@ -128,7 +128,7 @@ def _migrated(extra: dict[str, Any], day: date) -> SavedRun:
         "micro_batch_size": options["micro_batch_size"] or options["batch_size"],
         "date": day.isoformat(),
     }
-    position, kept = step * options["batch_size"], [Kept("checkpoint", step)]
+    position, kept = step * options["batch_size"], [Kept(NEWEST_NAME, step)]
     return SavedRun(step, position, extra["rows"], options | implied, kept=kept, migrated=True, version=1)
 
 

@@ -14,8 +14,13 @@ from ruda_compile.cli.folders import LOCK_NAME, OutputFolder
 from ruda_compile.cli.progress import say
 from ruda_compile.errors import UsageError
 
+NEWEST_NAME = "checkpoint"
 EARLIER_NAME = re.compile(r"checkpoint-\d+(\.\d+)?")
 OPTIONS_NAME, _METRICS_NAME = _LOGS = ("options.json", "metrics.jsonl")
+
+
+def in_the_way(file: Path | str) -> UsageError:
+    return UsageError(f"{file} was not written by ruda-compile, and would be replaced. Move it away.")
 
 
 class RunFolder(OutputFolder):
@@ -26,7 +31,7 @@ class RunFolder(OutputFolder):
 
     @property
     def checkpoint(self) -> Path:
-        return self.path / "checkpoint"
+        return self.path / NEWEST_NAME
 
     @property
     def unplaced(self) -> Path:
@@ -46,9 +51,7 @@ class RunFolder(OutputFolder):
     def check(self) -> None:
         super().check()
         if foreign := self.foreign(_LOGS):
-            raise UsageError(
-                f"{foreign} was not written by ruda-compile, and would be replaced. Move it away."
-            )
+            raise in_the_way(foreign)
 
     @contextmanager
     def held(self) -> Iterator[None]:
