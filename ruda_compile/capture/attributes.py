@@ -11,10 +11,15 @@ from torch import nn
 
 from ruda_compile.capture.numbers import Varying
 from ruda_compile.support.patches import patched
-from ruda_compile.support.torch_private import real_tensors
+from ruda_compile.support.torch_private import (
+    BUFFERS,
+    CHILDREN,
+    PARAMETERS,
+    real_tensors,
+)
 
 # These are compared as the inputs of the block, or module by module.
-_TABLES = {"_parameters", "_buffers", "_modules"}
+_TABLES = {PARAMETERS, BUFFERS, CHILDREN}
 _ABSENT = object()
 _DEEPEST = 6
 

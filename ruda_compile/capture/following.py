@@ -13,9 +13,12 @@ from ruda_compile.hf.models import is_bookkeeping
 from ruda_compile.storage.tensor_files import raw_bytes
 from ruda_compile.support.copying import Copier
 from ruda_compile.support.torch_private import (
+    BUFFERS,
+    CHILDREN,
     HOOK_OPTIONS,
     HOOK_TABLES,
     MODULE_TABLES,
+    PARAMETERS,
     has_gradient_hooks,
     own_buffers,
     pytree,
@@ -78,11 +81,11 @@ class Follower:
             key for key in (*seen, *table) if seen.get(key) != (id(table[key]) if key in table else None)
         ]:
             new, old = table.get(key), own.get(key)
-            if name == "_parameters" or any(map(_has_tensors, (new, old) if name == "_modules" else ())):
+            if name == PARAMETERS or any(map(_has_tensors, (new, old) if name == CHILDREN else ())):
                 # Moving the model to the meta device only frees its weights.
                 if not (isinstance(new, Tensor) and new.is_meta):
                     yield f"{path}{key} was replaced, added or removed after compiling. {_WAY_OUT}"
-            elif name == "_buffers" and new is not None:
+            elif name == BUFFERS and new is not None:
                 if f"{path}{key}" not in self.updated and not new.is_meta:
                     self._set_buffer(f"{path}{key}", new)
                     self._buffers.append(_Buffer(f"{path}{key}", new))

@@ -30,7 +30,14 @@ from torch import Tensor, nn
 
 from ruda_compile.capture.own_code import OwnCode, mentions
 from ruda_compile.hf.bare import is_config
-from ruda_compile.support.torch_private import HOOK_TABLES, MODULE_TABLES, global_hooks
+from ruda_compile.support.torch_private import (
+    BUFFERS,
+    CHILDREN,
+    HOOK_TABLES,
+    MODULE_TABLES,
+    PARAMETERS,
+    global_hooks,
+)
 
 # The names that were looked up on the modules of each class.
 Reads = dict[type, set[str]]
@@ -167,7 +174,7 @@ class Walk:
         table = self._open_fields(at, label, wanted, limited=False)
         inside = id(module) in self._model_modules
         # The program itself sees to it that the model's parameters stay.
-        for name in (*HOOK_TABLES, "_modules", "_buffers", *(() if inside else ("_parameters",))):
+        for name in (*HOOK_TABLES, CHILDREN, BUFFERS, *(() if inside else (PARAMETERS,))):
             if name in fields:
                 own = self._add(table, operator.getitem, name, f"{label}.{name}", follow=False)
                 self._open_container(

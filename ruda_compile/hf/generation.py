@@ -11,7 +11,11 @@ from torch import nn
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.hf import models
 from ruda_compile.hf.bare import is_instance, shell_of
-from ruda_compile.support.torch_private import own_parameters
+from ruda_compile.support.torch_private import (
+    FORWARD_HOOK_TABLES,
+    PARAMETERS,
+    own_parameters,
+)
 
 # call(module path, method, args, kwargs)
 Call = Callable[[str, str, tuple[Any, ...], dict[str, Any]], Any]
@@ -30,7 +34,7 @@ def remote_model(model: nn.Module, call: Call, device: torch.device) -> Any:
     _rebind_methods(model, remote)
     parts = list(remote.modules())
     # Hooks run inside the compiled call.
-    hooks = [table for part in parts for key, table in vars(part).items() if key.startswith("_forward_")]
+    hooks = [table for part in parts for key, table in vars(part).items() if key in FORWARD_HOOK_TABLES]
     for table in hooks:
         table.clear()
 
@@ -42,7 +46,7 @@ def remote_model(model: nn.Module, call: Call, device: torch.device) -> Any:
             vars(twin)[method] = functools.update_wrapper(run, getattr(module, method))
         # Models take their device from their first parameter.
         anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
-        vars(twin)["_parameters"] = {"device_anchor": anchor, **own_parameters(twin)}
+        vars(twin)[PARAMETERS] = {"device_anchor": anchor, **own_parameters(twin)}
         return twin
 
     def compiled(path: str, method: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,8 @@ __all__ = ["FakeTensor", "OpOverload", "TorchDispatchMode", "pytree"]
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 # The attributes that hold a module's children, parameters and buffers.
-MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+MODULE_TABLES = (CHILDREN, PARAMETERS, BUFFERS, "_non_persistent_buffers_set")
 # Those that a call of a module looks at. A hook's key is unique to its registration.
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 HOOK_OPTIONS = (
@@ -33,6 +34,7 @@ HOOK_OPTIONS = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+FORWARD_HOOK_TABLES = (*HOOK_TABLES[:2], *HOOK_OPTIONS)
 VALUE_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException)
 _MODULE_CONTAINERS = [
     name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict | set)
