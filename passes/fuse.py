@@ -11,12 +11,13 @@ from ruda_compile.fusion.grouping import Unit, group_statements
 from ruda_compile.fusion.legality import shared_rows
 from ruda_compile.fusion.lowering import LoweredGraph
 from ruda_compile.fusion.placement import place_units, stored_arrays
-from ruda_compile.fusion.statements import build_statements
+from ruda_compile.fusion.statements import Statement, build_statements
 from ruda_compile.fusion.storage import choose_stored
 from ruda_compile.fusion.values import Builder
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import add_item, add_node
 from ruda_compile.ir.loops import COMPUTE_DTYPES
+from ruda_compile.ir.sharding import Split
 from ruda_compile.ir.specs import TensorSpec, arguments, spec_of
 
 
@@ -65,11 +66,23 @@ def _add_kernel(graph: fx.Graph, unit: Unit, builder: Builder, buffers: dict[Arr
     if not outputs:
         return  # it only fed a reduction over no entries
     args = (*(array.node if array.kind == "buffer" else buffers[array] for array in inputs), *sizes)
-    specs = tuple(TensorSpec(output.stored_shape, output.array.dtype) for output in outputs)
+    specs = tuple(map(_stored_spec, outputs))
     call = add_node(graph, kernel, args, specs, like=unit.members[-1].array.node)
     call.meta["sources"] = _source_lines([member.array for member in unit.members], {*inputs})
     for position, output in enumerate(outputs):
         buffers[output.array] = add_item(call, position)
+
+
+def _stored_spec(output: Statement) -> TensorSpec:
+    """With the sharding of the value that it holds, whose dimensions may be stored in another order."""
+    array, spec = output.array, TensorSpec(output.stored_shape, output.array.dtype)
+    if spec_of(array.node).shape != array.shape:
+        return spec
+    for axis, placement in spec_of(array.node).sharding:
+        if isinstance(placement, Split) and not output.required and output.shape == array.shape:
+            placement = placement._replace(dim=output.order.index(placement.dim))
+        spec = spec.placed(axis, placement)
+    return spec
 
 
 def _source_lines(arrays: list[Array], inputs: set[Array]) -> list[str]:

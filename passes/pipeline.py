@@ -22,6 +22,10 @@ from ruda_compile.passes.patterns.linear_cross_entropy import fuse_linear_cross_
 from ruda_compile.passes.patterns.projections import merge_projections
 from ruda_compile.passes.patterns.sinkhorn import fold_sinkhorn
 from ruda_compile.passes.patterns.sinks import fold_sink_attention
+from ruda_compile.passes.sharding.key_heads import repeat_key_heads
+from ruda_compile.passes.sharding.lower import lower_shardings
+from ruda_compile.passes.sharding.propagate import propagate_shardings
+from ruda_compile.passes.sharding.reshard import insert_reshards
 
 Pass = Callable[[Step], None]
 
@@ -30,7 +34,7 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
     """`level` is an index into the policies of activation checkpointing, `LEVELS`."""
 
     def fuse(step: Step) -> None:
-        for function in step.functions():
+        for function in step.functions() if target != "reference" else ():
             # `prepare` runs on the host, where only the CPU target has kernels.
             if function is not step.prepare or target == "cpu":
                 fuse_function(function)
@@ -50,6 +54,10 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
         "autodiff": differentiate,
         "gradient_sums": fold_gradient_sums,
         "recompute": partial(recompute, policy=LEVELS[level]),
+        "key_heads": repeat_key_heads,
+        "propagate": propagate_shardings,
+        "reshard": insert_reshards,
+        "lower": lower_shardings,
         "shard": shard_parameters,
         "schedule": overlap_communication,
         "embedding_rows": reduce_embedding_rows,
@@ -58,4 +66,14 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
 
 
 # What a lone expert layer needs. It has no loss, and the runtime hands it gathered parameters.
-EXPERT_LAYER_PASSES = ("experts", "autodiff", "gradient_sums", "recompute", "schedule", "fuse")
+EXPERT_LAYER_PASSES = (
+    "experts",
+    "autodiff",
+    "gradient_sums",
+    "recompute",
+    "propagate",
+    "reshard",
+    "lower",
+    "schedule",
+    "fuse",
+)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,10 +12,10 @@ from ruda_compile.errors import MeshError
 
 @dataclass(frozen=True)
 class ExpertLayout:
-    """One layer's experts, spread over each run of `degree` neighbouring ranks.
+    """One layer's experts, spread over each run of `degree` neighbouring tensor groups.
 
-    Rank r owns experts `boundaries[p]` up to `boundaries[p + 1]`, where p = r % degree. By default the
-    ranges are near-equal.
+    Group g owns experts `boundaries[p]` up to `boundaries[p + 1]`, where p = g % degree. By default the
+    ranges are near-equal. Without a tensor axis, each rank is such a group.
     """
 
     degree: int
@@ -31,42 +31,72 @@ class Axes(NamedTuple):
 
 @dataclass(frozen=True)
 class Mesh:
-    """`data * expert` ranks, each with its own batch; rank = data index * expert + expert index.
+    """`replicas * data * expert * tensor` ranks, numbered in that order, each with its own batch.
 
-    Dense parameters are sharded over all ranks. An expert belongs to one position on the expert axis and is
-    sharded over the data axis. Without `data`, that axis takes all the ranks that are left. `layers` gives
-    other layouts to the expert layers within the modules that it names.
+    Neighbouring ranks form a tensor group, which splits the work and the weights of each micro-batch. What
+    one of them holds of a dense parameter is sharded over the data and expert axes. An expert belongs to one
+    position on the expert axis and is sharded over the data axis. Each replica holds all of that again.
+
+    Without `data`, that axis takes all the ranks that are left. `layers` gives other layouts to the expert
+    layers within the modules that it names.
     """
 
     data: int | None = None
     expert: int = 1
     layers: Mapping[str, ExpertLayout] | None = None
+    _: KW_ONLY
+    replicas: int = 1
+    tensor: int = 1
 
     def __post_init__(self) -> None:
-        for axis, size in (("data", 1 if self.data is None else self.data), ("expert", self.expert)):
+        for axis, size in self.sizes.items():
             if not _is_whole(size) or size < 1:
                 raise MeshError(f"Mesh({axis}={size!r}) is not possible. Give a whole number of 1 or more.")
         if not isinstance(self.layers, Mapping | None):
             raise MeshError(f"Mesh(layers={self.layers!r}) must map module names to ExpertLayouts.")
-        ranks = self.ranks if self.data else None
+        ranks = self.shards if self.data else None
         layers = {name: _checked(name, layout, ranks) for name, layout in (self.layers or {}).items()}
         object.__setattr__(self, "layers", dict(sorted(layers.items())) or None)
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """Of the data and expert axes, and of each other that is in use."""
+        data = 1 if self.data is None else self.data
+        sizes = {"replicas": self.replicas, "data": data, "expert": self.expert, "tensor": self.tensor}
+        unused = {axis for axis in ("replicas", "tensor") if sizes[axis] == 1 and _is_whole(sizes[axis])}
+        return {axis: size for axis, size in sizes.items() if axis not in unused}
+
+    @property
     def ranks(self) -> int:
+        return self.replicas * self.shards * self.tensor
+
+    @property
+    def shards(self) -> int:
+        """The number of ranks over which a dense parameter is sharded."""
         return (self.data or 1) * self.expert
 
+    @property
+    def shard_group(self) -> str:
+        """The name of those ranks' group."""
+        return "all" if self.shards == self.ranks else "shards"
+
+    @property
+    def call(self) -> str:
+        """How a program spells it."""
+        given = {axis: size for axis, size in self.sizes.items() if axis != "data" or self.data}
+        return f"Mesh({', '.join(f'{axis}={size}' for axis, size in given.items())})"
+
     def fitted(self, world: int) -> Mesh:
-        """This mesh with both axes known, checked against the number of running ranks."""
-        if self.data is None and world % self.expert:
+        """This mesh with all axes known, checked against the number of running ranks."""
+        if self.data is None and world % self.ranks:
             raise MeshError(
-                f"Mesh(expert={self.expert}) needs a multiple of {self.expert} ranks, but {world} are "
-                f"running. Start a multiple of {self.expert} ranks, or choose a degree that divides {world}."
+                f"{self.call} needs a multiple of {self.ranks} ranks, but {world} are running. Start a "
+                f"multiple of {self.ranks} ranks, or choose a degree that divides {world}."
             )
-        mesh = replace(self, data=self.data or world // self.expert)
+        mesh = replace(self, data=self.data or world // self.ranks)
         if mesh.ranks != world:
             raise MeshError(
-                f"Mesh(data={mesh.data}, expert={mesh.expert}) needs {mesh.ranks} ranks, but {world} "
+                f"{mesh.call} needs {mesh.ranks} ranks, but {world} "
                 f"{'is' if world == 1 else 'are'} running. Start {mesh.ranks} ranks (torchrun "
                 f"--nproc-per-node {mesh.ranks}), or choose sizes whose product is {world}."
             )
@@ -78,13 +108,22 @@ class Mesh:
 
     def partitions(self) -> dict[str, tuple[range, ...]]:
         """The groups of each name, which hold every rank once. All ranks list them in the same order."""
-        everyone = range(self.ranks)
-        partitions: dict[str, tuple[range, ...]] = {"all": (everyone,)}
+        tensor, shards = self.tensor, self.shards
+        partitions = {"all": self._groups(self.ranks, 1), self.shard_group: self._groups(shards, tensor)}
         for degree in sorted({self.expert, *(layout.degree for layout in (self.layers or {}).values())}):
             data, expert = self.axes(degree)
-            partitions[data] = tuple(everyone[position::degree] for position in range(degree))
-            partitions[expert] = tuple(everyone[start : start + degree] for start in everyone[::degree])
+            partitions[data] = self._groups(shards // degree, degree * tensor)
+            partitions[expert] = self._groups(degree, tensor)
+        partitions["tensor"] = self._groups(tensor, 1)
+        partitions["replicas"] = self._groups(self.replicas, shards * tensor)
         return partitions
+
+    def _groups(self, size: int, stride: int) -> tuple[range, ...]:
+        span = size * stride
+        starts = range(0, self.ranks, span)
+        return tuple(
+            range(start + offset, start + span, stride) for start in starts for offset in range(stride)
+        )
 
 
 def _is_whole(value: object) -> bool:

@@ -3,21 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import fx, nn
+import torch
+from torch import Tensor, fx, nn
+from ruda_compile.inspection.in_process import InProcess
+from ruda_compile.ir.batch import batch_size
 
 from ruda_compile.analysis.verifier import verify
 from ruda_compile.capture.model import capture
 from ruda_compile.capture.skeleton import plan_layout, weightless_copy
 from ruda_compile.errors import RudaError
 from ruda_compile.inspection.comparison import compare, eager_outcome
-from ruda_compile.inspection.reference import Evaluation
+from ruda_compile.inspection.reference import Evaluation, Outcome
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.step import Step
 from ruda_compile.mesh import Mesh
 from ruda_compile.passes.pipeline import pipeline
 from ruda_compile.passes.user import with_user_passes
 
-__all__ = ["assert_same_meaning", "calls", "step_after", "step_before"]
+__all__ = ["assert_same_meaning", "assert_same_on_mesh", "calls", "step_after", "step_before"]
 
 
 def step_before(
@@ -68,7 +71,19 @@ def calls(step: Step | Function, target: Any) -> list[fx.Node]:
 
 def assert_same_meaning(step: Step, model: nn.Module, batch: Mapping[str, Any]) -> None:
     """Run the step node by node on `batch`, and compare its loss and gradients with the eager model's."""
-    actual, expected = Evaluation(step, model, batch).outcome(), eager_outcome(model, batch)
+    _assert_same(Evaluation(step, model, batch).outcome(), eager_outcome(model, batch))
+
+
+def assert_same_on_mesh(
+    model: nn.Module, batch: Mapping[str, Any], mesh: Mesh, *, passes: Any = None
+) -> None:
+    """Deal `batch`'s samples to the ranks, run them all in this process, and compare with the eager model."""
+    samples = torch.arange(batch_size(batch)).tensor_split(mesh.ranks)
+    shares = [{key: value[own] if isinstance(value, Tensor) else value for key, value in batch.items()} for own in samples]
+    _assert_same(InProcess(model, batch, mesh, passes=passes).step(shares), eager_outcome(model, batch))
+
+
+def _assert_same(actual: Outcome, expected: Outcome) -> None:
     found = compare(actual, expected)
     if found.loss_error > 1e-5:
         raise AssertionError(f"The loss is {float(actual.loss)}, but eager gives {float(expected.loss)}.")

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from ruda_compile import ops
-from ruda_compile.analysis.costs import flops, result_bytes
+from ruda_compile.analysis.costs import flops, nominal, result_bytes
 from ruda_compile.fusion import is_fusible, is_view
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import (
@@ -25,15 +25,11 @@ from ruda_compile.ir.graph import (
     remove_dead_nodes,
 )
 from ruda_compile.ir.simplify import simplify
-from ruda_compile.ir.sizes import Size, evaluate
 from ruda_compile.ir.specs import arguments
 from ruda_compile.ir.step import Step, input_of, is_parameter
 
 aten = torch.ops.aten
 
-# Fixed sizes, so that the choice is the same on every rank whatever its own batch.
-_NOMINAL_SIZES = {"batch": 4, "tokens": 4096, "sent": 4096, "received": 4096, "pairs": 16384}
-_NOMINAL_SIZE = 1024
 # A reduction reads far more than it would cost to keep, and an embedding would gather its table again.
 _ALWAYS_KEPT = {aten.sum, aten.mean, aten.amax, aten.amin, aten.any, aten.all, aten.embedding}
 _FREE = (ops.stack_rows, ops.constant)
@@ -154,9 +150,7 @@ def _cheapest_cut(needed: list[fx.Node], price: float) -> Iterable[fx.Node]:
         for node in sorted(ancestors(needed, lambda node: not repeatable(node)))
         if not is_parameter(node)
     ]
-    rates = [
-        _nominal(flops(node)) / _nominal(result_bytes(node)) for node in nodes if node.target in _MATMULS
-    ]
+    rates = [nominal(flops(node)) / nominal(result_bytes(node)) for node in nodes if node.target in _MATMULS]
     flops_per_byte = price * statistics.median_low(rates or [1])
     flow = networkx.DiGraph()
     flow.add_nodes_from(["source", "sink"])
@@ -164,19 +158,15 @@ def _cheapest_cut(needed: list[fx.Node], price: float) -> Iterable[fx.Node]:
         # An edge with no capacity is unbounded.
         savable = not (is_view(node) or node.target in _FREE or isinstance(node.meta["spec"], tuple))
         flow.add_edge(
-            (node, "in"), (node, "out"), **({"capacity": _nominal(result_bytes(node))} if savable else {})
+            (node, "in"), (node, "out"), **({"capacity": nominal(result_bytes(node))} if savable else {})
         )
         if not repeatable(node):
             flow.add_edge("source", (node, "in"))
             continue
         flow.add_edges_from(((source, "out"), (node, "in")) for source in node.all_input_nodes)
         if node.target in _MATMULS:
-            flow.add_edge("source", (node, "in"), capacity=math.ceil(_nominal(flops(node)) / flops_per_byte))
+            flow.add_edge("source", (node, "in"), capacity=math.ceil(nominal(flops(node)) / flops_per_byte))
     flow.add_edges_from(((node, "out"), "sink") for node in needed)
     _, (early, _) = networkx.minimum_cut(flow, "source", "sink")
     cut = {node for node in nodes if (node, "in") in early and (node, "out") not in early}
     return cut & ancestors(needed, stop=cut.__contains__)
-
-
-def _nominal(amount: Size) -> int:
-    return max(int(evaluate(amount, lambda name: _NOMINAL_SIZES.get(name, _NOMINAL_SIZE))), 1)

@@ -27,7 +27,15 @@ def complete_buffers(step: Step) -> None:
 
     An inference step with a fixed batch size may keep state for each, so it stays the rank's own.
     """
-    if not step.updated_buffers or (step.results is not None and "batch" not in step.batch_symbols):
+    if not step.updated_buffers:
+        return
+    if step.results is not None and "batch" not in step.batch_symbols:
+        if step.layout.mesh.tensor > 1:
+            raise UnsupportedError(
+                f"The forward keeps state for its own samples in {step.updated_buffers[0]}, but the ranks "
+                "of a tensor group run each other's batches. Pass that state as an argument, or use "
+                "tensor=1."
+            )
         return
     outputs = step.forward.outputs
     updates = dict(zip(step.updated_buffers, outputs[-len(step.updated_buffers) :], strict=True))

@@ -7,14 +7,14 @@ import torch
 from torch import fx
 
 from ruda_compile import ops
-from ruda_compile.analysis.axes import worked_dims
+from ruda_compile.analysis.mixing import mixing_of
 from ruda_compile.errors import DocumentsMixError
 from ruda_compile.ir.batch import DOCUMENT_STARTS, LOSS_WEIGHTS
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import symbols_of, where
 from ruda_compile.ir.listing import target_name
 from ruda_compile.ir.sizes import evaluate, product, symbols_in
-from ruda_compile.ir.specs import arguments, is_tensor, spec_of
+from ruda_compile.ir.specs import arguments, spec_of
 from ruda_compile.ir.step import Step, batch_input, input_of
 from ruda_compile.support.torch_private import OpOverload
 
@@ -28,8 +28,7 @@ _TOKEN_BY_TOKEN = {
     ops.uniform,
     ops.checked,
 }
-_SAME_PLACES = {aten.permute, aten.expand, aten.detach, aten._to_copy, aten.full, aten.embedding}
-_MATMULS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1}
+_SAME_PLACES = {aten.expand, aten.full}
 _RESHAPES = (aten.view.default, aten._to_copy.default)
 
 
@@ -80,17 +79,8 @@ def _keeps_positions_apart(node: fx.Node, rows: set[str], length: set[str]) -> b
         return True  # a sum of the loss; the loss pass has seen that nothing feeds it back
     if kind is aten.view:
         return _outer_size(spec_of(args[0]).shape, length) == _outer_size(spec_of(node).shape, length)
-    if length & symbols_of((args, node.kwargs)) or not is_tensor(
-        args[0] if kind is not aten.cat else args[0][0]
-    ):
-        return False
-    if torch.Tag.pointwise in target.tags:
-        return True
-    if kind in _MATMULS:
-        return not length & symbols_in(spec_of(args[_MATMULS[kind]]).shape[-1])
-    shape = spec_of(args[0][0] if kind is aten.cat else args[0]).shape
-    dims = worked_dims(node)
-    return dims is not None and not any(length & symbols_in(shape[dim]) for dim in dims)
+    mixing = None if length & symbols_of((args, node.kwargs)) else mixing_of(node)
+    return mixing is not None and not length & (mixing.meeting | mixing.moving)
 
 
 def _outer_size(shape: Any, length: set[str]) -> Any:

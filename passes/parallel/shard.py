@@ -35,7 +35,7 @@ def _gather_parameters(function: Function, layout: Layout) -> None:
             continue
         with graph.inserting_before(min(users)):
             pending = add_node(graph, ops.gather, (bucket.name,), None)
-            full = add_node(graph, ops.wait, (pending,), tuple(info.spec for info in bucket.parameters))
+            full = add_node(graph, ops.wait, (pending,), tuple(info.local_spec for info in bucket.parameters))
             pending.meta["module"] = full.meta["module"] = bucket.name
             for index, (node, info) in enumerate(zip(nodes, bucket.parameters, strict=True)):
                 if node.users:

@@ -16,6 +16,7 @@ import networkx
 from torch import fx
 
 from ruda_compile import ops
+from ruda_compile.analysis.collectives import COLLECTIVES
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.specs import arguments, spec_of
@@ -136,17 +137,14 @@ def _events(function: Function, buckets: dict[fx.Node, str]) -> Iterator[Event]:
     """`buckets` names the bucket that each gathered value came from."""
     for node in function.graph.nodes:
         args = arguments(node)
-        if node.target is ops.gather:
+        kind: Any = COLLECTIVES[node.target].event if node.target in COLLECTIVES else None
+        if kind == "total":
+            yield Event(kind, "", inputs=((int(str(spec_of(node).numel)), "float64"),))
+        elif kind is not None:
             buckets[node] = args[0]
-            yield Event("gather", args[0])
+            yield Event(kind, args[0], parameter=args[1][0] if kind == "reduce rows" else "")
         elif node.target in (ops.wait, operator.getitem) and args[0] in buckets:
             buckets[node] = buckets[args[0]]
-        elif node.target is ops.reduce_scatter:
-            yield Event("reduce", args[0])
-        elif node.target is ops.reduce_rows:
-            yield Event("reduce rows", args[0], parameter=args[1][0])
-        elif node.target is ops.step_total:
-            yield Event("total", "", inputs=((int(str(spec_of(node).numel)), "float64"),))
         elif isinstance(node.target, Function):
             pairs = zip(node.target.inputs, args, strict=True)
             yield from _events(node.target, {own: buckets[arg] for own, arg in pairs if arg in buckets})

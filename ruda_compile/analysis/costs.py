@@ -7,13 +7,20 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.ir.layout import Bucket, Layout
-from ruda_compile.ir.sizes import Size
+from ruda_compile.ir.sizes import Size, evaluate
 from ruda_compile.ir.specs import TensorSpec, arguments, spec_of, tensor_specs
 
 aten = torch.ops.aten
 
 # A memory budget allows for one expert rank receiving this many times its even share of the pairs.
 ROUTING_IMBALANCE = 1.5
+_NOMINAL_SIZES = {"batch": 4, "tokens": 4096, "sent": 4096, "received": 4096, "pairs": 16384}
+_NOMINAL_SIZE = 1024
+
+
+def nominal(amount: Size) -> int:
+    """At fixed sizes, so that a choice made by it is the same on every rank, whatever its own batch."""
+    return max(int(evaluate(amount, lambda name: _NOMINAL_SIZES.get(name, _NOMINAL_SIZE))), 1)
 
 
 def flops(node: fx.Node) -> Size:
@@ -24,7 +31,7 @@ def flops(node: fx.Node) -> Size:
     if node.target is ops.grouped_outer:
         return 2 * spec_of(args[0]).numel * spec_of(args[1]).shape[1]
     if node.target in (ops.linear_cross_entropy, ops.linear_row_losses):
-        gradients = sum(args[-1][:2]) if node.target is ops.linear_cross_entropy else 0
+        gradients = sum(args[8][:2]) if node.target is ops.linear_cross_entropy else 0
         return 2 * spec_of(args[0]).shape[0] * spec_of(args[1]).numel * (1 + gradients)
     if node.target in (ops.attention, ops.attention_backward):
         inputs = args if node.target is ops.attention else args[3:]

@@ -3,13 +3,15 @@
 A graph has no branches, so its collectives have one order, and `collective_schedule.merge` refuses ranks
 whose orders contradict each other. Take the earliest collective that is unfinished. Whatever a rank waits for
 was started earlier, so every member of its group reaches it; if they all mean the same group and the same
-message, it finishes, and by induction so do the rest. This file checks that "if".
+message, it finishes, and by induction so do the rest. This file checks that "if". The ranks of a tensor
+group run the same graph on the same batch, which the runtime checks, so their own collectives always match.
 """
 
 from collections.abc import Iterator
 from itertools import chain
 
 from ruda_compile import ops
+from ruda_compile.analysis.collectives import COLLECTIVES
 from ruda_compile.errors import GraphError
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.layout import Layout
@@ -17,7 +19,7 @@ from ruda_compile.ir.specs import arguments, spec_of
 from ruda_compile.ir.step import Step, is_parameter
 
 _ALL_TO_ALLS = (ops.all_to_all, ops.start_all_to_all)
-_OTHER_COLLECTIVES = (ops.gather, ops.reduce_scatter, ops.reduce_rows, ops.step_total)
+_EVENTS = {target for target, collective in COLLECTIVES.items() if collective.event}
 # What a rank with no rows does for a layer, without seeing the other ranks' graphs.
 _PROTOCOLS = (
     ["counts", "dispatch", "dispatch", "dispatch", "return"],
@@ -37,12 +39,15 @@ def _group_faults(layout: Layout) -> Iterator[str]:
         if sorted(chain(*partition)) != everyone:
             yield f"the groups named {name} do not hold every rank once"
     for (group, ownership), layer in {(own.group, own.ownership): own.name for own in layout.buckets}.items():
-        degree = ownership.degree if ownership else 1
-        owners = [everyone[position::degree] for position in range(degree)]
-        if list(map(list, partitions.get(group, ()))) != owners:
+        degree, mesh = ownership.degree if ownership else 1, layout.mesh
+        owners: dict[tuple[int, ...], list[int]] = {}
+        for rank in everyone:
+            replica, place = divmod(rank, mesh.shards * mesh.tensor)
+            owners.setdefault((replica, place % (degree * mesh.tensor)), []).append(rank)
+        if list(map(list, partitions.get(group, ()))) != list(owners.values()):
             yield f"{layer} is sharded over {group}, which are not the ranks that share its parameters"
-        for members in partitions[layout.mesh.axes(degree).expert] if degree > 1 else ():
-            if [rank % degree for rank in members] != list(range(degree)):
+        for members in partitions[mesh.axes(degree).expert] if degree > 1 else ():
+            if [rank // mesh.tensor % degree for rank in members] != list(range(degree)):
                 yield f"{layer} exchanges among ranks {list(members)}, which do not own each expert once"
 
 
@@ -52,7 +57,7 @@ def _exchange_faults(function: Function, layout: Layout) -> Iterator[str]:
     for node in function.graph.nodes:
         if node.target in _ALL_TO_ALLS:
             phases.append(arguments(node)[2])
-        elif node.target in _OTHER_COLLECTIVES or isinstance(node.target, Function):
+        elif node.target in _EVENTS or isinstance(node.target, Function):
             phases.append(None)
         elif node.target is ops.all_to_all_counts:
             phases.append("counts")

@@ -56,4 +56,5 @@ def _outline(step: Step) -> tuple[str, list[torch.Tensor]]:
             constants.append(arguments(node)[0].tensor)
 
     number(step.forward)
+    number(step.backward)
     return _ADDRESS.sub("", "\n".join([*lines, *step.updated_buffers])), constants

@@ -57,7 +57,8 @@ class MemoryModel:
 
     def usage(self, scenario: Scenario, accumulating: bool = False) -> Iterator[tuple[int, ...]]:
         """While each node of `graph` runs, the bytes of each of `KINDS`."""
-        shards = shard_bytes(scenario.layout)
+        # A tensor group runs one micro-batch for each of its ranks.
+        shards, accumulating = shard_bytes(scenario.layout), accumulating or scenario.layout.mesh.tensor > 1
         gradients = sum(shards[name] for name in self._differentiated)
         held = [sum(shards.values()), 2 * gradients, accumulating * gradients, 0, 0, 0]
         live: dict[fx.Node, int] = {}
@@ -132,7 +133,6 @@ class MemoryModel:
         if node.target is ops.reduce_scatter:
             return arriving
         transfer = scenario.transfer(node)
-        assert transfer is not None
         return transfer.bytes + (local_shards if transfer.kind == "all_gather" else arriving)
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from ruda_compile import ops
-from ruda_compile.analysis.axes import named_arguments, worked_dims
+from ruda_compile.analysis.axes import named_arguments
 from ruda_compile.analysis.lookups import WRITES
+from ruda_compile.analysis.mixing import mixing_of
+from ruda_compile.analysis.sharding_rules import kind_of
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import ancestors, in_order, symbols_of, where
@@ -31,17 +32,8 @@ LINEAR = {
     aten.sum,
     aten.mean,
 }
-# These name a dimension without making its entries depend on each other. `row_order` looks at the indices.
-_SAMPLE_MOVES = {
-    aten.permute,
-    aten.cat,
-    aten.stack,
-    aten.slice,
-    aten.slice_scatter,
-    aten.gather,
-    aten.index_select,
-    *WRITES,
-}
+# Those of the operators that only move entries for which no sharding rule says so.
+_SAMPLE_MOVES = {aten.stack, *WRITES}
 
 
 class Scope(Enum):
@@ -130,26 +122,25 @@ def _check_sample_by_sample(node: fx.Node, samples: frozenset[str]) -> None:
     for spec in tensor_specs(node.meta["spec"]):
         if samples & symbols_in(spec.numel) and not counts_samples(spec.numel, samples):
             raise refusal(node, "pairs samples with each other, or leaves some out")
-    args = arguments(node)
-    if node.target is ops.attention and samples & symbols_in(spec_of(args[1]).shape[1]):
+    if isinstance(node.target, OpOverload):
+        _check_arguments(node, samples)
+    # What only moves entries is for `sample_order`, which looks at the indices.
+    if kind_of(node) not in _SAMPLE_MOVES and (mixing := mixing_of(node)) and samples & mixing.meeting:
         raise refusal(node, "works across samples")
-    if not isinstance(node.target, OpOverload):
-        return
+
+
+def _check_arguments(node: fx.Node, samples: frozenset[str]) -> None:
+    args = arguments(node)
     if any(samples & symbols_of(given) and not _is_extent(formal) for formal, given in named_arguments(node)):
         raise refusal(node, "uses the batch size on this rank")
     written = spec_of(args[1]).numel if node.target is aten.slice_scatter.default else 0
     if written != 0 and not counts_samples(written, samples):
         raise refusal(node, "writes to some samples and not to others")
-    searches = node.target.overloadpacket in (aten.isin, aten.bucketize) and is_tensor(args[1])
+    searches = kind_of(node) in (aten.isin, aten.bucketize) and is_tensor(args[1])
     if searches and samples & symbols_of(spec_of(args[1])):
         raise refusal(node, "compares each sample with all the others")
     if node.target is aten.embedding.default and args[3:4] == (True,):
         raise refusal(node, "scales its gradient by how often each token is in the batch")
-    # A convolution with a group for each sample is how a sample gets weights of its own.
-    by_group = node.target is aten.convolution.default and samples & symbols_of(args[-1])
-    dims = None if by_group or node.target.overloadpacket in _SAMPLE_MOVES else worked_dims(node)
-    if dims and is_tensor(args[0]) and any(samples & symbols_in(spec_of(args[0]).shape[dim]) for dim in dims):
-        raise refusal(node, "works across samples")
 
 
 def _is_extent(formal: Any) -> bool:

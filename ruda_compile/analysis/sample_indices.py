@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from ruda_compile.ir.sizes import Expr, Size, symbol, symbols_in, terms_of
+from ruda_compile.ir.sizes import Expr, Size, exact_quotient, symbol, symbols_in
 from ruda_compile.ir.specs import arguments, spec_of
 
 aten = torch.ops.aten
@@ -24,15 +24,6 @@ class SampleIndices(NamedTuple):
     stride: Size | None = None
     shifted: bool = False
     counting: bool = False
-
-
-def exact_quotient(size: Size, divisor: Size) -> Size | None:
-    """`size / divisor`, if that is whole for all values of the symbols."""
-    if divisor == 0:
-        return None
-    quotient = size // divisor
-    plain = all(isinstance(atom, str) for atom in _atoms(quotient) - _atoms(size))
-    return quotient if plain and quotient * divisor == size else None
 
 
 def per_sample(size: Size, samples: frozenset[str]) -> Size | None:
@@ -81,10 +72,6 @@ def after(node: fx.Node, given: Mapping[fx.Node, SampleIndices], samples: frozen
 
 def _length(node: fx.Node) -> list[Size]:
     return [size for size in spec_of(node).shape if size != 1]
-
-
-def _atoms(size: Size) -> set[Any]:
-    return {atom for monomial, _ in terms_of(size) for atom in monomial}
 
 
 def _is_factor(value: Any, samples: frozenset[str]) -> bool:

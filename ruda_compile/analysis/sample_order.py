@@ -5,7 +5,6 @@ Shapes alone do not show this: [length, batch] can be reshaped to [batch, length
 but an index into the samples, which must be shown to point each sample at itself.
 """
 
-import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,10 +15,11 @@ from torch import fx
 from ruda_compile.analysis import sample_indices
 from ruda_compile.analysis.lookups import BAGS, BY_ELEMENT, WRITES, Lookup, lookups
 from ruda_compile.analysis.sample_dependence import refusal
-from ruda_compile.analysis.sample_indices import SampleIndices, exact_quotient, per_sample
+from ruda_compile.analysis.sample_indices import SampleIndices, per_sample
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import symbols_of
-from ruda_compile.ir.sizes import Expr, Size, evaluate, product, symbol_name, symbols_in
+from ruda_compile.ir.sharding import Split, through_view
+from ruda_compile.ir.sizes import Expr, Size, evaluate, exact_quotient, product, symbol_name, symbols_in
 from ruda_compile.ir.specs import arguments, is_tensor, spec_of, tensor_specs
 from ruda_compile.ir.step import Step
 
@@ -257,8 +257,8 @@ class _Follower:
         ):
             return None
         if node.target is aten.view.default:
-            run, rest = divmod(run * math.prod(before[dim + 1 :]), math.prod(after[new_dim + 1 :]))
-            return 0 if rest or after[new_dim] % (run * _ROWS) else run
+            moved = through_view(Split(dim, before[dim] // (run * _ROWS), ((_ROWS, run),)), before, after)
+            return self._value(moved.blocks[0][1]) if moved and moved.dim == new_dim else 0
         if node.target is aten.slice.Tensor and arguments(node)[1] % len(before) == dim:
             _, _, start, _, step = arguments(node)
             whole = self._value(start) % (run * _ROWS) < step and run % step == 0

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from torch import fx
 
 from ruda_compile import ops
-from ruda_compile.analysis.costs import gathered_bytes, result_bytes, rows_move_less
+from ruda_compile.analysis.collectives import COLLECTIVES, Setting, Transfer
 from ruda_compile.errors import RudaError
 from ruda_compile.ir.layout import Layout
 from ruda_compile.ir.sizes import evaluate
-from ruda_compile.ir.specs import arguments, spec_of
+from ruda_compile.ir.specs import spec_of
 
 
 class Routed(NamedTuple):
@@ -34,14 +34,6 @@ class Routed(NamedTuple):
         return Routed(*(round(tokens * share) for share in shares))
 
 
-class Transfer(NamedTuple):
-    """One collective. `bytes` is the size of the unsharded tensors; for an all-to-all, of what is sent."""
-
-    kind: str
-    group: str
-    bytes: int
-
-
 class Scenario:
     """In each layer the rank that owns the most, with every rank's batch of the same shape.
 
@@ -51,8 +43,9 @@ class Scenario:
     def __init__(
         self, layout: Layout, sizes: Mapping[str, int], gathered_once: frozenset[str], degree: int | None
     ) -> None:
-        self.layout, self.gathered_once, self._degree = layout, gathered_once, degree
+        self.layout, self.gathered_once = layout, gathered_once
         self.value = cache(lambda size: int(evaluate(size, sizes.__getitem__)))
+        self._setting = Setting(layout, self.value, degree)
 
     @staticmethod
     def of(
@@ -92,35 +85,12 @@ class Scenario:
     def transfers(self, graph: fx.Graph) -> dict[fx.Node, Transfer]:
         """The nodes that start a collective in a group of several ranks."""
         repeated = self.repeated_gathers(graph)
-        found = {
-            node: self.transfer(node) for node in graph.nodes if getattr(node.target, "has_effect", False)
-        }
+        found = {node: self.transfer(node) for node in graph.nodes if node.target in COLLECTIVES}
         return {
             node: transfer
             for node, transfer in found.items()
-            if transfer and node not in repeated and self.layout.group_size(transfer.group) > 1
+            if node not in repeated and self.layout.group_size(transfer.group) > 1
         }
 
-    def transfer(self, node: fx.Node) -> Transfer | None:
-        args, layout = arguments(node), self.layout
-        if node.target is ops.gather:
-            bucket = layout.bucket_named[args[0]]
-            return Transfer("all_gather", bucket.group, gathered_bytes(layout, bucket))
-        if node.target is ops.reduce_scatter:
-            return Transfer("reduce_scatter", layout.bucket_named[args[0]].group, self._bytes(args[2]))
-        if node.target is ops.reduce_rows:
-            (height, width), ranks = layout.parameters[args[1][0]].shape, layout.mesh.ranks
-            if rows_move_less(height, self.value(spec_of(args[3]).numel), ranks):
-                return Transfer("all_gather", "all", ranks * self._bytes(args[2:4]))
-            table = height * width * ops.accumulation_dtype(spec_of(args[2]).dtype).itemsize
-            return Transfer("reduce_scatter", "all", table)
-        if node.target in (ops.all_to_all_counts, ops.start_all_to_all):
-            counts = args[0] if node.target is ops.all_to_all_counts else arguments(args[1].args[0])[0]
-            group = layout.mesh.axes(self._degree or int(str(spec_of(counts).shape[0]))).expert
-            return Transfer("all_to_all", group, self._bytes(args[:1]))
-        if node.target is ops.step_total:
-            return Transfer("all_reduce", "all", self._bytes(args))
-        return None
-
-    def _bytes(self, nodes: Sequence[fx.Node]) -> int:
-        return sum(self.value(result_bytes(node)) for node in nodes)
+    def transfer(self, node: fx.Node) -> Transfer:
+        return COLLECTIVES[node.target].transfer(node, self._setting)

@@ -132,12 +132,13 @@ def plan_layout(model: nn.Module, mesh: Mesh, precision: str) -> Layout:
         owner, info = owned.get(name) or (owner, ParameterInfo(name, tuple(parameter.shape), dtype, dtype))
         if precision == "bf16" and parameter.is_floating_point() and id(parameter) not in exact:
             info = replace(info, compute_dtype=torch.bfloat16)
-        members.setdefault(owner, []).append(info)
+        members.setdefault(owner, []).append(replace(info, parts=mesh.tensor))
     buckets = []
     for name, infos in members.items():
         infos.sort(key=lambda info: place_in_bucket(info.name, len(info.shape)))
         ownership = infos[0].ownership
-        buckets.append(Bucket(name, tuple(infos), mesh.axes(ownership.degree).data if ownership else "all"))
+        group = mesh.axes(ownership.degree).data if ownership else mesh.shard_group
+        buckets.append(Bucket(name, tuple(infos), group))
     return Layout(mesh, tuple(buckets))
 
 

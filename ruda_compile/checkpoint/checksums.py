@@ -14,10 +14,12 @@ def own_sums(shards: Shards, names: Iterable[str]) -> dict[str, int]:
     """Each element's bits times an odd number that its index gives, summed with wrap-around."""
     sums = {}
     for name in names:
-        local, start = shards.local(name).detach(), shards.span(name).start
+        cut = shards.cuts[name]
+        local, start = shards.local(name).detach()[: None if cut.is_original else 0], cut.span.start
         total = torch.zeros((), dtype=torch.int64, device=local.device)
         for chunk in local.split(_CHUNK_ELEMENTS[local.device.type]):
-            factors = torch.arange(start, start := start + len(chunk), device=local.device).mul_(_MULTIPLIER)
+            entries = torch.arange(start, start := start + len(chunk), device=local.device)
+            factors = cut.part.positions(entries).mul_(_MULTIPLIER)
             # Through fp32, so that widening the weights does not change it.
             bits = chunk.float().view(torch.int32) if chunk.is_floating_point() else chunk
             total += factors.bitwise_xor_(factors >> 29).bitwise_or_(1).mul_(bits).sum()

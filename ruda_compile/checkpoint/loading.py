@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,12 @@ from ruda_compile.checkpoint.manifest import MANIFEST, parsing, read_manifest
 from ruda_compile.checkpoint.saving import as_folder
 from ruda_compile.distributed.control import on_every_rank
 from ruda_compile.errors import CheckpointError
+from ruda_compile.ir.parts import Part, parts_of
+from ruda_compile.ir.sharding import Split
+from ruda_compile.runtime.cuts import Cut
 from ruda_compile.runtime.sharded_tensor import ShardedTensor
 from ruda_compile.runtime.shards import Shards
-from ruda_compile.storage.lazy import Lazy, concatenated
+from ruda_compile.storage.pieces import Piece, refill
 from ruda_compile.storage.tensor_files import DTYPES, disk_errors, read_tensors
 
 _Spec = tuple[tuple[int, ...], torch.dtype]
@@ -84,9 +87,17 @@ class _Checkpoint:
 
     def check_ranges(self) -> None:
         for name, entry in self.manifest.parameters.items():
-            starts, stops = ([piece[end] for piece in entry["pieces"]] for end in ("start", "stop"))
-            known = all(piece["shard"] in range(len(self.manifest.shards)) for piece in entry["pieces"])
-            if not known or [0, *stops] != [*starts, math.prod(entry["shape"])]:
+            parts = _parts(entry)
+            known = all(
+                piece["shard"] in range(len(self.manifest.shards))
+                and piece.get("part", 0) in range(len(parts))
+                for piece in entry["pieces"]
+            )
+            for index, part in enumerate(parts):
+                own = [piece for piece in entry["pieces"] if piece.get("part", 0) == index]
+                starts, stops = ([piece[end] for piece in own] for end in ("start", "stop"))
+                known = known and [0, *stops] == [*starts, part.numel]
+            if not known or sum(part.numel for part in parts) != math.prod(entry["shape"]):
                 raise ValueError(f"the pieces of {name} do not make up the whole")
 
     def check_shard(self, index: int, thoroughly: bool) -> None:
@@ -106,18 +117,22 @@ class _Checkpoint:
             if found.get(key) != spec:
                 raise CheckpointError(f"{file} does not hold {key} as {MANIFEST} describes it. {way_out}")
 
-    def part(self, kind: str, name: str, span: range) -> Lazy:
-        """The tensor's flat range `span`, from the pieces that overlap it."""
+    def fill(self, place: Tensor, kind: str, cut: Cut) -> Tensor:
+        """With this rank's shard of a parameter or of its optimizer state."""
+        name = cut.info.name
+        entry = self.manifest.parameters[name]
+
+        def read(shard: int, start: int, stop: int) -> Tensor:
+            values: Tensor = self.open(shard)[0][f"{kind}/{name}"].read(start, stop)
+            return values.to(place.dtype)
+
+        parts = _parts(entry)
         pieces = [
-            piece
-            for piece in self.manifest.parameters[name]["pieces"]
-            if piece["start"] < span.stop and span.start < piece["stop"]
+            Piece(parts[own.get("part", 0)], range(own["start"], own["stop"]), partial(read, own["shard"]))
+            for own in entry["pieces"]
         ]
-        joined = concatenated([self.open(piece["shard"])[0][f"{kind}/{name}"] for piece in pieces])
-        skipped = span.start - pieces[0]["start"]
-        return Lazy(
-            (len(span),), joined.dtype, lambda start, stop: joined.read(skipped + start, skipped + stop)
-        )
+        refill(place, cut.part, cut.span, entry["shape"], place.dtype, pieces)
+        return place
 
     def _contents(self, index: int) -> dict[str, _Spec]:
         manifest = self.manifest
@@ -139,6 +154,13 @@ class _Checkpoint:
                     size = piece["stop"] - piece["start"]
                     contents |= {f"{kind}/{name}": ((size,), DTYPES[code]) for kind, code in codes.items()}
         return contents
+
+
+def _parts(entry: Mapping[str, Any]) -> list[Part]:
+    if (split := entry.get("split")) is None:
+        return parts_of(entry["shape"], None, 1)
+    blocks = tuple(map(tuple, split["blocks"]))
+    return parts_of(entry["shape"], Split(split["dim"], split["outer"], blocks), split["parts"])
 
 
 def _restorer(
@@ -164,22 +186,17 @@ def _restorer(
     restore_generators = random_state.restorer(own["random"], device)
     extra = extras.decoded(own)
 
-    def fill(piece: Tensor, kind: str, name: str) -> Tensor:
-        if span := shards.span(name):
-            checkpoint.part(kind, name, span).copy_to(piece)
-        return piece
-
     def moment(name: str, key: str, dtype: torch.dtype | None) -> Tensor:
         if dtype is None:
             return checkpoint.open(0)[0][f"optimizer/{key}/{name}"].full()
-        piece = fill(torch.empty_like(shards.local(name), dtype=dtype), f"optimizer/{key}", name)
-        return ShardedTensor(piece, shards.cuts[name])
+        piece, cut = torch.empty_like(shards.local(name), dtype=dtype), shards.cuts[name]
+        return ShardedTensor(checkpoint.fill(piece, f"optimizer/{key}", cut), cut)
 
     def restore() -> Any:
         for name, shard in parameters.items():
             shard.grad = None
             if name in manifest.parameters:
-                fill(shard.local, "parameter", name)
+                checkpoint.fill(shard.local, "parameter", shard.cut)
         for name in manifest.buffers:
             buffers[name].copy_(own_tensors[f"buffer/{name}"].full())
         if restore_optimizer:

@@ -13,7 +13,7 @@ from typing import Any
 from ruda_compile.errors import CheckpointError
 from ruda_compile.storage.tensor_files import disk_errors
 
-FORMAT, VERSION = "ruda-compile checkpoint", 1
+FORMAT, VERSION = "ruda-compile checkpoint", 2
 MANIFEST = "manifest.json"
 _DRAFT = "manifest.json.draft"
 _SHARD = re.compile(r"shard-[0-9a-f]{12}-\d{5,}-of-\d{5,}\.safetensors")
@@ -114,10 +114,11 @@ def _fields(file: Path) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(file.read_bytes())
     if fields.get("format") != FORMAT:
         raise CheckpointError(f"{file} was not written by program.save. Give another folder.")
-    if fields.get("version") != VERSION:
+    # Version 1 has no splits, and is otherwise the same.
+    if fields.get("version") not in (1, VERSION):
         raise CheckpointError(
-            f"{file} has format version {fields.get('version')!r}, and this release knows version "
-            f"{VERSION}. Upgrade ruda-compile."
+            f"{file} has format version {fields.get('version')!r}, and this release knows versions "
+            f"1 to {VERSION}. Upgrade ruda-compile."
         )
     return fields
 

@@ -15,6 +15,7 @@ from ruda_compile.checkpoint import extras, optimizer_state, random_state
 from ruda_compile.checkpoint.checksums import checksum, own_sums
 from ruda_compile.checkpoint.manifest import Manifest, claim, commit, shard_name, sweep
 from ruda_compile.errors import CheckpointError
+from ruda_compile.runtime.cuts import Cut
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.storage.lazy import Lazy, in_memory
 from ruda_compile.storage.tensor_files import dtype_code, write_tensors
@@ -47,9 +48,8 @@ def save_checkpoint(
     def announce() -> tuple[Path, dict[str, Any]]:
         own.update(extras.encoded(extra))
         described = None if optimizer is None else optimizer_state.describe(optimizer, shards.parameters)
-        ranges = {name: (shards.span(name).start, shards.span(name).stop) for name in saved}
         sums = own_sums(shards, left_out)
-        return as_folder(path), {"ranges": ranges, "optimizer": described, "sums": sums}
+        return as_folder(path), {"optimizer": described, "sums": sums}
 
     folder, announced = control.agree("save", announce)
 
@@ -114,15 +114,28 @@ def _saved_names(parameters: Mapping[str, Tensor], frozen: bool) -> set[str]:
 def _pieces(shards: Shards, saved: set[str], optimizer: Optimizer | None, described: Any) -> dict[str, Lazy]:
     pieces: dict[str, Tensor] = {}
     for name, parameter in shards.parameters.items():
-        if shards.span(name) and name in saved:
+        is_holder = parameter.cut.span and parameter.cut.is_original
+        if is_holder and name in saved:
             pieces[f"parameter/{name}"] = parameter.local
         if optimizer is not None and (kinds := described["state"].get(name)):
             state = optimizer.state[parameter]
-            for key in kinds["elementwise"] if shards.span(name) else ():
+            for key in kinds["elementwise"] if is_holder else ():
                 pieces[f"optimizer/{key}/{name}"] = state[key].local
             for key in kinds.get("replicated", ()) if shards.ranks.rank == 0 else ():
                 pieces[f"optimizer/{key}/{name}"] = state[key]
     return {key: in_memory(piece) for key, piece in pieces.items()}
+
+
+def _pieces_of(cut: Cut) -> dict[str, Any]:
+    split, parts = cut.info.split, cut.info.parts
+    found = sorted(
+        (rank % parts, cut.span_of(rank).start, cut.span_of(rank).stop, rank) for rank in cut.holders
+    )
+    pieces = [
+        {"shard": rank, **({"part": part} if split else {}), "start": start, "stop": stop}
+        for part, start, stop, rank in found
+    ]
+    return {"pieces": pieces} | ({"split": {**split._asdict(), "parts": parts}} if split else {})
 
 
 def _manifest(
@@ -136,11 +149,7 @@ def _manifest(
         if name in announced[0]["sums"]:
             frozen[name] = {"shape": shape, "checksum": checksum(name, [each["sums"] for each in announced])}
             continue
-        ranges = sorted((*message["ranges"][name], rank) for rank, message in enumerate(announced))
-        pieces = [
-            {"shard": rank, "start": start, "stop": stop} for start, stop, rank in ranges if start < stop
-        ]
-        parameters[name] = {"shape": shape, "dtype": dtype_code(shard.dtype), "pieces": pieces}
+        parameters[name] = {"shape": shape, "dtype": dtype_code(shard.dtype), **_pieces_of(shard.cut)}
     described = optimizer_state.joined([message["optimizer"] for message in announced])
     return Manifest(
         step=optimizer_state.latest_step(described),

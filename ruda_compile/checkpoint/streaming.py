@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from ruda_compile.ir.layout import ParameterInfo
+from ruda_compile.runtime.cuts import Cut
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.storage.lazy import Lazy, made_whole
+from ruda_compile.storage.pieces import Piece, assembled
 
 _DONE = -1
 _OPERATION = "transfer of weights to rank 0"
@@ -17,38 +19,31 @@ _OPERATION = "transfer of weights to rank 0"
 def on_rank_0(shards: Shards, action: str, work: Callable[[dict[str, Lazy]], int]) -> int:
     """Collective. Rank 0 runs `work` on the parameters by name, and all get its result or its error."""
     control, local_shards = shards.ranks.control, list(map(shards.local, shards.parameters))
-    spans = [shards.span(name) for name in shards.parameters]
-    _, ranges = control.agree(action, lambda: (None, [(span.start, span.stop) for span in spans]))
 
     def own_part(index: int, start: int, stop: int) -> Tensor:
-        return local_shards[index][start - spans[index].start : stop - spans[index].start].cpu()
+        return local_shards[index][start:stop].cpu()
 
     def request(rank: int, *numbers: int) -> tuple[int, Tensor]:
         return rank, torch.tensor(numbers, device="cpu")
 
-    def read(index: int, start: int, stop: int) -> Tensor:
+    def read(rank: int, index: int, start: int, stop: int) -> Tensor:
+        if rank == 0:
+            return own_part(index, start, stop)
         values = torch.empty(stop - start, dtype=local_shards[index].dtype, device="cpu")
-        requests, places = [], []
-        for rank, held in enumerate(ranges):
-            low, high = max(start, held[index][0]), min(stop, held[index][1])
-            if low < high and rank == 0:
-                values[low - start : high - start] = own_part(index, low, high)
-            elif low < high:
-                requests.append(request(rank, index, low, high))
-                places.append((rank, values[low - start : high - start]))
-        control.transfer(_OPERATION, requests, places)
+        control.transfer(_OPERATION, [request(rank, index, start, stop)], [(rank, values)])
         return values
 
+    def unsharded(index: int, cut: Cut) -> Lazy:
+        pieces = [
+            Piece(cut.info.part(rank), cut.span_of(rank), partial(read, rank, index)) for rank in cut.holders
+        ]
+        pieces.sort(key=lambda piece: piece.span.start)
+        return _as_in_model(cut.info, assembled(cut.info.shape, local_shards[index].dtype, pieces))
+
     def lead() -> tuple[None, int]:
-        infos = shards.layout.parameters
         try:
             return None, work(
-                {
-                    name: _as_in_model(
-                        infos[name], Lazy(infos[name].shape, shard.dtype, partial(read, index))
-                    )
-                    for index, (name, shard) in enumerate(shards.parameters.items())
-                }
+                {name: unsharded(index, shards.cuts[name]) for index, name in enumerate(shards.parameters)}
             )
         finally:
             if not control.broken:

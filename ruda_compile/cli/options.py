@@ -7,9 +7,12 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from ruda_compile.errors import RudaError, UsageError
+from ruda_compile.mesh import Mesh
 from ruda_compile.support.machine import total_memory, usable_cores
 
 DEFAULT_SEQ_LEN = 128
+# The mesh axis that each option sets.
+AXIS_OPTIONS = {"replicas": "replicas", "expert_parallel": "expert", "tensor_parallel": "tensor"}
 _BUILT_IN_RANKS = 2
 _MOST_ROWS = 1 << 20
 # Small machines may try out a larger mesh, slowly.
@@ -94,6 +97,15 @@ def add_step_options(
         help="ranks on the expert axis; must divide N (default: 1; built-in model: 2)",
     )
     parser.add_argument(
+        "--tensor-parallel",
+        type=whole_number(1),
+        metavar="T",
+        help="ranks that split each layer's weights and work (default: 1)",
+    )
+    parser.add_argument(
+        "--replicas", type=whole_number(1), metavar="R", help="whole copies of the sharded state (default: 1)"
+    )
+    parser.add_argument(
         "--batch-size",
         type=whole_number(1, _MOST_ROWS),
         metavar="ROWS",
@@ -123,32 +135,40 @@ def batch_size_of(options: argparse.Namespace) -> int:
     return options.batch_size or (8 if options.model is None else 4)
 
 
-def mesh_sizes(options: argparse.Namespace, running: int | None = None) -> tuple[int, int]:
-    """The sizes of the data and expert axes. `running` is the size of a job that has already started."""
-    ranks, expert = options.ranks, options.expert_parallel
+def fixed_ranks(options: argparse.Namespace) -> int:
+    """The product of the axes that the options give. The data axis takes what is left."""
+    return math.prod(getattr(options, name) or 1 for name in AXIS_OPTIONS)
+
+
+def mesh_of(options: argparse.Namespace, running: int | None = None) -> Mesh:
+    """`running` is the size of a job that has already started."""
+    ranks, fixed, built_in = options.ranks, fixed_ranks(options), options.model is None
     if running is not None:
         if ranks not in (None, running):
             raise UsageError(f"--ranks is {ranks}, but torchrun started {running}. Leave --ranks out.")
         ranks = running
-    built_in = options.model is None
     if ranks is None:
-        ranks = max(expert or 1, _BUILT_IN_RANKS if built_in else 1)
-    if expert is None:
-        expert = math.gcd(ranks, _BUILT_IN_RANKS) if built_in else 1
-    if ranks % expert:
+        ranks = max(fixed, _BUILT_IN_RANKS if built_in else 1)
+    if ranks % fixed:
+        given = {name: size for name in AXIS_OPTIONS if (size := getattr(options, name) or 1) > 1}
+        flags = " times ".join(f"{flag_of(name)} {size}" for name, size in given.items())
+        smaller = f"{flag_of(*given)} {math.gcd(ranks, fixed)}" if len(given) == 1 else "smaller sizes"
         raise UsageError(
-            f"--expert-parallel {expert} does not divide the number of ranks, {ranks}. "
-            f"Use a multiple of {expert} ranks, or --expert-parallel {math.gcd(ranks, expert)}."
+            f"{flags} does not divide the number of ranks, {ranks}. Use a multiple of {fixed} ranks, or "
+            f"{smaller}."
         )
-    return ranks // expert, expert
+    sizes = {axis: getattr(options, name) or 1 for name, axis in AXIS_OPTIONS.items()}
+    if built_in and options.expert_parallel is None:
+        sizes["expert"] = math.gcd(ranks // fixed, _BUILT_IN_RANKS)
+    return Mesh(ranks // math.prod(sizes.values()), **sizes)  # type: ignore[arg-type]
 
 
-def check_local_ranks(data: int, expert: int) -> None:
+def check_local_ranks(ranks: int) -> None:
     """Starting them would bring the machine to a halt."""
     most = min(max(_RANKS_ON_ANY_MACHINE, _RANKS_A_CORE * usable_cores()), total_memory() // _BYTES_A_RANK)
-    if data * expert > most:
+    if ranks > most:
         raise UsageError(
-            f"--ranks would be {data * expert:,}, but each is a process, and this machine can run at most "
+            f"--ranks would be {ranks:,}, but each is a process, and this machine can run at most "
             f"{most}. Use one for each GPU, or up to {usable_cores()} on its CPU; for several machines, use "
             "torchrun."
         )

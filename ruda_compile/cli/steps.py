@@ -59,7 +59,7 @@ def note_unused_expert_axis(layout: Any) -> None:
     if layout.mesh.expert > 1 and not any(bucket.ownership for bucket in layout.buckets):
         note(
             f"this model has no expert layers, so --expert-parallel {layout.mesh.expert} changes nothing: "
-            f"every parameter is sharded over all {layout.mesh.ranks} ranks."
+            f"every parameter is sharded over all {layout.mesh.shards} ranks."
         )
 
 

@@ -54,6 +54,7 @@ _UP_TO_COMMA = re.compile(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^,'"])+(?:
 class HostProgram:
     """The text, and everything that it refers to."""
 
+    step: Step
     text: str = ""
     kernels: dict[str, Kernel] = field(default_factory=dict)
     library_methods: set[str] = field(default_factory=set)
@@ -62,7 +63,7 @@ class HostProgram:
 
 def generate_program(step: Step, target: str) -> HostProgram:
     """The entry functions keep their names: `prepare`, `forward` and `backward`."""
-    program, names = HostProgram(), _Names(_RESERVED)
+    program, names = HostProgram(step), _Names(_RESERVED)
     functions = {function: names.fresh(function.name) for function in step.entries}
     functions |= {
         function: names.fresh(function.name) for function in step.functions() if function not in functions
@@ -193,6 +194,8 @@ class _FunctionWriter:
             *map(self._text, args),
             *(f"{key}={self._text(value)}" for key, value in node.kwargs.items()),
         ]
+        if target is ops.class_range:
+            self.program.library_methods.add("split_cross_entropy_rows")
         if target is ops.save:
             return f"[{', '.join(values)}]"
         if isinstance(target, Function):

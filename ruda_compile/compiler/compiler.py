@@ -181,6 +181,8 @@ class Compiler:
             # A gradient formula depends on the batch size, for which capture chose a generic value.
             hints = step.hints | {name: max(size, 2) for name, size in sizes.items()}
             made = made.recaptured(replace(step, hints=hints))
+        # The first graph settles how the parameters are split, for all that follow.
+        self.layout = made.captured.layout = made.step.layout if made.step.layout.settled else self.layout
         return made
 
     def expert_server(self, event: Event, trainable: frozenset[str]) -> Executable:
@@ -202,6 +204,9 @@ class Compiler:
                 step, BatchForm({}), {}, self.target, self._dtype, EXPERT_LAYER_PASSES, guards=guards
             )
         return self._servers[key].executable
+
+    def forget_plans(self) -> None:
+        self._plans.clear()
 
     def note_updated(self, buffers: Iterable[str]) -> None:
         """Some rank's forward updates these, so they no longer follow the user's model."""

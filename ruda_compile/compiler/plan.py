@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from ruda_compile.analysis.collective_schedule import CollectiveSchedule
+from ruda_compile.analysis.equality import step_digest
 from ruda_compile.analysis.flatten import flat_graph
 from ruda_compile.analysis.peak_memory import MemoryModel
 from ruda_compile.analysis.scenario import Routed, Scenario
@@ -107,6 +108,10 @@ class Plan:
             step.differentiated,
             step.differentiated_inputs,
         )
+
+    @cached_property
+    def digest(self) -> str:
+        return step_digest(self.step)[:16]
 
     @cached_property
     def memory(self) -> MemoryModel:

@@ -33,6 +33,9 @@ class Plans:
         if len(self._plans) > _MOST_PLANS:
             del self._plans[0]
 
+    def clear(self) -> None:
+        self._plans.clear()
+
     def bound(self, plan: Plan, batch: Mapping[str, Any]) -> Planned | None:
         """None unless the plan holds."""
         sizes = plan.sizes_for(batch, self._layout_sizes)

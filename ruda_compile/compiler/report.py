@@ -8,12 +8,19 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import fx
+from ruda_compile import ops
+from ruda_compile.ir.layout import Layout, ParameterInfo
+from ruda_compile.ir.specs import arguments
 
+from ruda_compile.analysis.collectives import Transfer, once_a_step, why
 from ruda_compile.analysis.costs import flops
 from ruda_compile.analysis.peak_memory import KINDS, MemoryModel
-from ruda_compile.analysis.scenario import Scenario, Transfer
+from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.fusion import is_view
 from ruda_compile.ir.kernel import Kernel
+from ruda_compile.ir.sharding import TENSOR
+from ruda_compile.ir.specs import tensor_specs
 from ruda_compile.ir.step import Step
 from ruda_compile.support.torch_private import OpOverload
 
@@ -37,7 +44,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class Report:
-    """One step on rank 0, at the example's sizes.
+    """One step on the fullest rank, with one batch of the example's sizes on every rank.
 
     `passes` gives the number of operators after each, and `changes` how many of each kind a pass added or
     removed; a pass that left them as they were has no entry there. A repeated block counts once. The peak
@@ -59,6 +66,13 @@ class Report:
     aten_operators: dict[str, int]
     # The loss terms for which a step runs an extra forward of every micro-batch but the last, and why.
     extra_forward: dict[str, str]
+    # For each group and kind of collective, how many there are for each reason.
+    reasons: dict[str, dict[str, int]]
+    # On a tensor axis: the shares of matmul FLOPs and of the parameters in use that are split over it, and the
+    # operators that run replicated because they have no sharding rule.
+    split_flops: float
+    split_parameters: float
+    without_rule: list[str]
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -78,14 +92,17 @@ class Report:
                 *(f"{kind:<21}{amount(size, 'B'):>9}" for kind, size in self.bytes_at_peak.items()),
                 f"{'peak per rank':<21}{amount(self.peak_bytes_per_rank, 'B'):>9}  {self.peak_at}",
             ],
-            "collectives": [
-                f"{entry.group:<7}{entry.kind:<14}{amount(entry.bytes, 'B'):>9}  in {entry.count}"
-                for entry in self.collectives
-            ],
+            "collectives": [line for entry in self.collectives for line in self._described(entry)],
             "matmuls": [f"{amount(self.flops, 'FLOP')} per rank"],
             "kernels": [f"{len(self.kernels)} fused, launched {self.kernel_launches} times"],
             "left to ATen": [listed(self.aten_operators, "{} x {}")],
         }
+        if TENSOR in self.mesh:
+            rows["tensor axis"] = [
+                f"splits {self.split_flops:.0%} of the matmuls' FLOPs and "
+                f"{self.split_parameters:.0%} of the parameters",
+                *(f"{name} has no sharding rule, and runs replicated" for name in self.without_rule),
+            ]
         if self.extra_forward:
             reasons = [f"{name} {reason}" for name, reason in self.extra_forward.items()]
             rows["extra forward"] = ["of each micro-batch but the last in a step, because", *reasons]
@@ -94,6 +111,12 @@ class Report:
             for key, lines in rows.items()
             for at, line in enumerate(lines or ["none"])
         )
+
+    def _described(self, entry: Collective) -> list[str]:
+        group = f"{entry.group:<6} "
+        head = f"{group}{entry.kind:<14}{amount(entry.bytes, 'B'):>9}  in {entry.count}"
+        reasons = self.reasons[f"{entry.group} {entry.kind}"]
+        return [head, *(f"  {count} because {reason}" for reason, count in reasons.items())]
 
     def changed(self, name: str) -> str:
         """The pass's largest changes in a few words, those to ATen's operators last."""
@@ -128,16 +151,28 @@ def make_report(
     """`operators` lists what the step calls after each pass."""
     layout, graph = step.layout, memory.graph
     held, fullest = max(zip(memory.usage(scenario), graph.nodes, strict=True), key=lambda pair: sum(pair[0]))
-    transfers = list(scenario.transfers(graph).values())
+    micro_batches = layout.mesh.tensor
+    explained = [(transfer, why(node) or "") for node, transfer in scenario.transfers(graph).items()]
+    explained = explained * micro_batches + once_a_step(layout, step.differentiated)
     if layout.mesh.ranks > 1 and step.terms:
-        transfers.append(Transfer("all_reduce", "all", len(step.terms) * torch.float64.itemsize))
+        sums = Transfer("all_reduce", "all", len(step.terms) * torch.float64.itemsize)
+        explained.append((sums, "the loss is that of all ranks"))
+    reasons: dict[str, Counter[str]] = {}
+    for transfer, reason in explained:
+        reasons.setdefault(f"{transfer.group} {transfer.kind}", Counter())[reason] += 1
+    work = Counter[bool]()
+    for node in graph.nodes:
+        work[any(spec.on(TENSOR) for spec in tensor_specs(node.meta.get("spec")))] += scenario.value(
+            flops(node)
+        )
+    sizes = [(info.numel, info.split is not None) for info in _parameters_read(graph, layout)]
     own_nodes = (
         node for entry in step.functions() if entry is not step.prepare for node in entry.graph.nodes
     )
     aten_calls = [node for node in own_nodes if isinstance(node.target, OpOverload) and not is_view(node)]
     launches = [node.target.name for node in graph.nodes if isinstance(node.target, Kernel)]
     return Report(
-        mesh={"data": layout.group_size("data"), "expert": layout.mesh.expert},
+        mesh=layout.mesh.sizes,
         sizes=batch_sizes,
         passes={name: len(names) for name, names in operators.items()},
         changes={
@@ -149,17 +184,31 @@ def make_report(
         peak_bytes_per_rank=sum(held),
         bytes_at_peak=dict(zip(KINDS, held, strict=True)),
         peak_at=f"in the {fullest.meta.get('phase', 'step')} of {fullest.meta.get('module') or 'the model'}",
-        flops=sum(scenario.value(flops(node)) for node in graph.nodes),
-        collectives=tally(transfers),
+        flops=micro_batches * work.total(),
+        collectives=tally(transfer for transfer, _ in explained),
         kernels=sorted(set(launches)),
-        kernel_launches=len(launches),
+        kernel_launches=micro_batches * len(launches),
         aten_operators=dict(Counter(str(node.target) for node in aten_calls)),
         extra_forward={
             term.name: _LATE if term.late else _STATISTICS
             for term in step.terms
             if term.late or term.statistics
         },
+        reasons={key: dict(counts) for key, counts in reasons.items()},
+        split_flops=micro_batches * work[True] / max(micro_batches * work[True] + work[False], 1),
+        split_parameters=sum(size * split for size, split in sizes) / max(sum(size for size, _ in sizes), 1),
+        without_rule=step.without_rule,
     )
+
+
+def _parameters_read(graph: fx.Graph, layout: Layout) -> set[ParameterInfo]:
+    return {
+        layout.bucket_named[arguments(gather)[0]].parameters[arguments(item)[1]]
+        for gather in graph.find_nodes(op="call_function", target=ops.gather)
+        for wait in gather.users
+        for item in wait.users
+        if item.users
+    }
 
 
 def _difference(before: list[str], after: list[str]) -> dict[str, int]:

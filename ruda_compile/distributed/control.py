@@ -1,17 +1,20 @@
-"""The control plane: small messages between all ranks, on a gloo group of their own."""
+"""The control plane: small messages that reach all ranks along a tree, on a gloo group of their own."""
 
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from ruda_compile import errors
+from ruda_compile.distributed import tree
 from ruda_compile.distributed.faults.waits import Wait
 from ruda_compile.distributed.faults.watchdog import Transfers, Watch
 from ruda_compile.distributed.rendezvous import join_from_environment
@@ -22,7 +25,7 @@ Result = TypeVar("Result")
 
 # A back end's own timeout cannot tell a compiling peer from a stalled one, so `Watch` keeps the time instead.
 _BACKEND_TIMEOUT = timedelta(days=7)
-_SHORT_MESSAGE_BYTES = 504
+_HEAD_BYTES = 512  # of a message: its length, and as much of it as fits
 _SET_UP_SECONDS = 600  # of one group, whose members have just met
 # torch reads these when it makes a group. At NCCL's first error it would otherwise hold up the group's calls
 # for a minute and the process's exit for eight, to write a trace, and end the process with no cause given.
@@ -52,7 +55,6 @@ class Control:
     def __init__(self) -> None:
         self.world = dist.get_world_size() if dist.is_initialized() else 1
         self.rank = dist.get_rank() if self.world > 1 else 0
-        self._peers = [rank for rank in range(self.world) if rank != self.rank]
         if self.world > 1:
             with communicating(self.rank, "reach the other ranks"):
                 _await_everyone()
@@ -116,16 +118,12 @@ class Control:
 
     def all_gather(self, message: Any, action: str = "a message") -> list[Any]:
         """Every rank's message, in rank order. Messages are JSON, so integers of any size stay exact."""
-        payload = json.dumps(message).encode()
-        if self.world == 1:
-            return [json.loads(payload)]
-        short = 8 + _SHORT_MESSAGE_BYTES
-        head = (len(payload).to_bytes(8, "little") + payload)[:short].ljust(short)
-        heads = self._all_gather(action, head, [short] * self.world)
-        lengths = [int.from_bytes(head[:8], "little") for head in heads]
-        if max(lengths) <= _SHORT_MESSAGE_BYTES:
-            return [json.loads(head[8:]) for head in heads]
-        return [json.loads(body) for body in self._all_gather(action, payload, lengths)]
+        text = json.dumps(message).encode()
+        if self.world > 1:
+            exchange = partial(self._exchange, f"meeting for {action}")
+            text = tree.combined(text, self.rank, self.world, lambda a, b: a + b"," + b, exchange)
+        messages: list[Any] = json.loads(b"[" + text + b"]")
+        return messages
 
     def agree(self, action: str, work: Callable[[], tuple[Result, Any]]) -> tuple[Result, list[Any]]:
         """Run `work`, which gives a result and a message, and exchange the messages.
@@ -165,34 +163,53 @@ class Control:
         """A copy of rank `source`'s tensor, on the host."""
         copy = tensor.detach().to("cpu", copy=True).contiguous()
         raw = copy.view(-1).view(torch.uint8) if copy.numel() else copy
-        if self.rank == source:
-            self.transfer("broadcast", sends=[(peer, raw) for peer in self._peers])
-        else:
-            self.transfer("broadcast", receives=[(source, raw)])
+        place = (self.rank - source) % self.world
+        reach = place & -place or 2 * self.world
+        if place:
+            self.transfer("broadcast", receives=[((self.rank - reach) % self.world, raw)])
+        steps = (1 << level for level in range(reach.bit_length() - 1) if place + (1 << level) < self.world)
+        self.transfer("broadcast", sends=[((self.rank + step) % self.world, raw) for step in steps])
         return copy
 
-    def _all_gather(self, action: str, data: bytes, sizes: list[int]) -> list[bytearray]:
-        parts = [bytearray(data if rank == self.rank else size) for rank, size in enumerate(sizes)]
-        views = [torch.frombuffer(part, dtype=torch.uint8) for part in parts]
-        self.transfer(
-            f"meeting for {action}",
-            [(peer, views[self.rank]) for peer in self._peers],
-            [(peer, views[peer]) for peer in self._peers],
-        )
-        return parts
+    def _exchange(
+        self, operation: str, text: bytes, to: Sequence[int], sources: Sequence[int]
+    ) -> list[bytes]:
+        """Most ranks say the same, so the messages of many take little more room than one."""
+        body = zlib.compress(text, 1) if to else b""
+        data = _as_tensor((len(body).to_bytes(8, "little") + body).ljust(_HEAD_BYTES))
+        heads = {peer: _as_tensor(bytes(_HEAD_BYTES)) for peer in sources}
+        self.transfer(operation, [(peer, data[:_HEAD_BYTES]) for peer in to], list(heads.items()))
+        received = {peer: head.numpy().tobytes() for peer, head in heads.items()}
+        missing = {
+            peer: int.from_bytes(head[:8], "little") + 8 - _HEAD_BYTES for peer, head in received.items()
+        }
+        tails = {peer: _as_tensor(bytes(size)) for peer, size in missing.items() if size > 0}
+        long = len(data) > _HEAD_BYTES
+        self.transfer(operation, [(peer, data[_HEAD_BYTES:]) for peer in to if long], list(tails.items()))
+        for peer, tail in tails.items():
+            received[peer] += tail.numpy().tobytes()
+        return [zlib.decompressobj().decompress(own[8:]) for own in received.values()]
 
 
 class SimulatedControl(Control):
     """On torch's fake process group, where every other rank says what this one says."""
 
     def __init__(self) -> None:
-        self.world, self.rank, self._peers = dist.get_world_size(), dist.get_rank(), []
+        self.world, self.rank = dist.get_world_size(), dist.get_rank()
+
+    def transfer(self, operation: str, sends: Transfers = (), receives: Transfers = ()) -> None:
+        for (_, sent), (_, received) in zip(sends, receives, strict=False):
+            received.copy_(sent)
 
     def new_group(self, members: list[int], backend: str, name: str) -> Any:
         return dist.new_group(members, group_desc=name)
 
     def all_gather(self, message: Any, action: str = "a message") -> list[Any]:
         return [json.loads(json.dumps(message))] * self.world
+
+
+def _as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def on_every_rank(error: Exception) -> Exception:

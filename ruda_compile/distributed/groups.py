@@ -3,6 +3,7 @@
 import os
 import socket
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -48,11 +49,30 @@ def join_mesh(control: Control, mesh: Mesh, device: torch.device, kernels: Kerne
     """Collective."""
     backend = "fake" if isinstance(control, SimulatedControl) else _backend(control, device)
     transport = _TRANSPORTS[backend]
+    if mesh.tensor * mesh.replicas > 1:
+        doubt = straddled_nodes(mesh, control.all_gather(socket.gethostname()))
+        if doubt and control.rank == 0:
+            warnings.warn(doubt, stacklevel=3)
     groups: dict[str, Transport] = {}
     for name, partition in mesh.partitions().items():
         group = _process_group(control, backend, name, partition)
         groups[name] = (transport if group else Alone)(group, kernels)
     return Ranks(control, device, groups, mesh)
+
+
+def straddled_nodes(mesh: Mesh, nodes: list[str]) -> str | None:
+    """Why some group crosses between nodes, though it would fit into one. `nodes` has each rank's."""
+    fewest = min(Counter(nodes).values())
+    for name in ("tensor", mesh.shard_group):
+        for group in mesh.partitions()[name]:
+            used = sorted({nodes[rank] for rank in group})
+            if len(used) > 1 and (name == "tensor" or len(group) * mesh.tensor <= fewest):
+                return (
+                    f"Ranks {group[0]} to {group[-1]} form one group {name!r} of {mesh.call}, but lie on "
+                    f"{used[0]} and {used[1]}, so its collectives will cross the network. Number the ranks "
+                    "node by node, as torchrun does, and choose sizes that divide the ranks of a node."
+                )
+    return None
 
 
 def _backend(control: Control, device: torch.device) -> str:

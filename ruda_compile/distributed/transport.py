@@ -12,9 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ruda_compile.distributed import tree
 from ruda_compile.distributed.control import connect
-from ruda_compile.distributed.same_node import find_same_node_peers
+from ruda_compile.distributed.faults.watchdog import Transfers
+from ruda_compile.distributed.same_node import LEAST_BYTES, find_same_node_peers
 from ruda_compile.kernels.library import KernelLibrary
+from ruda_compile.ops import accumulation_dtype
 from ruda_compile.support.allocator import empty
 from ruda_compile.support.torch_private import coalesced
 
@@ -46,6 +49,10 @@ class Transport(ABC):
     def all_reduce(self, values: Tensor) -> Tensor:
         """The sum over the group; `values` may be overwritten."""
 
+    @abstractmethod
+    def start_all_reduce(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
+        """Overwrite large floating tensors with their sums, which are the same to the bit on all ranks."""
+
     def shard_size(self, full: Tensor) -> int:
         return -(-full.numel() // self.size)
 
@@ -64,6 +71,9 @@ class Alone(Transport):
 
     def all_reduce(self, values: Tensor) -> Tensor:
         return values
+
+    def start_all_reduce(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
+        return lambda: None
 
 
 class Collectives(Transport):
@@ -107,6 +117,12 @@ class Collectives(Transport):
         if self._watch and values.is_floating_point():
             return self._watch.device_queue.vouch_for(values)
         return values
+
+    def start_all_reduce(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
+        def in_place(tensor: Tensor, _: Tensor, **options: Any) -> Any:
+            return dist.all_reduce(tensor, **options)
+
+        return self._together("all-reduce", in_place, [(own, own) for own in tensors if own.numel()], None)
 
     def _together(
         self, operation: str, collective: Any, pairs: list[tuple[Tensor, Tensor]], result: Any
@@ -194,9 +210,34 @@ class PointToPoint(Transport):
         return finish
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        parts = values.expand(self.size, *values.shape).contiguous()
-        self.all_gather([parts.view(-1)])()
-        return parts.sum(0)
+        if values.is_floating_point() and values.nbytes >= LEAST_BYTES:
+            self.start_all_reduce([values.view(-1)])()
+            return values
+
+        def exchange(own: Tensor, to: Sequence[int], sources: Sequence[int]) -> list[Tensor]:
+            places = [(peer, torch.empty_like(own)) for peer in sources]
+            self._start("all-reduce", [(peer, own) for peer in to], places)()
+            return [place for _, place in places]
+
+        wide = accumulation_dtype(values.dtype) if values.is_floating_point() else values.dtype
+        flat = values.to("cpu", wide).reshape(-1)
+        return tree.combined(flat, self.index, self.size, torch.add, exchange).to(values).view(values.shape)
+
+    def start_all_reduce(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
+        reduced = self.reduce_scatter(tensors)
+
+        def finish() -> None:
+            transfers = []
+            for full, shard in zip(tensors, reduced(), strict=True):
+                places = [full[rank * len(shard) : (rank + 1) * len(shard)] for rank in range(self.size)]
+                own = places[self.index].copy_(shard[: len(places[self.index])])
+                transfers.append(([own] * self.size, places))
+            self._swap("all-reduce", transfers)()
+
+        return finish
+
+    def _start(self, operation: str, sends: Transfers, receives: Transfers) -> Callable[[], None]:
+        return self._watch.start(self.group, operation, *self._same_node.divert(self.group, sends, receives))
 
     def _swap(
         self, operation: str, transfers: Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]]
@@ -211,9 +252,7 @@ class PointToPoint(Transport):
                 staged += [] if place.is_cpu else [(place, host)]
                 receives.append((source, host))
                 sends.append((destination, outgoing[destination].cpu()))
-        arrived = self._watch.start(
-            self.group, operation, *self._same_node.divert(self.group, sends, receives)
-        )
+        arrived = self._start(operation, sends, receives)
 
         def finish() -> None:
             arrived()

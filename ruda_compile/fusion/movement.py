@@ -109,6 +109,13 @@ def _uniform(spec: TensorSpec, seed: Array, _shape: object) -> Array:
     return _indexed(spec, [seed], element, work=_HASH_WORK)
 
 
+def _uniform_at(spec: TensorSpec, seed: Array, positions: Array) -> Array:
+    def element(scope: Scope, index: Index) -> Term:
+        return scope.read(seed, (0,) * len(seed.shape)).apply("uniform", scope.read(positions, index))
+
+    return _indexed(spec, [seed, positions], element, work=_HASH_WORK)
+
+
 def _cat(spec: TensorSpec, tensors: Sequence[Array], dim: int = 0) -> Array | None:
     dim %= len(spec.shape)
     parts = [part for part in tensors if 0 not in part.shape]
@@ -296,6 +303,7 @@ RULES: dict[Any, Rule] = {
     **dict.fromkeys((aten.arange.default, aten.arange.start, aten.arange.start_step), _arange),
     prims.iota.default: lambda spec, _length, start, step, **_: _arange(spec, start, None, step),
     ops.uniform: _uniform,
+    ops.uniform_at: _uniform_at,
     rounded: _rounded,
     aten.cat.default: _cat,
     aten.constant_pad_nd.default: _pad,

@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from ruda_compile.mesh import Mesh
-
 
 @dataclass(frozen=True)
 class Cluster:
@@ -46,8 +44,3 @@ class Cluster:
             "Collectives run one at a time, beside the kernels, in the program's order. Tokens spread evenly "
             "over the experts. The host and the optimizer take no time.",
         ]
-
-
-def stride_of(group: str, members: int, mesh: Mesh) -> int:
-    """Ranks that exchange tokens are neighbours; those that share a shard are spread over the whole mesh."""
-    return 1 if group.startswith("expert") else mesh.ranks // members

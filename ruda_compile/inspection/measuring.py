@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ruda_compile.analysis.scenario import Routed, Transfer
+from ruda_compile.analysis.collectives import Transfer
+from ruda_compile.analysis.scenario import Routed
 from ruda_compile.compiler.report import Collective, tally
 from ruda_compile.program.program import Program
 from ruda_compile.runtime.all_to_all import AllToAllContext
@@ -17,7 +19,7 @@ from ruda_compile.support import allocator
 from ruda_compile.support.patches import replaced
 from ruda_compile.support.torch_private import TorchDispatchMode, pytree
 
-_KINDS = ("all_gather", "reduce_scatter", "all_to_all", "all_reduce")
+_KINDS = ("all_gather", "reduce_scatter", "all_to_all", "all_reduce", "start_all_reduce")
 
 
 @dataclass
@@ -38,9 +40,9 @@ def counted_communication(program: Program) -> Iterator[Counted]:
 
     def transfer(kind: str, group: str, start: Callable[..., Any], tensors: Any, *splits: Any) -> Any:
         nonlocal depth
-        if not depth:  # one collective may be built from another
+        if not depth and (torch.is_tensor(tensors) or tensors):  # one collective may be built from another
             size = sum(tensor.nbytes for tensor in pytree.tree_leaves(tensors))
-            counted.transfers.append(Transfer(kind, group, size))
+            counted.transfers.append(Transfer(kind.removeprefix("start_"), group, size))
         depth += 1
         try:
             return start(tensors, *splits)

@@ -64,8 +64,10 @@ function showSummary() {
   const changed = new Map(Object.entries(data.changed));
   table("passes", ["Pass", "Operators", "Change"],
     Object.entries(report.passes).map(([name, count]) => [name, count, changed.get(name) ?? "none"]));
-  table("collectives", ["Group", "Kind", "Calls", "Bytes"],
-    report.collectives.map((entry) => [entry.group, entry.kind, entry.count, amount(entry.bytes, "B")]));
+  table("collectives", ["Group", "Kind", "Calls", "Bytes", "Because"], report.collectives.map((entry) => [
+    entry.group, entry.kind, entry.count, amount(entry.bytes, "B"),
+    Object.keys(report.reasons[`${entry.group} ${entry.kind}`]).join("; "),
+  ]));
   byId("assumptions").append(...data.assumptions.map((text) => html("li", {}, text)));
   const present = new Set(spans.map((span) => span.kind));
   const keys = [
@@ -204,6 +206,7 @@ function showNode(number, row) {
     html("h3", {}, node.name),
     html("p", { class: "dim" }, NODE_KINDS[node.kind][1], node.module && ` in ${node.module}`,
       results.length ? `, giving ${results.join(", ")}` : ""),
+    node.why ? html("p", { class: "why" }, `It is there because ${node.why}.`) : "",
     html("pre", { class: "origin" }, node.sources.join("\n")),
     html("p", {}, ...links),
     code,

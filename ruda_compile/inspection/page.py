@@ -14,6 +14,7 @@ import jinja2
 from torch import fx
 
 from ruda_compile import ops
+from ruda_compile.analysis.collectives import COLLECTIVES, why
 from ruda_compile.analysis.peak_memory import KINDS
 from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.compiler.plan import Plan
@@ -27,8 +28,6 @@ from ruda_compile.ir.listing import target_name
 from ruda_compile.ir.specs import tensor_specs
 from ruda_compile.kernels.library import KernelLibrary
 from ruda_compile.support.torch_private import OpOverload
-
-_COLLECTIVES = (*ops.STARTS, ops.wait, ops.all_to_all_counts, ops.step_total)
 
 
 def render_page(plan: Plan, title: str, cluster: Cluster) -> str:
@@ -134,12 +133,13 @@ def _node_data(
             [file for file in plan.target.library.sources([name], plan.dtype) if file in files],
         )
     else:
-        kind = "collective" if target in _COLLECTIVES else "runtime"
+        kind = "collective" if target in (*COLLECTIVES, ops.wait) else "runtime"
     return {
         "name": name,
         "kind": kind,
         "module": node.meta.get("module", ""),
         "results": [repr(spec) for spec in tensor_specs(node.meta.get("spec"))],
+        "why": why(node),
         "inputs": [places[producer][1] for producer in producers if producer in places],
         "sources": [views.short_source(place) for place in views.source_places(node)],
         "files": own_files,

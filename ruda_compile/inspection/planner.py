@@ -2,8 +2,9 @@
 
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ruda_compile.analysis.collectives import once_a_step
 from ruda_compile.analysis.costs import ROUTING_IMBALANCE
 from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.compiler.plan import Plan
@@ -11,6 +12,7 @@ from ruda_compile.compiler.report import amount
 from ruda_compile.inspection.cluster import Cluster
 from ruda_compile.inspection.timeline import Timeline, compute_seconds, step_seconds
 from ruda_compile.ir.layout import Layout
+from ruda_compile.mesh import Mesh
 from ruda_compile.passes.autodiff.activation_checkpointing import LEVELS
 
 _MEMORY_ASSUMPTION = (
@@ -44,7 +46,8 @@ def ranked_choices(
         for level in range(len(LEVELS)) if traced else ():
             plan = traced.at_level(level)  # type: ignore[union-attr]
             timeline = Timeline(plan.memory.graph)
-            choices += [_choice(plan, timeline, layout, cluster) for layout in alike]
+            splits = plan.step.layout.splits
+            choices += [_choice(plan, timeline, layout.with_splits(splits), cluster) for layout in alike]
     return sorted(choices, key=lambda c: (0, c.step_seconds) if c.fits else (1, c.peak_bytes_per_rank))
 
 
@@ -60,16 +63,20 @@ def _choice(plan: Plan, timeline: Timeline, layout: Layout, cluster: Cluster) ->
 
     peak = max(map(sum, plan.memory.usage(scenario(ROUTING_IMBALANCE))))
     spans = timeline.spans(scenario(1), cluster)
-    fits, seconds = peak <= cluster.memory * cluster.usable_share, step_seconds(spans)
-    waiting = max(seconds - compute_seconds(spans), 0.0)
-    return Choice(layout.mesh.ranks // degree, degree, plan.level, peak, fits, seconds, waiting)
+    # A tensor group runs a micro-batch for each of its ranks, and copies of shards are added up at the end.
+    computing, seconds = (layout.mesh.tensor * rule(spans) for rule in (compute_seconds, step_seconds))
+    for (kind, name, size), _ in once_a_step(layout, plan.step.differentiated):
+        group = layout.partitions[name][0]
+        seconds += cluster.transfer_seconds(kind, size, len(group), group.step)
+    fits, waiting = peak <= cluster.memory * cluster.usable_share, max(seconds - computing, 0.0)
+    return Choice(layout.mesh.shards // degree, degree, plan.level, peak, fits, seconds, waiting)
 
 
 def assumptions(cluster: Cluster) -> list[str]:
     return [*cluster.assumptions(), _MEMORY_ASSUMPTION]
 
 
-def describe(choices: list[Choice], tokens_per_rank: int, cluster: Cluster) -> str:
+def describe(choices: list[Choice], tokens_per_rank: int, cluster: Cluster, mesh: Mesh) -> str:
     """A table with a row for each mesh, the best first, and a column for each level."""
     rows: dict[tuple[int, int], list[str]] = {}
     for choice in choices:
@@ -85,7 +92,7 @@ def describe(choices: list[Choice], tokens_per_rank: int, cluster: Cluster) -> s
             for (data, expert), cells in rows.items()
         ),
         "",
-        *_verdict(choices, tokens_per_rank, cluster),
+        *_verdict(choices, tokens_per_rank, cluster, mesh),
         "",
         "These are estimates. They assume:",
         *(
@@ -96,7 +103,7 @@ def describe(choices: list[Choice], tokens_per_rank: int, cluster: Cluster) -> s
     return "\n".join(lines)
 
 
-def _verdict(choices: list[Choice], tokens_per_rank: int, cluster: Cluster) -> list[str]:
+def _verdict(choices: list[Choice], tokens_per_rank: int, cluster: Cluster, mesh: Mesh) -> list[str]:
     best = choices[0]
     flags = f"--expert-parallel {best.expert} --recompute {best.recompute}"
     if not best.fits:
@@ -113,7 +120,7 @@ def _verdict(choices: list[Choice], tokens_per_rank: int, cluster: Cluster) -> l
     return [
         f"Fastest that fits: {flags}, at {tokens_per_rank / best.step_seconds:,.0f} tokens a second on each "
         f"GPU, waiting {best.waiting_seconds / best.step_seconds:.0%} of the time.",
-        f"To run it: rc.compile(..., mesh=rc.Mesh(data={best.data}, expert={best.expert}), "
+        f"To run it: rc.compile(..., mesh=rc.{replace(mesh, data=best.data, expert=best.expert).call}, "
         f"memory_budget={budget:_})",
     ]
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from torch import fx
 
 from ruda_compile import ops
+from ruda_compile.analysis.collectives import Transfer
 from ruda_compile.analysis.costs import flops, result_bytes
-from ruda_compile.analysis.scenario import Scenario, Transfer
+from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.fusion import is_view
-from ruda_compile.inspection.cluster import Cluster, stride_of
+from ruda_compile.inspection.cluster import Cluster
 
 _FREE = (operator.getitem, ops.stack_rows, ops.rescale, ops.constant, ops.padding_mask)
 
@@ -41,8 +42,8 @@ class Timeline:
         now = link_free = 0.0
         for node in self._graph.nodes:
             if transfer := transfers.get(node):
-                members, start = layout.group_size(transfer.group), max(now, link_free)
-                stride = stride_of(transfer.group, members, layout.mesh)
+                group, start = layout.partitions[transfer.group][0], max(now, link_free)
+                members, stride = len(group), group.step
                 link_free = start + cluster.transfer_seconds(transfer.kind, transfer.bytes, members, stride)
                 spans[node] = Span(node, start, link_free, transfer)
                 now = now if node.target in ops.STARTS else link_free

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import fx
 
+from ruda_compile.analysis.collectives import why
 from ruda_compile.compiler.plan import Plan
 from ruda_compile.errors import RudaError
 from ruda_compile.ir.listing import comment, list_step
@@ -29,7 +30,11 @@ def short_source(place: str) -> str:
 
 
 def annotated(step: Step) -> str:
-    return list_step(step, lambda node: list(map(short_source, source_places(node))))
+    def notes(node: fx.Node) -> list[str]:
+        reason = why(node) or node.meta.get("why")
+        return [*map(short_source, source_places(node)), *([f"because {reason}"] if reason else [])]
+
+    return list_step(step, notes)
 
 
 def difference(plan: Plan, name: str) -> str:

@@ -11,6 +11,8 @@ Keys of `node.meta`:
   source  the model's file and line
   label   a name for the value in generated code
   overwrites  the position of an argument that nothing else reads, and whose buffer takes the result
+  wanted  between `propagate` and `lower`, the placement in which the node takes each of its operands
+  why     on a collective that a reshard became, the reason for it
 """
 
 from __future__ import annotations
@@ -119,7 +121,7 @@ def map_sizes(value: Any, change: Callable[[Expr], Any]) -> Any:
 
     def visit(item: Any) -> Any:
         if isinstance(item, TensorSpec):
-            return TensorSpec(map_sizes(item.shape, change), item.dtype)
+            return TensorSpec(map_sizes(item.shape, change), item.dtype, item.sharding)
         return change(item) if isinstance(item, Expr) else item
 
     return fx.node.map_aggregate(value, visit)

@@ -1,15 +1,18 @@
-"""How each parameter is sharded. It follows from the module tree and the mesh, not from a rank's graph."""
+"""How each parameter is sharded. It is the same on all ranks, whatever graphs they run."""
 
 from __future__ import annotations
 
 import math
 import zlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ruda_compile.ir.parts import Part, part_of
+from ruda_compile.ir.sharding import TENSOR, TENSOR_RANK, Split, along, local_shape
 from ruda_compile.ir.sizes import Size, symbol
 from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.mesh import Mesh
@@ -22,7 +25,7 @@ def is_adapter(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Ownership:
-    """Rank r owns experts [boundaries[p], boundaries[p + 1]), where p = r % degree."""
+    """Tensor group g owns experts [boundaries[p], boundaries[p + 1]), where p = g % degree."""
 
     boundaries: tuple[int, ...]
 
@@ -45,11 +48,11 @@ class Ownership:
 
     @cached_property
     def fullest(self) -> int:
-        """The first rank of those that own the most experts."""
-        return max(range(self.degree), key=lambda rank: self.boundaries[rank + 1] - self.boundaries[rank])
+        """The first group of those that own the most experts."""
+        return max(range(self.degree), key=lambda own: self.boundaries[own + 1] - self.boundaries[own])
 
-    def span(self, rank: int) -> slice:
-        return slice(self.boundaries[rank % self.degree], self.boundaries[rank % self.degree + 1])
+    def span(self, group: int) -> slice:
+        return slice(self.boundaries[group % self.degree], self.boundaries[group % self.degree + 1])
 
     # These two are symbols, so that every rank compiles the same program.
     @property
@@ -60,8 +63,8 @@ class Ownership:
     def owned(self) -> Size:
         return self.experts if self.degree == 1 else symbol(f"owned_of_{self._label}")
 
-    def sizes(self, rank: int) -> dict[str, int]:
-        span = self.span(rank)
+    def sizes(self, group: int) -> dict[str, int]:
+        span = self.span(group)
         return (
             {} if self.degree == 1 else {str(self.first): span.start, str(self.owned): span.stop - span.start}
         )
@@ -76,7 +79,8 @@ class Ownership:
 class ParameterInfo:
     """With an `ownership`, the first dimension of `shape` is the experts.
 
-    peft folds them into a matrix of `model_shape`; with `experts_last`, they vary fastest there.
+    peft folds them into a matrix of `model_shape`; with `experts_last`, they vary fastest there. `split` says
+    how the `parts` ranks of a tensor group share the parameter; without one, each has all of it.
     """
 
     name: str
@@ -86,6 +90,8 @@ class ParameterInfo:
     ownership: Ownership | None = None
     model_shape: tuple[int, ...] | None = None
     experts_last: bool = False
+    parts: int = 1
+    split: Split | None = None
 
     @property
     def numel(self) -> int:
@@ -93,21 +99,39 @@ class ParameterInfo:
 
     @property
     def spec(self) -> TensorSpec:
-        """The gathered parameter as a graph sees it."""
+        """The gathered parameter as a graph sees it, before it is split over the tensor axis."""
         shape = self.shape if self.ownership is None else (self.ownership.owned, *self.shape[1:])
         return TensorSpec(shape, self.compute_dtype)
 
+    @cached_property
+    def local_spec(self) -> TensorSpec:
+        """What a gather gives."""
+        shape = local_shape(self.spec.shape, self.split, self.parts)
+        spec = TensorSpec(shape, self.compute_dtype).placed(TENSOR, self.split)
+        owned = self.ownership is not None and self.ownership.degree > 1
+        return spec.placed("expert", along(0, self.shape[0])) if owned else spec
+
+    @property
+    def copies(self) -> int:
+        """How many ranks of a tensor group hold the same entries."""
+        return 1 if self.split else self.parts
+
+    def part(self, rank: int) -> Part:
+        return part_of(self.shape, self.split, rank % self.parts, self.parts)
+
     def owned_shape(self, rank: int) -> tuple[int, ...]:
+        shape = self.part(rank).shape
         if self.ownership is None:
-            return self.shape
-        span = self.ownership.span(rank)
-        return (span.stop - span.start, *self.shape[1:])
+            return shape
+        span = self.ownership.span(rank // self.parts)
+        return (span.stop - span.start, *shape[1:])
 
     def shard_size(self, rank: int, shards: int) -> int:
         return -(-math.prod(self.owned_shape(rank)) // shards)
 
     def largest_shard(self, shards: int) -> int:
-        return self.shard_size(self.ownership.fullest if self.ownership else 0, shards)
+        group = self.ownership.fullest if self.ownership else 0
+        return self.shard_size((group + 1) * self.parts - 1, shards)
 
     def as_in_model(self, full: Tensor) -> Tensor:
         full = full.reshape(self.shape)
@@ -135,10 +159,25 @@ class Bucket:
 
 @dataclass(frozen=True)
 class Layout:
-    """A bucket of experts has the name of their layer."""
+    """A bucket of experts has the name of their layer.
+
+    The parameters' splits over the tensor axis come from the first graph, and are then `settled`.
+    """
 
     mesh: Mesh
     buckets: tuple[Bucket, ...]
+    settled: bool = False
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        return {name: info.split for name, info in self.parameters.items() if info.split}
+
+    def with_splits(self, splits: Mapping[str, Split]) -> Layout:
+        def split(bucket: Bucket) -> Bucket:
+            infos = (replace(info, split=splits.get(info.name)) for info in bucket.parameters)
+            return replace(bucket, parameters=tuple(infos))
+
+        return Layout(self.mesh, tuple(map(split, self.buckets)), settled=True)
 
     @cached_property
     def parameters(self) -> dict[str, ParameterInfo]:
@@ -164,6 +203,8 @@ class Layout:
         return len(self.partitions[group][0])
 
     def sizes(self, rank: int | None = None) -> dict[str, int]:
-        """The values of the ownership symbols on one rank; by default, on each layer's fullest rank."""
-        tables = (own.sizes(own.fullest if rank is None else rank) for own in self.ownerships)
+        """The values of the symbols that differ by rank; by default, on each layer's fullest rank."""
+        parts = self.mesh.tensor
+        tables = [own.sizes(own.fullest if rank is None else rank // parts) for own in self.ownerships]
+        tables += [{str(TENSOR_RANK): parts - 1 if rank is None else rank % parts}] if parts > 1 else []
         return {name: size for table in tables for name, size in table.items()}

@@ -118,6 +118,28 @@ def product(sizes: Iterable[Size]) -> Size:
     return result
 
 
+def exact_quotient(size: Size, divisor: Size) -> Size | None:
+    """`size / divisor`, if that is a polynomial."""
+    if isinstance(size, int) and isinstance(divisor, int):
+        return None if divisor == 0 or size % divisor else size // divisor
+    if divisor == 0:
+        return None
+
+    def leading(value: Size) -> tuple[Monomial, int]:
+        return max(terms_of(value), key=lambda term: (len(term[0]), sorted(map(str, term[0]), reverse=True)))
+
+    factors, scale = leading(divisor)
+    quotient: Size = 0
+    while size != 0:
+        monomial, coefficient = leading(size)
+        if coefficient % scale or Counter(factors) - Counter(monomial):
+            return None
+        left = tuple(sorted((Counter(monomial) - Counter(factors)).elements(), key=str))
+        term = from_terms([(left, coefficient // scale)])
+        quotient, size = quotient + term, size - term * divisor
+    return quotient
+
+
 def minimum(left: Size, right: Size) -> Size:
     gap = left - right
     if isinstance(gap, int):

@@ -97,6 +97,8 @@ class Step:
     and one gradient per term, and returns the gradients of the parameters `differentiated`, then those of
     the batch's `differentiated_inputs`. After sharding neither function takes parameters, and `backward`
     returns only the latter.
+
+    `without_rule` names the operators that run replicated on the tensor axis for want of a sharding rule.
     """
 
     forward: Function
@@ -114,6 +116,7 @@ class Step:
     checks: list[IndexCheck] = field(default_factory=list)
     differentiated: list[str] = field(default_factory=list)
     differentiated_inputs: list[str] = field(default_factory=list)
+    without_rule: list[str] = field(default_factory=list)
     prepare: Function | None = None
     backward: Function | None = None
     results: Any = None

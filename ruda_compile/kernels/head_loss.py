@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ruda_compile.ops import accumulation_dtype
-from ruda_compile.ops.loss import LossRule
+from ruda_compile.ops.loss import ClassRange, LossRule
 from ruda_compile.support.allocator import empty, to_device
 
 # Leaving out a smaller share of the rows saves less than gathering the others costs.
@@ -26,8 +26,10 @@ class HeadLoss:
         labels: Tensor,
         class_weights: Tensor | None,
         rule: LossRule,
+        classes: ClassRange | None,
         row_weights: Tensor | None = None,
     ) -> None:
+        self.classes = classes
         self.kernels, self.weight, self.bias, self.rule = kernels, weight, bias, rule
         self.work, self.device = accumulation_dtype(hidden.dtype), hidden.device
         self.class_weights = None if class_weights is None else class_weights.to(self.work).contiguous()
@@ -81,16 +83,38 @@ class HeadLoss:
     def _chunks(self, seeds: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
         """Fills in the losses. Given `seeds`, each chunk is yielded as the gradient of the head's outputs."""
         kernels, rows, classes, dtype = self.kernels, len(self.hidden), len(self.weight), self.hidden.dtype
-        chunk = _chunk_rows(rows, kernels.logit_chunk_bytes // (classes * dtype.itemsize))
+        # Ranks that share the classes must cut the rows alike.
+        most = classes if self.classes is None else len(self.classes.spans[-1])
+        chunk = _chunk_rows(rows, kernels.logit_chunk_bytes // (most * dtype.itemsize))
         scratch = empty((chunk, classes), dtype, self.device)
         for start in range(0, max(rows, 1), chunk):
             span = slice(start, start + chunk)
             part, own_seeds = self.hidden[span], None if seeds is None else seeds[span]
             logits = kernels.matmul(part, self.weight.T, self.bias, dtype, out=scratch[: len(part)])
-            kernels.cross_entropy_rows(
-                logits, self.labels[span], self.class_weights, self.rule, own_seeds, self._losses[span]
-            )
+            labels, losses = self.labels[span], self._losses[span]
+            if self.classes is None:
+                kernels.cross_entropy_rows(logits, labels, self.class_weights, self.rule, own_seeds, losses)
+            else:
+                losses.copy_(self._split_rows(self.classes, logits, labels, own_seeds))
             yield span, logits
+
+    def _split_rows(
+        self, classes: ClassRange, logits: Tensor, labels: Tensor, seeds: Tensor | None
+    ) -> Tensor:
+        """As `cross_entropy_rows`, with one all-gather of two numbers for each row."""
+        rule, weights, count = self.rule, self.class_weights, classes.spans[-1].stop
+        own, spread = 1 - rule.smoothing, rule.smoothing / count
+        own_weights = None if weights is None else weights[classes.own]
+        args = logits, labels - classes.own.start, own_weights, (own, spread, rule.logit_scale, rule.cap)
+        statistics = empty((len(logits), 2), self.work, self.device)
+        self.kernels.split_cross_entropy_rows(*args, None, statistics)
+        log_totals, targets = classes.stacked(statistics).unbind(2)
+        statistics[:, 0] = log_totals.logsumexp(0)
+        statistics[:, 1] = rule.target_sums(labels, weights, count)
+        counted = labels != rule.ignore_index
+        if seeds is not None:
+            self.kernels.split_cross_entropy_rows(*args, torch.where(counted, seeds, 0), statistics)
+        return classes.partial(torch.where(counted, statistics.prod(1) - targets.sum(0), 0))
 
 
 def _chunk_rows(rows: int, most: int) -> int:

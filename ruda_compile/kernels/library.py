@@ -11,7 +11,7 @@ from torch import Tensor
 from ruda_compile.kernels.compression import CompressionKernels
 from ruda_compile.kernels.head_loss import HeadLoss
 from ruda_compile.ops import accumulation_dtype
-from ruda_compile.ops.loss import LossRule
+from ruda_compile.ops.loss import ClassRange, LossRule
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,24 @@ class KernelLibrary(CompressionKernels, ABC):
         """
 
     @abstractmethod
+    def split_cross_entropy_rows(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        class_weights: Tensor | None,
+        factors: tuple[float, float, float, float],
+        seeds: Tensor | None,
+        statistics: Tensor,
+    ) -> None:
+        """For contiguous rows of some of the classes. A label outside them is another rank's.
+
+        `factors` are `own`, `spread`, and a `LossRule`'s scale and cap. A class's target is its weight times
+        `spread`, plus `own` at the label. Without `seeds`, this writes `statistics` [N, 2]: each row's
+        log-sum-exp, and its logits summed with their targets. With them it reads the log-sum-exp and the sum
+        of the targets over all classes, and the logits become `seeds` times their gradient.
+        """
+
+    @abstractmethod
     def sum_into(self, out: Tensor, parts: Sequence[Tensor]) -> None:
         """Write the sum of contiguous `parts`, added in order, as `out`'s dtype. A part may be `out`."""
 
@@ -183,8 +201,11 @@ class KernelLibrary(CompressionKernels, ABC):
         labels: Tensor,
         class_weights: Tensor | None,
         rule: tuple[Any, ...],
+        classes: ClassRange | None = None,
     ) -> Tensor:
-        return HeadLoss(self, hidden, weight, bias, labels, class_weights, LossRule(*rule)).row_losses()
+        return HeadLoss(
+            self, hidden, weight, bias, labels, class_weights, LossRule(*rule), classes
+        ).row_losses()
 
     def linear_cross_entropy(
         self,
@@ -197,6 +218,9 @@ class KernelLibrary(CompressionKernels, ABC):
         row_weights: Tensor | None,
         scale: Tensor | None,
         wanted: tuple[bool, bool, bool],
+        classes: ClassRange | None = None,
     ) -> tuple[Tensor | None, ...]:
-        head = HeadLoss(self, hidden, weight, bias, labels, class_weights, LossRule(*rule), row_weights)
+        head = HeadLoss(
+            self, hidden, weight, bias, labels, class_weights, LossRule(*rule), classes, row_weights
+        )
         return head.total(scale, wanted)

@@ -15,7 +15,16 @@ from ruda_compile.ops.collectives import (
 )
 from ruda_compile.ops.dense import embedding_gradient, matmul, stack_rows
 from ruda_compile.ops.loss import cross_entropy, linear_cross_entropy, linear_row_losses, rescale
-from ruda_compile.ops.random import draw_seed, uniform
+from ruda_compile.ops.random import draw_seed, uniform, uniform_at
+from ruda_compile.ops.resharding import (
+    all_gather_along,
+    all_reduce,
+    class_range,
+    own_part,
+    padded_part,
+    reduce_scatter_along,
+    reshard,
+)
 from ruda_compile.ops.routing import (
     combine_rows,
     grouped_matmul,

@@ -16,32 +16,32 @@ class Handle:
     """Stands for a value that is not a tensor while a graph is recorded."""
 
 
-def _needs_ranks() -> NoReturn:
+def needs_ranks() -> NoReturn:
     raise GraphError("A collective cannot run in one process. Run this graph through a compiled Program.")
 
 
 @effect
 def gather(bucket: str) -> Any:
     """Start gathering a bucket's parameters."""
-    _needs_ranks()
+    needs_ranks()
 
 
 @effect
 def reduce_scatter(bucket: str, names: list[str], gradients: list[Tensor]) -> Any:
     """Start summing unsharded gradients over the ranks, each rank getting its shard to add to `.grad`."""
-    _needs_ranks()
+    needs_ranks()
 
 
 @effect
 def reduce_rows(bucket: str, names: list[str], rows: Tensor, ids: Tensor, skipped_id: int) -> Any:
     """`reduce_scatter` of one table's gradient, given as the `rows` to add at `ids`."""
-    _needs_ranks()
+    needs_ranks()
 
 
 @effect
 def wait(pending: Any) -> Any:
     """Finish a collective and give its result."""
-    _needs_ranks()
+    needs_ranks()
 
 
 @effect
@@ -51,7 +51,7 @@ def all_to_all_counts(counts: Tensor, variant: str) -> tuple[Any, int, int, int]
     Returns the plan of the layer's all-to-alls, and the tokens sent, tokens received and pairs received.
     `variant` is that of `routed_experts`.
     """
-    _needs_ranks()
+    needs_ranks()
 
 
 @all_to_all_counts.shape
@@ -62,7 +62,7 @@ def _(counts: Tensor, variant: str) -> tuple[Any, ...]:
 @Op
 def received_pairs(plan: Any, counts: Tensor) -> Tensor:
     """[degree]: the pairs that each expert rank announced, in answer to this rank's `counts`."""
-    _needs_ranks()
+    needs_ranks()
 
 
 @received_pairs.shape
@@ -73,7 +73,7 @@ def _(plan: object, counts: Tensor) -> Tensor:
 @effect
 def all_to_all(rows: Tensor, plan: Any, phase: str, result_rows: int) -> Tensor:
     """Exchange rows over the expert axis. `phase` is "dispatch" or "return", or the gradient of one."""
-    _needs_ranks()
+    needs_ranks()
 
 
 @all_to_all.shape
@@ -90,7 +90,7 @@ def _(args: tuple[Any, ...], results: object, gradient: Tensor) -> dict[int, Ten
 @effect
 def start_all_to_all(rows: Tensor, plan: Any, phase: str) -> Any:
     """The first half of `all_to_all`; `wait` is the second."""
-    _needs_ranks()
+    needs_ranks()
 
 
 # Each of these is finished by one `wait`.

@@ -1,5 +1,6 @@
 """Cross-entropy, alone and joined with the linear head before it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -43,14 +44,50 @@ class LossRule(NamedTuple):
     logit_scale: float = 1.0
     cap: float = 0.0
 
-    def losses(self, outputs: Tensor, labels: Tensor, class_weights: Tensor | None) -> Tensor:
+    def logits(self, outputs: Tensor) -> Tensor:
         logits = outputs.to(accumulation_dtype(outputs.dtype)) * self.logit_scale
-        logits = self.cap * torch.tanh(logits / self.cap) if self.cap else logits
+        return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
+
+    def target_sums(self, labels: Tensor, class_weights: Tensor | None, classes: int) -> Tensor | int:
+        """What multiplies the log-sum-exp in the loss of each label that is not ignored."""
+        if class_weights is None:
+            return 1
+        own = class_weights[labels.clamp(0, classes - 1)]
+        return (1 - self.smoothing) * own + self.smoothing * class_weights.mean()
+
+    def losses(self, outputs: Tensor, labels: Tensor, class_weights: Tensor | None) -> Tensor:
+        logits = self.logits(outputs)
         labels = labels.to(logits.device)
         losses: Tensor = cross_entropy.reference(
             logits, labels, self.ignore_index, self.smoothing, class_weights
         )
         return losses
+
+
+class ClassRange(NamedTuple):
+    """A head whose classes are split over ranks. `stacked(own)` all-gathers a tensor along a new dimension.
+
+    The losses are then partial sums: the first rank has them, and the others have zeros.
+    """
+
+    spans: list[range]
+    rank: int
+    stacked: Callable[[Tensor], Tensor]
+
+    @property
+    def own(self) -> slice:
+        return slice(self.spans[self.rank].start, self.spans[self.rank].stop)
+
+    def joined(self, rows: Tensor | None) -> Any:
+        """All ranks' rows of a weight or a bias."""
+        if rows is None:
+            return None
+        padding = rows.new_zeros(len(self.spans[-1]) - len(rows), *rows.shape[1:])
+        every = self.stacked(torch.cat([rows, padding]))
+        return torch.cat([own[: len(span)] for own, span in zip(every, self.spans, strict=True)])
+
+    def partial(self, total: Tensor) -> Tensor:
+        return torch.zeros_like(total) if self.rank else total
 
 
 @Op
@@ -61,11 +98,15 @@ def linear_row_losses(
     labels: Tensor,
     class_weights: Tensor | None,
     rule: tuple[Any, ...],
+    classes: ClassRange | None = None,
 ) -> Tensor:
     """The loss of each row of `hidden [N, H] @ weight [V, H].T + bias`, in the accumulation dtype.
 
     The logits are not kept: the backward makes them again. `labels` may be on the host.
     """
+    if classes is not None:
+        whole = classes.joined(weight), classes.joined(bias)
+        return classes.partial(linear_row_losses.reference(hidden, *whole, labels, class_weights, rule))
     acc_dtype = accumulation_dtype(hidden.dtype)
     outputs = torch.nn.functional.linear(
         hidden.to(acc_dtype), weight.to(acc_dtype), None if bias is None else bias.to(acc_dtype)
@@ -98,6 +139,7 @@ def linear_cross_entropy(
     row_weights: Tensor | None,
     scale: Tensor | None,
     wanted: tuple[bool, bool, bool],
+    classes: ClassRange | None = None,
 ) -> tuple[Tensor | None, ...]:
     """The sum of `linear_row_losses` times `row_weights` [N], and `scale` times its gradients.
 
@@ -105,6 +147,12 @@ def linear_cross_entropy(
     them here lets each chunk of logits be dropped at once. All results but hidden's gradient are in work
     precision.
     """
+    if classes is not None:
+        whole = classes.joined(weight), classes.joined(bias)
+        options = labels, class_weights, rule, row_weights, scale, wanted
+        found = linear_cross_entropy.reference(hidden, *whole, *options)
+        sums = (None if part is None else classes.partial(part) for part in found[:2])
+        return *sums, *(None if part is None else part[classes.own] for part in found[2:])
     acc_dtype = accumulation_dtype(hidden.dtype)
     if row_weights is not None:
         labels = torch.where(row_weights != 0, labels.to(row_weights.device), LossRule(*rule).ignore_index)
@@ -127,7 +175,7 @@ def _(hidden: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
         weight.new_empty(weight.shape[0], dtype=acc_dtype),
     )
     total = hidden.new_empty((), dtype=acc_dtype)
-    return total, *(part if keep else None for part, keep in zip(gradients, args[-1], strict=True))
+    return total, *(part if keep else None for part, keep in zip(gradients, args[6], strict=True))
 
 
 @linear_cross_entropy.gradient

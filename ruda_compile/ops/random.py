@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ruda_compile.ir.random import uniform_at
+from ruda_compile.ir import random
 from ruda_compile.ops.base import Op
 
 
@@ -25,9 +25,15 @@ def _() -> Tensor:
 def uniform(seed: Tensor, shape: Sequence[int]) -> Tensor:
     """float32 values in [0, 1), each a hash of `seed` and its own row-major position."""
     position = torch.arange(math.prod(shape), device=seed.device).reshape(tuple(shape))
-    return uniform_at(seed, position)
+    return random.uniform_at(seed, position)
 
 
 @uniform.shape
 def _(seed: Tensor, shape: Sequence[int]) -> Tensor:
     return seed.new_empty(shape, dtype=torch.float32)
+
+
+@Op
+def uniform_at(seed: Tensor, positions: Tensor) -> Tensor:
+    """The values that `uniform` has at those row-major positions."""
+    return random.uniform_at(seed, positions)

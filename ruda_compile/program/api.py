@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from ruda_compile.hf.weights import StartingValues, needs_seed
 from ruda_compile.mesh import Mesh
 from ruda_compile.program.program import Program
 from ruda_compile.program.stale_optimizers import watch_optimizers
+from ruda_compile.runtime.hand_over import of_rank_0
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.storage.lazy import forget_wholes, in_memory
 
@@ -104,8 +106,12 @@ def compile(
         require_equal(control, facts)
         for doubt in start.doubts if control.rank == 0 else ():
             warnings.warn(doubt, stacklevel=2)
+        if compiler.layout.mesh.tensor > 1:
+            # Its graph decides how the parameters are split.
+            example = of_rank_0(control, "compile", partial(checked_batch, example))
         control.agree("compile", trace)
-        require_equal(control, {"passes": ", ".join(compiler.example_plan.pass_names)})
+        splits = {f"split of {name}": repr(split) for name, split in compiler.layout.splits.items()}
+        require_equal(control, {"passes": ", ".join(compiler.example_plan.pass_names)} | splits)
         with control.guarding():
             ranks = join_mesh(control, compiler.layout.mesh, device, compiler.target.library)
             parameters = dict(compiler.model.named_parameters())

@@ -18,9 +18,9 @@ class Inference:
         self._compiler, self._coordinator = compiler, coordinator
         self._device = coordinator.shards.ranks.device
 
-    def call(self, action: str, plan: Callable[[], PlannedCall | None]) -> Any:
-        """Collective. A rank whose `plan` gives None only serves the others."""
-        return self._call(action, plan)[0]
+    def call(self, action: str, plan: Callable[..., PlannedCall | None], *request: Any) -> Any:
+        """Collective. A rank for whose `request` the `plan` is None only serves the others."""
+        return self._call(action, plan, lambda: request)[0]
 
     def generate(self, input_ids: Any, options: Mapping[str, Any]) -> Any:
         """Collective. Each rank runs the model's own loop, then serves the others until all have finished."""
@@ -28,7 +28,7 @@ class Inference:
 
         def compiled(module: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             try:
-                return self.call("generate", lambda: calls.plan(module, method, args, kwargs))
+                return self.call("generate", calls.plan, module, method, args, kwargs)
             except Exception as error:
                 shared_errors.append(error)
                 raise
@@ -47,25 +47,35 @@ class Inference:
             if failure is not None:
                 raise failure
 
-        while self._call("generate", nothing)[1]:
+        while self._call("generate", calls.plan, nothing)[1]:
             pass
         return result
 
-    def _call(self, action: str, plan: Callable[[], PlannedCall | None]) -> tuple[Any, bool]:
+    def _call(
+        self,
+        action: str,
+        plan: Callable[..., PlannedCall | None],
+        request: Callable[[], tuple[Any, ...] | None],
+    ) -> tuple[Any, bool]:
         """The result, and whether any rank had something to run."""
-        made: list[PlannedCall] = []
+        rank, made = self._coordinator.control.rank, dict[int, PlannedCall | None]()
 
-        def planned() -> list[Planned]:
+        def checked() -> tuple[int, tuple[Any, ...] | None]:
             self._compiler.copy.check()
-            made.extend(filter(None, [plan()]))
-            return made[0].pieces if made else []
+            return rank, request()
 
-        opened = self._coordinator.open(action, planned, gradients=False, loss=False)
+        def planned(given: tuple[int, tuple[Any, ...] | None]) -> list[Planned]:
+            owner, arguments = given
+            call = made[owner] = None if arguments is None else plan(*arguments)
+            return call.pieces if call else []
+
+        opened = self._coordinator.open(action, checked, planned, gradients=False, loss=False)
         control = self._coordinator.control
         with control.guarding(), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             results = [current.forward(opened.buffers, None) for current in opened.micro_batches]
             opened.buffers.commit([current.updates for current in opened.micro_batches])
             opened.communication.finish()
             control.settle(self._device)
+        own = [each for each, current in zip(results, opened.micro_batches, strict=True) if current.is_own]
         with torch.no_grad():
-            return (made[0].result(results, self._device) if made else None), bool(opened.micro_batches)
+            return (call := made[rank]) and call.result(own, self._device), bool(opened.micro_batches)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +45,7 @@ class Program(ShardedState):
 
     def __init__(self, compiler: Compiler, shards: Shards, memory_budget: int | None) -> None:
         super().__init__(compiler, shards)
-        coordinator = Coordinator(shards, compiler, memory_budget)
+        coordinator = Coordinator(shards, compiler, Buffers(compiler.model), memory_budget)
         vars(self).update(_coordinator=coordinator, _inference=Inference(compiler, coordinator))
 
     def step(self, window: Batch | Iterable[Batch]) -> Loss:
@@ -53,22 +54,16 @@ class Program(ShardedState):
         Adds to each parameter's `.grad` the gradient of the mean over all ranks and all micro-batches.
         """
         opened = self._open("step", window, True)
-        sums = self._no_sums(opened)
         with through_autograd(self._shards, opened.micro_batches), torch.no_grad(), self._running():
-            for current, parts in opened.forwards(self._scalar):
-                if parts:
-                    sums += torch.stack(parts)
-                current.backward([self._scalar(totals.scale()) for totals in opened.totals])
-            opened.communication.finish()
-            return self._loss(opened, sums.to(self._compiler.loss_dtype).unbind(), sums)
+            return opened.step()
 
     def forward(self, batch: Batch) -> Loss:
         """The forward alone. `loss.mean().backward()` then adds to `.grad`; under `no_grad` it evaluates."""
         training = torch.is_grad_enabled()
         opened = self._open("forward" if training else "forward under no_grad", batch, training)
-        sums, micro_batches = self._no_sums(opened), []
+        sums, micro_batches = opened.no_sums(), []
         with torch.no_grad(), self._running():
-            for current, parts in opened.forwards(self._scalar):
+            for current, parts in opened.forwards():
                 micro_batches.append(current)
                 if parts:
                     sums += torch.stack(parts)
@@ -76,7 +71,7 @@ class Program(ShardedState):
         if training:
             own = Pending(self._shards, micro_batches, self._running).attach(own)
         with self._running():
-            return self._loss(opened, own, sums)
+            return opened.loss(own, sums)
 
     def infer(self, batch: Batch | None, **options: Any) -> Any:
         """What `model(**batch, **options)` returns for this rank's samples, with nothing kept for a backward.
@@ -134,7 +129,7 @@ class Program(ShardedState):
         return Forecast(peak, count)
 
     def _open(self, action: str, given: Any, gradients: bool) -> Accumulation:
-        def plan() -> list[Planned]:
+        def checked() -> list[dict[str, Any]]:
             self._compiler.copy.check()
             if inside_ddp():
                 raise RudaError(IN_DDP)
@@ -143,19 +138,13 @@ class Program(ShardedState):
                     f"The program itself has a hook, which {action} would never run. Register it on one of "
                     "the program's modules or parameters."
                 )
-            batches = micro_batches(given, gradients)
+            return micro_batches(given, gradients)
+
+        def plan(batches: list[dict[str, Any]]) -> list[Planned]:
             trainable = self._compiler.trainable if gradients else frozenset()
             return [own for batch in batches for own in self._compiler.plan_loss(batch, trainable)]
 
-        return self._coordinator.open(action, plan, gradients)
+        return self._coordinator.open(action, checked, plan, gradients)
 
     def _infer(self, role: str, batch: Batch | None, options: Mapping[str, Any]) -> Any:
-        return self._inference.call(role, lambda: self._compiler.calls.plan_batch(role, batch, options))
-
-    def _no_sums(self, opened: Accumulation) -> Tensor:
-        return torch.zeros(len(opened.totals), dtype=torch.float64, device=self._shards.ranks.device)
-
-    def _loss(self, opened: Accumulation, parts: Iterable[Tensor], sums: Tensor) -> Loss:
-        global_sums = self._shards.ranks.groups["all"].all_reduce(sums.clone()).to(self._compiler.loss_dtype)
-        main, *others = zip(parts, global_sums.unbind(), opened.totals, strict=True)
-        return Loss(*main, tuple(Loss(*other) for other in others))
+        return self._inference.call(role, partial(self._compiler.calls.plan_batch, role), batch, options)

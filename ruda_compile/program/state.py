@@ -126,9 +126,6 @@ class ShardedState(ShardedModule):
 
         return on_rank_0(self._shards, "save_pretrained", write)
 
-    def _scalar(self, value: float) -> Tensor:
-        return torch.full((), value, dtype=self._compiler.loss_dtype, device=self._shards.ranks.device)
-
     def _meet(self, action: str, message: Any = None) -> list[Any]:
         def check() -> tuple[None, Any]:
             self._compiler.copy.check()

@@ -3,23 +3,24 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import zip_longest
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ruda_compile.analysis.collective_schedule import CollectiveSchedule, Event, merge
 from ruda_compile.compiler.executable import Executable, Prepared
 from ruda_compile.compiler.plan import Planned
 from ruda_compile.distributed.control import Control
+from ruda_compile.distributed.groups import Ranks
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.ir.step import Term
 from ruda_compile.runtime.budget import Needs, fit_budget, spend
-from ruda_compile.runtime.buffers import Buffers, BufferUpdates
+from ruda_compile.runtime.buffers import BufferUpdates
 from ruda_compile.runtime.communication import Communication, Residency
-from ruda_compile.runtime.loss import Totals
+from ruda_compile.runtime.group_plans import Given, GroupPlans
+from ruda_compile.runtime.loss import Loss, Totals
 from ruda_compile.runtime.micro_batch import MicroBatch
 from ruda_compile.runtime.settings import Settings, digest_of, require_equal_states, training_states
 from ruda_compile.runtime.shards import Shards
@@ -29,13 +30,15 @@ from ruda_compile.runtime.step_sums import StepSums
 class Services(Protocol):
     """What the runtime may ask for beyond the plans that it is handed, once it has seen the other ranks'."""
 
-    model: nn.Module
+    loss_dtype: torch.dtype
     levels: int
     statistics: str
 
     def loss_digest(self, outline: Mapping[str, Any]) -> str: ...
 
     def expert_server(self, event: Event, trainable: frozenset[str]) -> Executable: ...
+
+    def forget_plans(self) -> None: ...
 
     def note_updated(self, buffers: Iterable[str]) -> None: ...
 
@@ -50,8 +53,19 @@ class Accumulation:
     # Whether a micro-batch's loss depends on the forward of the other micro-batches.
     interdependent: bool
     buffers: BufferUpdates
+    dtype: torch.dtype
 
-    def forwards(self, scalar: Callable[[float], Tensor]) -> Iterator[tuple[MicroBatch, list[Tensor]]]:
+    def step(self) -> Loss:
+        """Each micro-batch's forward and backward."""
+        sums = self.no_sums()
+        for current, parts in self.forwards():
+            if parts:
+                sums += torch.stack(parts)
+            current.backward([self._scalar(totals.scale()) for totals in self.totals])
+        self.communication.finish()
+        return self.loss(sums.to(self.dtype).unbind(), sums)
+
+    def forwards(self) -> Iterator[tuple[MicroBatch, list[Tensor]]]:
         """Runs each micro-batch's forward, and gives its loss sums. `totals` is final from the first one on.
 
         Interdependent micro-batches but the last run twice: first for their counts and statistics, and then,
@@ -59,21 +73,37 @@ class Accumulation:
         """
         surveyed = self.micro_batches[:-1] if self.interdependent else []
         for current in surveyed:
-            current.forward(self.buffers, scalar(1.0))
+            current.forward(self.buffers, self._scalar(1.0))
             current.forget()
         self.sums.closing = True
         for index, current in enumerate([*self.micro_batches[len(surveyed) :], *surveyed]):
-            parts = current.forward(self.buffers, scalar(self.totals[0].scale() or 1.0))
+            parts = current.forward(self.buffers, self._scalar(self.totals[0].scale() or 1.0))
             if index == 0:
                 self._complete_late_totals()
+            self.communication.closing = index == len(self.micro_batches) - 1
             yield current, parts
         self.buffers.commit([current.updates for current in self.micro_batches])
 
+    def no_sums(self) -> Tensor:
+        return torch.zeros(len(self.totals), dtype=torch.float64, device=self._ranks.device)
+
+    def loss(self, parts: Iterable[Tensor], sums: Tensor) -> Loss:
+        """Collective. `parts` are this rank's `sums` as the caller gets them."""
+        global_sums = self._ranks.groups["all"].all_reduce(sums.clone()).to(self.dtype)
+        main, *others = zip(parts, global_sums.unbind(), self.totals, strict=True)
+        return Loss(*main, tuple(Loss(*other) for other in others))
+
+    @property
+    def _ranks(self) -> Ranks:
+        return self.communication.shards.ranks
+
+    def _scalar(self, value: float) -> Tensor:
+        return torch.full((), value, dtype=self.dtype, device=self._ranks.device)
+
     def _complete_late_totals(self) -> None:
         def own_totals() -> tuple[None, Any]:
-            return None, _sum_totals(
-                [current.late_totals() for current in self.micro_batches if current.prepared]
-            )
+            own = (current for current in self.micro_batches if current.prepared and current.is_own)
+            return None, _sum_totals([current.late_totals() for current in own])
 
         late = [index for index, own in enumerate(self.totals) if own.term.late]
         by_rank = self.control.agree("count", own_totals)[1] if late else []
@@ -84,7 +114,9 @@ class Accumulation:
 class Coordinator:
     """Every rank sees the same messages, so its tables hold the same keys on every rank."""
 
-    def __init__(self, shards: Shards, services: Services, budget: int | None) -> None:
+    def __init__(
+        self, shards: Shards, services: Services, buffers: Mapping[str, Tensor], budget: int | None
+    ) -> None:
         self.shards, self._services, self.budget = shards, services, budget
         self.control = shards.ranks.control
         # What the budget chose for the latest step.
@@ -92,20 +124,25 @@ class Coordinator:
         self._terms: tuple[Term, ...] = (Term("loss"),)
         self._schedules: dict[str, CollectiveSchedule] = {}
         self._agreed: dict[frozenset[str | None], tuple[CollectiveSchedule, list[Event]]] = {}
-        self._buffers = Buffers(services.model)
-        self._settings = Settings(self.control, services.loss_digest, services.model.buffers())
+        self._buffers = buffers
+        self._settings = Settings(self.control, services.loss_digest, buffers.values())
 
     def open(
-        self, action: str, plan: Callable[[], list[Planned]], gradients: bool, loss: bool = True
+        self,
+        action: str,
+        given: Callable[[], Given],
+        plan: Callable[[Given], list[Planned]],
+        gradients: bool,
+        loss: bool = True,
     ) -> Accumulation:
         """One message a rank carries its faults, the collective schedule of each micro-batch, and its counts.
 
-        `plan` is called inside that agreement, so that its errors reach every rank. The ranks' parts of a
-        `loss` must come from the same model.
+        `given` and `plan` are called inside an agreement, so that their errors reach every rank. The ranks'
+        parts of a `loss` must come from the same model.
         """
-        shards, buffers = self.shards.parameters, self._buffers
-
-        planned = cache(plan)
+        shards, buffers, rank = self.shards.parameters, self._buffers, self.control.rank
+        group = GroupPlans(self.shards.ranks, action, given, plan)
+        planned, compared = group.planned, loss or group.size > 1
 
         def trainable() -> frozenset[str]:
             return frozenset(name for name, shard in shards.items() if gradients and shard.requires_grad)
@@ -123,20 +160,22 @@ class Coordinator:
             )
 
         def announce() -> tuple[list[Prepared], Any]:
-            batches = [
-                own.plan.at_level(self.level).executable.prepare(
+            batches = group.each(
+                lambda own: own.plan.at_level(self.level).executable.prepare(
                     own.batch, own.sizes, buffers, own.outside.inputs
                 )
-                for own in planned()
-            ]
+            )
             executables = [batch.executable for batch in batches]
-            read = {name: buffers[name] for each in executables if loss for name in each.fixed_buffers}
+            read = {name: buffers[name] for each in executables if compared for name in each.fixed_buffers}
             return batches, [
                 [each.schedule.digest for each in executables],
-                _sum_totals([batch.totals for batch in batches]),
+                _sum_totals(
+                    [own.totals for own, owner in zip(batches, group.owners(), strict=True) if owner == rank]
+                ),
                 BufferUpdates.announcement(executables),
                 gradients and digest_of(training_states(shards)),
-                self._settings.digests(planned() if loss else [], read),
+                self._settings.digests(planned() if compared else [], read),
+                group.digest(self.level),
             ]
 
         if self.budget is not None:
@@ -144,9 +183,15 @@ class Coordinator:
             self.level, spare, count = fit_budget(self.control, action, self.budget, levels, needs_at)
             self.residency = spend(self.shards.layout, spare, count, trainable())
         batches, messages = self.control.agree(action, announce)
-        digests_by_rank, by_rank, updated, states, settings = zip(*messages, strict=True)
+        if group.differing(message[-1] for message in messages):
+            # One of them may have cached a more general plan for the same batch.
+            self._services.forget_plans()
+            group.forget()
+            batches, messages = self.control.agree(action, announce)
+        digests_by_rank, by_rank, updated, states, settings, graphs = zip(*messages, strict=True)
         require_equal_states(self.control, shards, states)
-        self._settings.require_equal(planned(), settings)
+        self._settings.require_equal(planned(), settings, loss)
+        group.require_equal(graphs)
         self._services.note_updated(name for own in updated for names in own for name in names)
         mixes = [frozenset(digests) for digests in zip_longest(*digests_by_rank)]
         if any(mix not in self._agreed for mix in mixes):
@@ -165,12 +210,15 @@ class Coordinator:
         # One draw a step from torch's generator, so ranks that share a seed stay in step with each other.
         draws = any(schedule.draws_random for schedule in schedules)
         seed = int(torch.randint(2**62, (), device="cpu")) if draws else 0
+        # Ranks that run a micro-batch together draw as its owner does.
+        seeds = self.control.all_gather(seed) if draws and group.size > 1 else [seed] * self.control.world
         updates = BufferUpdates(buffers, self.shards.ranks, updated, draws)
         communication, per_micro_batch = (
             Communication(self.shards, self.residency),
             self._services.statistics == "round",
         )
         sums = StepSums(self.shards.ranks.groups["all"], per_micro_batch)
+        owners = group.owners() + [rank] * (len(mixes) - len(batches))
         micro_batches = [
             MicroBatch(
                 communication,
@@ -178,12 +226,16 @@ class Coordinator:
                 self._agreed[mix][0],
                 servers.get(mix, {}),
                 batch,
-                f"{seed} {self.control.rank} {index}",
+                owner,
+                f"{seeds[owner]} {owner} {index}",
             )
-            for index, (mix, batch) in enumerate(zip_longest(mixes, batches))
+            for index, (mix, batch, owner) in enumerate(zip_longest(mixes, batches, owners))
         ]
         interdependent = any(term.late or (term.statistics and not per_micro_batch) for term in agreed_terms)
-        return Accumulation(micro_batches, totals, communication, sums, self.control, interdependent, updates)
+        dtype = self._services.loss_dtype
+        return Accumulation(
+            micro_batches, totals, communication, sums, self.control, interdependent, updates, dtype
+        )
 
     def _agree_on(self, mixes: list[frozenset[str | None]], batches: list[Prepared]) -> None:
         own = {batch.executable.schedule.text for batch in batches}

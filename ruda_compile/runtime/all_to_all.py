@@ -1,14 +1,13 @@
 """The all-to-alls of expert parallelism, as a generated program calls them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ruda_compile.codegen.context import Context
-from ruda_compile.distributed.groups import Ranks
 from ruda_compile.distributed.transport import Transport
+from ruda_compile.runtime.resharding import ReshardingContext
 
 
 class AllToAllPlan(NamedTuple):
@@ -20,11 +19,7 @@ class AllToAllPlan(NamedTuple):
     received_pairs: Tensor
 
 
-class AllToAllContext(Context):
-    def __init__(self, sizes: Mapping[str, int], ranks: Ranks) -> None:
-        super().__init__(sizes, ranks.device)
-        self.ranks = ranks
-
+class AllToAllContext(ReshardingContext):
     def wait(self, pending: Callable[[], Any]) -> Any:
         return pending()
 

@@ -60,14 +60,23 @@ class Pending:
             shards.apart(_hooked(shards) if accumulates_gradients() else self._trained) as gained,
             self._running(),
         ):
+            seeds = self._of_tensor_group(term_gradients)
             for current in micro_batches:
-                current.backward([gradient.contiguous() for gradient in term_gradients])
+                current.communication.closing = current is micro_batches[-1]
+                current.backward(seeds[current.owner % len(seeds)])
             if micro_batches:
                 micro_batches[0].communication.finish()
         return [
             *map(gained.get, self._trained),
             *(part for each in micro_batches for part in each.input_gradients),
         ]
+
+    def _of_tensor_group(self, own: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        """Each rank may have scaled its own loss."""
+        group = self._shards.ranks.groups["tensor"]
+        every = torch.stack(list(own)).repeat(group.size, 1)
+        group.all_gather([every.view(-1)])()
+        return [[seed.clone() for seed in seeds] for seeds in every]
 
     def _check(self) -> tuple[None, int]:
         if self._micro_batches is None:

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ruda_compile.errors import CheckpointError
+from ruda_compile.ir.parts import part_of
+from ruda_compile.ir.sharding import Split
 from ruda_compile.runtime.cuts import Cut
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # offsets and sizes
@@ -39,12 +42,25 @@ def chunks_of(local: Tensor, cut: Cut, shape: Sequence[int]) -> list[tuple[Any, 
             f"torch.distributed.checkpoint cannot store {cut.info.name}, whose experts are interleaved. "
             "Use program.save."
         )
-    found = list(boxes(shape, cut.span.start, cut.span.stop))
+    split = cut.info.split
+    if split and tuple(shape) != cut.info.shape:
+        raise CheckpointError(f"torch.distributed.checkpoint cannot store this view of {cut.info.name}.")
+    found = list(boxes(cut.part.shape if split else shape, cut.span.start, cut.span.stop))
     parts = local.split([math.prod(sizes) for _, sizes in found])
-    return [
-        (ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)), part.view(sizes))
-        for (offsets, sizes), part in zip(found, parts, strict=False)
-    ]
+    chunks = [(offsets, part.view(sizes)) for (offsets, sizes), part in zip(found, parts, strict=False)]
+    if split:
+        chunks = [own for chunk in chunks for own in _in_full_tensor(*chunk, cut, split)]
+    return [(ChunkStorageMetadata(torch.Size(offsets), values.shape), values) for offsets, values in chunks]
+
+
+def _in_full_tensor(offsets: Any, values: Tensor, cut: Cut, split: Split) -> Iterator[tuple[Any, Tensor]]:
+    """A box of this rank's part, as boxes of the full tensor."""
+    dim, size, parts = split.dim, cut.info.shape[split.dim], cut.info.parts
+    line = part_of((size,), split._replace(dim=0), cut.rank % parts, parts)
+    places = line.positions(torch.arange(values.shape[dim], device="cpu") + offsets[dim]).tolist()
+    starts = [at for at, place in enumerate(places) if not at or place != places[at - 1] + 1]
+    for start, stop in pairwise([*starts, len(places)]):
+        yield (*offsets[:dim], places[start], *offsets[dim + 1 :]), values.narrow(dim, start, stop - start)
 
 
 def write_items(name: str, local: Tensor, cut: Cut, shape: torch.Size) -> list[Any]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ruda_compile.analysis.costs import rows_move_less
 from ruda_compile.ir.layout import Bucket
+from ruda_compile.runtime.copies import CopiedGradients
 from ruda_compile.runtime.shards import Shards, local_gradient
 from ruda_compile.support.allocator import empty
 
@@ -20,11 +21,15 @@ class Residency(NamedTuple):
 
 
 class Communication:
+    """`closing` says that the step's last backward has begun."""
+
     def __init__(self, shards: Shards, residency: Residency) -> None:
-        self.shards, self.residency = shards, residency
+        self.shards, self.residency, self.closing = shards, residency, False
         self._gathered: dict[str, Callable[[], tuple[Tensor, ...]]] = {}
         self._held: dict[str, dict[str, Tensor | None]] = {}
         self._given_away: list[range] = []
+        self._copied = CopiedGradients(shards)
+        self._latest: tuple[Bucket, Callable[[], None]] | None = None
 
     def gather(self, bucket: Bucket) -> Callable[[], tuple[Tensor, ...]]:
         if bucket.name not in self.residency.gathered_once:
@@ -37,20 +42,26 @@ class Communication:
         """None stands for a gradient that only other ranks have."""
         if bucket.name in self.residency.reduced_once:
             self._hold(self._held.setdefault(bucket.name, {}), gradients)
-            return lambda: None
+            return self._started(bucket, lambda: None)
         if self.shards.ranks.groups[bucket.group].size == 1:
             gradients = {
-                name: self._unshared(value) if self.shards.parameters[name].grad is None else value
+                name: self._unshared(value) if self._total(name) is None else value
                 for name, value in gradients.items()
             }
-        return self.shards.reduce(bucket, gradients)
+        return self._started(bucket, self._reduce(bucket, gradients))
 
     def reduce_rows(self, name: str, rows: Tensor, ids: Tensor, skipped_id: int) -> Callable[[], None]:
-        """Add each rank's `rows` to the table `name` at its `ids`, by whichever way moves less."""
-        shards, kernels = self.shards, self.shards.kernels
-        bucket, (height, width) = shards.layout.bucket_of[name], shards.layout.parameters[name].shape
-        group, parameter = shards.ranks.groups["all"], shards.parameters[name]
-        announced = shards.ranks.control.all_gather([len(ids), skipped_id])
+        """Add each rank's `rows` to its part of the table `name` at `ids`, by whichever way moves less."""
+        shards, kernels, rank = self.shards, self.shards.kernels, self.shards.ranks.rank
+        bucket, (height, width) = (
+            shards.layout.bucket_of[name],
+            shards.layout.parameters[name].owned_shape(rank),
+        )
+        group = shards.ranks.groups[bucket.group]
+        announced = [[len(ids), skipped_id]]
+        if group.size > 1:
+            everyone = shards.ranks.control.all_gather(announced[0])
+            announced = [everyone[member] for member in group.members]
         longest = max(count for count, _ in announced)
         if not rows_move_less(height, longest, group.size):
             return self.reduce(
@@ -64,8 +75,7 @@ class Communication:
 
         def finish() -> None:
             gathered()
-            own = height // group.size
-            earlier = local_gradient(parameter)
+            own, earlier = height // group.size, self._total(name)
             table = None if earlier is None else earlier.view(own, width)
             first = own * group.index
             for (count, skipped), their_rows, their_ids in zip(announced, all_rows, all_ids, strict=True):
@@ -73,22 +83,64 @@ class Communication:
                     their_rows[:count], their_ids[:count] - first, own, skipped - first, table, out=table
                 )
             if earlier is None and table is not None:
-                shards.set_gradient(name, table.view(-1))
+                self._add(name, table.view(-1))
 
-        return finish
+        return self._started(bucket, finish)
 
     def finish(self) -> None:
-        """Reduce what was held back, one bucket ahead of the wait."""
+        """Reduce what was held back, one bucket ahead of the wait. Then add up the copies of each shard."""
         self._gathered.clear()
-        pending = None
+        self._latest = pending = None
         for bucket in self.shards.layout.buckets:
             if held := self._held.pop(bucket.name, None):
-                started = self.shards.reduce(bucket, dict(sorted(held.items())))
+                started = self._reduce(bucket, dict(sorted(held.items())))
                 if pending:
                     pending()
                 pending = started
         if pending:
             pending()
+        self._copied.finish()
+
+    def _reduce(self, bucket: Bucket, gradients: Mapping[str, Tensor | None]) -> Callable[[], None]:
+        reduced = self.shards.reduce(bucket, gradients)
+
+        def finish() -> None:
+            for name, shard in reduced().items():
+                self._add(name, shard)
+
+        return finish
+
+    def _started(self, bucket: Bucket, finish: Callable[[], None]) -> Callable[[], None]:
+        """The replicas take up a bucket when the next is reduced, which is the same point on all ranks."""
+        if not self.closing or self.shards.ranks.mesh.replicas == 1:
+            return finish
+        unfinished = [finish]
+
+        def once() -> None:
+            if unfinished:
+                unfinished.pop()()
+
+        earlier, self._latest = self._latest, (bucket, once)
+        if earlier is not None:
+            earlier[1]()
+            if earlier[0].name not in self.residency.reduced_once:
+                self._copied.start(info.name for info in earlier[0].parameters)
+        return once
+
+    def _has_copies(self, name: str) -> bool:
+        return self.shards.ranks.mesh.replicas * self.shards.layout.parameters[name].copies > 1
+
+    def _total(self, name: str) -> Tensor | None:
+        """What this rank's next shard of the gradient is added to."""
+        if self._has_copies(name):
+            return self._copied.increments.get(name)
+        return local_gradient(self.shards.parameters[name])
+
+    def _add(self, name: str, shard: Tensor) -> None:
+        if not self._has_copies(name):
+            self.shards.add_gradient(name, shard)
+        elif (total := self._copied.increments.setdefault(name, shard)) is not shard:
+            self.shards.kernels.sum_into(total, [total, shard])
 
     def _hold(self, held: dict[str, Tensor | None], gradients: Mapping[str, Tensor | None]) -> None:
         for name, gradient in gradients.items():

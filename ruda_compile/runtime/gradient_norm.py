@@ -17,13 +17,14 @@ class GradientNorm:
         cut = parameters[0].cut
         ranks, group = cut.ranks, cut.ranks.groups["all"]
         held = [parameter for parameter in parameters if parameter.grad is not None]
-        self._names = [parameter.cut.info.name for parameter in held]
+        self._cuts = [parameter.cut for parameter in held]
         ranks.control.agree(f"{action} of {len(held)} gradients", lambda: (None, None))
         # For each rank: the sum of its squares, and the first of its gradients that is not finite.
         parts = torch.zeros((group.size, 2), dtype=torch.float64, device=ranks.device)
         with ranks.control.guarding():
-            if held:
-                squares = cut.kernels.sums_of_squares([local_gradient(parameter) for parameter in held])
+            gradients = zip(map(local_gradient, held), self._cuts, strict=True)
+            if own := [gradient for gradient, its_cut in gradients if its_cut.is_original]:
+                squares = cut.kernels.sums_of_squares(own)
                 parts[group.index] = torch.stack([squares.sum(), squares.isfinite().int().argmin().double()])
             parts = group.all_reduce(parts)
         self.value = parts[:, 0].sum().sqrt()
@@ -47,8 +48,12 @@ class GradientNorm:
 
     def culprit(self) -> str:
         """After `read` gave no finite number: why not."""
+
+        def name(rank: int, index: float) -> str:
+            return str([cut.info.name for cut in self._cuts if cut.is_original_on(rank)][int(index)])
+
         culprits = (
-            f"the gradient of {self._names[int(index)]} is not finite (seen in the shard of rank {rank})"
+            f"the gradient of {name(rank, index)} is not finite (seen in the shard of rank {rank})"
             for rank, (squares, index) in enumerate(self._parts.tolist())
             if not math.isfinite(squares) and math.isfinite(index)
         )

@@ -24,7 +24,10 @@ from ruda_compile.support.allocator import to_device
 
 
 class MicroBatch(AllToAllContext):
-    """`servers` holds a program for each call of an expert layer that this rank may have to serve."""
+    """`servers` holds a program for each call of an expert layer that this rank may have to serve.
+
+    The ranks of a tensor group all run it, and its results count on its `owner`, the one that brought it.
+    """
 
     def __init__(
         self,
@@ -33,17 +36,19 @@ class MicroBatch(AllToAllContext):
         agreed: CollectiveSchedule,
         servers: Mapping[Event, Executable],
         prepared: Prepared | None,
+        owner: int,
         seed: str,
     ) -> None:
         self._layout, ranks = communication.shards.layout, communication.shards.ranks
         self._layout_sizes = self._layout.sizes(ranks.rank)
-        super().__init__(prepared.sizes if prepared else self._layout_sizes, ranks)
+        super().__init__((prepared.sizes if prepared else {}) | self._layout_sizes, ranks)
+        self.owner, self.is_own = owner, owner == ranks.rank
         self.communication, self.agreed, self.servers = communication, agreed, servers
         self.prepared, self._sums, self._seed = prepared, sums, seed
         # The buffers' new values, and the user's tensors that the backward may read again.
         self.updates: dict[str, Tensor] = {}
         self.read: dict[str, Tensor] = {}
-        keys = prepared.executable.differentiated_inputs if prepared else ()
+        keys = prepared.executable.differentiated_inputs if prepared and self.is_own else ()
         self.differentiated: list[Tensor] = [prepared.batch[key] for key in keys if prepared]
         self.input_gradients: list[Tensor | None] = [None] * len(keys)
         self._seeds = random.Random()
@@ -57,7 +62,7 @@ class MicroBatch(AllToAllContext):
         self._served_gradients: dict[str, Tensor] = {}
 
     def forward(self, buffers: BufferUpdates, scale: Tensor | None) -> list[Tensor]:
-        """This rank's loss sums or inference results; nothing if it has no samples."""
+        """This rank's loss sums or inference results; nothing unless the samples are its own."""
         self._own_events, self._agreed_events = deque(self._own.forward), deque(self.agreed.forward)
         self._seeds.seed(self._seed)
         results, self.checks = [], []
@@ -78,12 +83,14 @@ class MicroBatch(AllToAllContext):
             results = list(executable.module.forward(self, *inputs))
             self._saved = results.pop() if "backward" in executable.inputs else None
             self.updates = {name: results.pop().clone() for name in reversed(executable.updated_buffers)}
+            for name in () if self.is_own else executable.summed_buffers:
+                del self.updates[name]
             if terms := len(self._own.terms):
                 results, self._late = results[:terms], results[terms:]
         self._catch_up(None)
         if self.agreed.checks_values:
             agree_on_faults(self.communication, self.checks)
-        return results
+        return results if self.is_own else []
 
     def forget(self) -> None:
         """Drop what the forward kept, since it will run again."""
@@ -99,7 +106,7 @@ class MicroBatch(AllToAllContext):
         self._own_events, self._agreed_events = deque(self._own.backward), deque(self.agreed.backward)
         if self.prepared and self._saved is not None:
             gradients = self.prepared.executable.module.backward(self, self._saved, *term_gradients)
-            pairs = zip(gradients or (), self.differentiated, strict=True)
+            pairs = zip(gradients or (), self.differentiated, strict=self.is_own)
             self.input_gradients = [gradient.to(like, copy=True) for gradient, like in pairs]
         self._catch_up(None)
 
@@ -124,7 +131,7 @@ class MicroBatch(AllToAllContext):
 
     def step_total(self, sums: Tensor) -> Tensor:
         self._arrive()
-        return self._sums.add(sums)
+        return self._sums.add(sums, self.is_own)
 
     def all_to_all_counts(self, counts: Tensor, variant: str) -> tuple[AllToAllPlan, int, int, int]:
         self._arrive()
@@ -144,7 +151,7 @@ class MicroBatch(AllToAllContext):
 
     def _take_part_without_data(self, event: Event) -> None:
         if event.kind == "total":
-            self._sums.add(self.empty((event.inputs[0][0],), torch.float64).zero_())
+            self._sums.add(self.empty((event.inputs[0][0],), torch.float64), counted=False)
             return
         bucket = self._layout.bucket_named[event.bucket]
         if event.kind == "gather":
@@ -157,7 +164,8 @@ class MicroBatch(AllToAllContext):
             self._reduce(event.bucket, {name: self._served_gradients.pop(name) for name in served})()
         elif event.kind == "reduce rows":
             table = self._layout.parameters[event.parameter]
-            rows, ids = self.empty((0, table.shape[1]), table.compute_dtype), self.empty((0,), torch.int64)
+            width = table.owned_shape(self.ranks.rank)[1]
+            rows, ids = self.empty((0, width), table.compute_dtype), self.empty((0,), torch.int64)
             self.communication.reduce_rows(table.name, rows, ids, -1)()
         else:
             self._serve(event)

@@ -73,13 +73,13 @@ class Settings:
             *map(digest_of, (sorted({own.outside.guards.digest for own in planned}), numbers, self._tensors))
         ]
 
-    def require_equal(self, planned: Sequence[Planned], digests: Sequence[Sequence[int]]) -> None:
+    def require_equal(self, planned: Sequence[Planned], digests: Sequence[Sequence[int]], loss: bool) -> None:
         """Collective. Ranks with different batches run different code, so only what both read is compared."""
         settings, numbers, tensors = (len({own[part] for own in digests if own}) > 1 for part in range(3))
         if tensors:
             self._compare_tensors()
         key = tuple(tuple(own[: 1 + numbers]) for own in digests)
-        if (settings or numbers) and key not in self._harmless:
+        if loss and (settings or numbers) and key not in self._harmless:
             self._compare_settings(planned)
             self._harmless = {*self._harmless, key} if len(self._harmless) < _REMEMBERED else {key}
 

@@ -223,7 +223,7 @@ def _reduce(op: Any, tensors: Sequence[Sharded], args: Any, kwargs: Any) -> list
         group.all_gather([parts.view(-1)])()
     results = []
     for tensor, like, column in zip(tensors, own, parts.to(wide.device).unbind(1), strict=True):
-        holders = [rank for rank in range(group.size) if tensor.cut.span_of(rank)]
+        holders = tensor.cut.holders
         column = column if len(holders) == group.size else torch.stack([column[rank] for rank in holders])
         column, counts = column.to(like.dtype), kind is aten.linalg_vector_norm and args[:1] == (0,)
         total = column.sum() if counts else first(column, *args, **kwargs)
@@ -237,8 +237,7 @@ def _on_full_tensors(op: Any, args: Any, kwargs: Any, written: Sequence[Tensor])
     ranks = _meet(op, tensors, [leaf for leaf in plain if isinstance(leaf, Tensor)] if targets else ())
     only = tensors[0] if op is aten.copy_.default and len(tensors) == len(targets) == 1 else None
     if only is not None and only.shape == only.cut.shape and only.is_full:
-        only.local.copy_(only.cut.own_part(args[1].expand(only.shape)))
-        increment_version(only.local)
+        _keep_own_part(only, args[1].expand(only.shape))
         return only
     unsharded: dict[int, Tensor] = {}
     with ranks.control.guarding():
@@ -249,10 +248,17 @@ def _on_full_tensors(op: Any, args: Any, kwargs: Any, written: Sequence[Tensor])
     full_args, full_kwargs = pytree.tree_map_only(Sharded, lambda each: views[id(each)], (args, kwargs))
     result = op(*full_args, **full_kwargs)
     for target in targets:
-        target.local.copy_(target.cut.own_part(unsharded[id(target.local)]))
-        increment_version(target.local)
+        _keep_own_part(target, unsharded[id(target.local)])
     originals = {id(views[id(target)]): target for target in targets}
     return pytree.tree_map_only(Tensor, lambda part: originals.get(id(part), part), result)
+
+
+def _keep_own_part(target: Sharded, full: Tensor) -> None:
+    target.local.copy_(target.cut.own_part(full))
+    # The ranks may have drawn other random numbers, or rounded otherwise.
+    with target.cut.joined().control.guarding():
+        target.cut.follow_original(target.local)
+    increment_version(target.local)
 
 
 def _meet(action: object, tensors: Sequence[Sharded], sources: Sequence[Tensor] = ()) -> Ranks:

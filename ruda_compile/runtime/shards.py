@@ -14,6 +14,7 @@ from ruda_compile.ir.layout import Bucket, Layout
 from ruda_compile.kernels.library import KernelLibrary
 from ruda_compile.runtime.cuts import Cut
 from ruda_compile.runtime.sharded_tensor import ShardedTensor, shard_like
+from ruda_compile.storage import pieces
 from ruda_compile.storage.lazy import Lazy, in_memory
 from ruda_compile.support.allocator import carve, empty, lasting_zeros
 
@@ -44,7 +45,7 @@ class Shards:
         span, info = self.span(name), self.layout.parameters[name]
         if info.experts_last and span:
             source = in_memory(info.as_sharded(source.full()))
-        source.copy_to(self.local(name), span.start)
+        pieces.fill(self.local(name), self.cuts[name].part, span, source)
 
     def gather(self, bucket: Bucket) -> Callable[[], tuple[Tensor, ...]]:
         """Start gathering the bucket's parameters, in their compute dtypes."""
@@ -72,25 +73,23 @@ class Shards:
 
         return finish
 
-    def reduce(self, bucket: Bucket, gradients: Mapping[str, Tensor | None]) -> Callable[[], None]:
-        """Start adding the sums of unsharded `gradients` to the shards' `.grad`. None stands for zeros."""
+    def reduce(
+        self, bucket: Bucket, gradients: Mapping[str, Tensor | None]
+    ) -> Callable[[], dict[str, Tensor]]:
+        """Start summing unsharded `gradients` into shards. None stands for zeros."""
         unsharded = [self._flat_gradient(name, gradient) for name, gradient in gradients.items()]
         reduced, names = self.ranks.groups[bucket.group].reduce_scatter(unsharded), list(gradients)
+        return lambda: {
+            name: padded[: len(self.span(name))] for name, padded in zip(names, reduced(), strict=True)
+        }
 
-        def finish() -> None:
-            for name, padded in zip(names, reduced(), strict=True):
-                shard, total = padded[: len(self.span(name))], local_gradient(self.parameters[name])
-                if total is None:
-                    self.set_gradient(name, shard)
-                else:
-                    self.kernels.sum_into(total, [total, shard])
-                    increment_version(total)
-
-        return finish
-
-    def set_gradient(self, name: str, shard: Tensor) -> None:
+    def add_gradient(self, name: str, shard: Tensor) -> None:
         parameter = self.parameters[name]
-        parameter.grad = ShardedTensor(shard.to(parameter.dtype), self.cuts[name])
+        if (total := local_gradient(parameter)) is None:
+            parameter.grad = ShardedTensor(shard.to(parameter.dtype), self.cuts[name])
+        else:
+            self.kernels.sum_into(total, [total, shard])
+            increment_version(total)
 
     @contextmanager
     def apart(self, names: Iterable[str]) -> Iterator[dict[str, Tensor | None]]:

@@ -1,5 +1,6 @@
 """Adds up the loss's batch statistics over all ranks and micro-batches."""
 
+import torch
 from torch import Tensor
 
 from ruda_compile.distributed.transport import Transport
@@ -18,12 +19,14 @@ class StepSums:
         self._partial: Tensor | None = None
         self._total: Tensor | None = None
 
-    def add(self, sums: Tensor) -> Tensor:
+    def add(self, sums: Tensor, counted: bool) -> Tensor:
+        """Of the ranks that run a micro-batch together, only one is `counted`."""
+        own = sums.clone() if counted else torch.zeros_like(sums)
         if self._per_micro_batch:
-            return self._group.all_reduce(sums.clone())
+            return self._group.all_reduce(own)
         if self._total is None:
-            self._partial = sums.clone() if self._partial is None else self._partial + sums
+            self._partial = own if self._partial is None else self._partial + own
             if not self.closing:
-                return self._partial
+                return sums
             self._total = self._group.all_reduce(self._partial)
         return self._total

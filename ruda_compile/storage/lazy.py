@@ -29,9 +29,12 @@ class Lazy:
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
-    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:
+    def ranges(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
         stop = self.numel if stop is None else stop
-        return (self.read(at, min(at + _CHUNK_ELEMENTS, stop)) for at in range(start, stop, _CHUNK_ELEMENTS))
+        return ((at, min(at + _CHUNK_ELEMENTS, stop)) for at in range(start, stop, _CHUNK_ELEMENTS))
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:
+        return (self.read(*bounds) for bounds in self.ranges(start, stop))
 
     def copy_to(self, place: Tensor, start: int = 0) -> None:
         """Fill the flat tensor `place` with the elements from `start` on."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ruda_compile.cli.main import build_parser, main
-from ruda_compile.cli.options import mesh_sizes
+from ruda_compile.cli.options import mesh_of
 from tests.cli.running import python
 
 NOTICES = ("starts from random ones.", "as a demonstration.")
@@ -119,7 +119,8 @@ def test_ranks_that_contradict_torchrun(refusal, monkeypatch):
     ],
 )
 def test_default_meshes(arguments, sizes):
-    assert mesh_sizes(build_parser().parse_args(["train", *arguments.split()])) == sizes
+    mesh = mesh_of(build_parser().parse_args(["train", *arguments.split()]))
+    assert (mesh.data, mesh.expert) == sizes
 
 
 @pytest.mark.parametrize("arguments", ["--help", "train --help", "train --data absent.txt"])

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from ruda_compile.capture.skeleton import plan_layout, weightless_copy
 from ruda_compile.cli.folders import CodeFolder, write_page
 from ruda_compile.cli.models import checked_seq_len, find_model
-from ruda_compile.cli.options import batch_size_of, mesh_sizes
+from ruda_compile.cli.options import batch_size_of, mesh_of
 from ruda_compile.cli.steps import example_batch, load_passes, note, note_unused_expert_axis
 from ruda_compile.compiler import compiler
 from ruda_compile.compiler.plan import Plan
@@ -32,7 +32,7 @@ class Inspection:
     def __init__(self, options: argparse.Namespace, cluster: Cluster) -> None:
         if (options.recompute or 0) >= len(LEVELS):
             raise UsageError(f"--recompute is {options.recompute}, but the last level is {len(LEVELS) - 1}.")
-        self.options, self.cluster, self.mesh = options, cluster, Mesh(*mesh_sizes(options))
+        self.options, self.cluster, self.mesh = options, cluster, mesh_of(options)
         self.settings = {
             "target": options.target,
             "precision": options.precision,
@@ -109,7 +109,7 @@ class Inspection:
             print(f"Wrote {options.html}", file=sys.stderr)
 
     def _choices(self) -> Answer:
-        precision, ranks = self.options.precision, self.mesh.ranks
+        precision, ranks = self.options.precision, self.mesh.shards
         skeleton = weightless_copy(self.model, precision)
         asked = plan_layout(skeleton, self.mesh, precision)
         note_unused_expert_axis(asked)
@@ -118,7 +118,10 @@ class Inspection:
         layouts = (
             [asked]
             if self.options.expert_parallel
-            else [plan_layout(skeleton, Mesh(ranks // degree, degree), precision) for degree in degrees]
+            else [
+                plan_layout(skeleton, replace(self.mesh, data=ranks // degree, expert=degree), precision)
+                for degree in degrees
+            ]
         )
         print(f"Comparing {len(layouts) * len(LEVELS)} steps...", file=sys.stderr)
         choices = planner.ranked_choices(layouts, lambda layout: self._plan_for(layout.mesh), self.cluster)
@@ -129,7 +132,7 @@ class Inspection:
             "cluster": asdict(self.cluster),
             "assumptions": planner.assumptions(self.cluster),
         }
-        return fields, [planner.describe(choices, tokens, self.cluster)]
+        return fields, [planner.describe(choices, tokens, self.cluster, self.mesh)]
 
 
 def _title(model: str | None) -> str:

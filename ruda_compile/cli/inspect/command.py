@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ruda_compile.cli.folders import CodeFolder, check_page_path
-from ruda_compile.cli.options import add_step_options, mesh_sizes, positive, whole_number
+from ruda_compile.cli.options import add_step_options, mesh_of, positive, whole_number
 from ruda_compile.cli.steps import add_pass_option
 from ruda_compile.errors import UsageError
 from ruda_compile.inspection.cluster import Cluster
@@ -78,7 +78,7 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    mesh_sizes(options)
+    mesh_of(options)
     _check_combination(options)
     if options.emit is not None:
         CodeFolder(options.emit).check()

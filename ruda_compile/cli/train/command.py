@@ -10,7 +10,7 @@ from typing import Any
 from ruda_compile.cli.data.examples import form_of
 from ruda_compile.cli.data.fields import LABELLED, Fields
 from ruda_compile.cli.data.sources import Source, open_data
-from ruda_compile.cli.options import check_local_ranks, mesh_sizes
+from ruda_compile.cli.options import AXIS_OPTIONS, check_local_ranks, fixed_ranks, mesh_of
 from ruda_compile.cli.progress import is_first_rank, say
 from ruda_compile.cli.train.options import (
     add_train_options,
@@ -40,8 +40,8 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    if (options.ranks or options.expert_parallel) and "WORLD_SIZE" not in os.environ:
-        check_local_ranks(*mesh_sizes(options))  # fails before the slow imports
+    if (options.ranks or fixed_ranks(options) > 1) and "WORLD_SIZE" not in os.environ:
+        check_local_ranks(mesh_of(options).ranks)  # fails before the slow imports
     if options.lora_targets:
         options.lora_targets = sorted(set(" ".join(options.lora_targets).replace(",", " ").split()))
     out = RunFolder(options.out or _default_folder(options))
@@ -81,8 +81,8 @@ def _start(
     gpus = usable_gpus(options)
     has_bf16 = gpus > 0 and torch.cuda.get_device_capability(0) >= _FIRST_WITH_BF16
     fill_machine_defaults(options, gpus, has_bf16, launches=running is None)
-    data_ranks, expert_ranks = mesh_sizes(options, running)
-    options.ranks, options.expert_parallel = data_ranks * expert_ranks, expert_ranks
+    mesh = mesh_of(options, running)
+    vars(options).update({name: getattr(mesh, axis) for name, axis in AXIS_OPTIONS.items()}, ranks=mesh.ranks)
     if running is None:
         torch.set_num_threads(1)  # the ranks are forked from here, and a thread pool would not survive that
 

@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from ruda_compile import AdamW, CausalLM, Mesh, Program
+from ruda_compile import AdamW, CausalLM, Program
 from ruda_compile.cli.data.rows import Batch, Rows
-from ruda_compile.cli.options import flag_of
+from ruda_compile.cli.options import flag_of, mesh_of
 from ruda_compile.cli.progress import Progress, say
 from ruda_compile.cli.tasks import CAUSAL
 from ruda_compile.cli.train.checkpoints import Checkpoints, on_first_rank
@@ -178,22 +178,20 @@ class _Trainer:
 
     def _compile(self, model: torch.nn.Module) -> Program:
         options, rows = self._options, self._data.rows
-        mesh = Mesh(data=options.ranks // options.expert_parallel, expert=options.expert_parallel)
+        mesh = mesh_of(options)
+        axes = " x ".join(f"{axis}={size}" for axis, size in mesh.sizes.items())
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         epochs = options.epochs or (self._position + (options.steps - self._done) * options.batch_size) / len(
             rows
         )
         say(
             f"Compiling {options.model or 'the built-in MoE'} ({options.task}, {options.precision}, "
-            f"{trained:,} parameters to train) for data={mesh.data} x expert={mesh.expert} ranks. Data: "
+            f"{trained:,} parameters to train) for {axes} ranks. Data: "
             f"{len(rows.store):,} tokens, in {len(rows):,} rows of up to {rows.length:,}; {options.steps:,} "
             f"steps of {self._job.batch_size} rows make {epochs:.3g} epochs."
         )
-        if self._job.batch_size < mesh.ranks:
-            say(
-                "A step has fewer rows than there are ranks. To keep all busy, use --batch-size "
-                f"{mesh.ranks}."
-            )
+        if self._job.batch_size < (groups := mesh.ranks // mesh.tensor):
+            say(f"A step has fewer rows than there are ranks. To keep all busy, use --batch-size {groups}.")
         first = rows.drawn(options.seed, 0, self._job.batch_size)
         example = (self._own_share(rows, first) or [rows.batch(first[:1])])[0]
         compiled = partial(

@@ -9,6 +9,7 @@ from ruda_compile.cli.data.fields import ROLES, field_option
 from ruda_compile.cli.options import (
     add_step_options,
     batch_size_of,
+    fixed_ranks,
     flag_of,
     not_negative,
     positive,
@@ -213,9 +214,9 @@ def usable_gpus(options: argparse.Namespace) -> int:
 
 def fill_machine_defaults(options: argparse.Namespace, gpus: int, has_bf16: bool, launches: bool) -> None:
     """Unless the command `launches` the ranks, their number is given."""
-    batch_size, expert = batch_size_of(options), options.expert_parallel or 1
+    batch_size, fixed = batch_size_of(options), fixed_ranks(options)
     if gpus and launches and options.ranks is None:
-        options.ranks = max(gpus - gpus % expert, expert)
+        options.ranks = max(gpus - gpus % fixed, fixed)
         batch_size = options.batch_size or max(batch_size, options.ranks)
     options.batch_size = batch_size
     options.precision = options.precision or ("bf16" if gpus and has_bf16 else "fp32")

@@ -1,13 +1,14 @@
 """The run's state in a checkpoint, and the choice between starting and resuming."""
 
 import argparse
+import math
 import os
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
-from ruda_compile.cli.options import flag_of
+from ruda_compile.cli.options import AXIS_OPTIONS, flag_of
 from ruda_compile.cli.train.run_folder import EARLIER_NAME, NEWEST_NAME, RunFolder
 from ruda_compile.errors import CheckpointError, UsageError
 
@@ -158,8 +159,11 @@ def _inherit(options: argparse.Namespace, saved: SavedRun) -> None:
             )
     inherited = dict(saved.options)
     ranks = given.get("ranks") or int(os.environ.get("WORLD_SIZE", inherited["ranks"]))
-    if ranks != inherited["ranks"] or ranks % given.get("expert_parallel", 1):
-        inherited |= {"ranks": None, "expert_parallel": None}
+    fixed = math.prod((inherited | given).get(name) or 1 for name in AXIS_OPTIONS)
+    if ranks != inherited["ranks"] or ranks % fixed:
+        inherited |= dict.fromkeys(AXIS_OPTIONS)
+    if ranks != inherited["ranks"] or ranks % math.prod(given.get(name, 1) for name in AXIS_OPTIONS):
+        inherited["ranks"] = None
     if "steps" in given:
         inherited["epochs"] = None
     vars(options).update(inherited | given)

@@ -17,6 +17,7 @@ from ruda_compile.cli.models import ModelSource, checked_seq_len, find_model
 from ruda_compile.cli.steps import example_batch, load_passes, note_unused_expert_axis
 from ruda_compile.compiler import compiler
 from ruda_compile.inspection.comparison import TOLERANCE, compare, eager_outcome
+from ruda_compile.inspection.in_process import InProcess
 from ruda_compile.inspection.reference import Evaluation, Outcome
 from ruda_compile.mesh import Mesh
 from ruda_compile.program import api
@@ -26,8 +27,9 @@ _IGNORED_LABEL = -100
 _CAUSES = {
     "pass": "Run node by node in one process, the step first differs after pass {}.",
     "kernels": "Every pass keeps the answer, so the fault is in the generated kernels or program.",
-    "ranks": "The compiled step matches on one rank, so the fault lies between the ranks: in the all-to-alls "
-    "that passes experts, shard and embedding_rows add, or in a model whose samples affect each other.",
+    "ranks": "The compiled step matches on one rank, so the fault lies between the ranks: in the collectives "
+    "that passes experts, lower, shard and embedding_rows add, or in a model whose samples affect each "
+    "other.",
     "unknown": "Every pass keeps the answer. Run verify without torchrun to tell the kernels from the ranks.",
 }
 
@@ -81,17 +83,25 @@ class Check:
     target: str
     passes: list[str]
     seed: int
+    in_process: bool
 
     @staticmethod
-    def of(options: argparse.Namespace, data: int, expert: int) -> Check:
+    def of(options: argparse.Namespace, mesh: Mesh) -> Check:
         """Raises for all that can be known to be wrong before the ranks start."""
-        source, ranks = find_model(options.model), data * expert
+        source, ranks = find_model(options.model), mesh.ranks
         if source.config is not None:
             checked_seq_len(options.seq_len, source.build(weights=False)[0])
         load_passes(options.passes)
         rows = uneven_shares(options.batch_size or ranks + 3, ranks)
         return Check(
-            source, Mesh(data, expert), rows, options.seq_len, options.target, options.passes, options.seed
+            source,
+            mesh,
+            rows,
+            options.seq_len,
+            options.target,
+            options.passes,
+            options.seed,
+            options.in_process,
         )
 
     def on_rank(self) -> Outcome | None:
@@ -99,10 +109,14 @@ class Check:
         rank = dist.get_rank()
         transformers.logging.disable_progress_bar()
         model, whole = self._model_and_batch()
-        first = sum(self.rows_per_rank[:rank])
-        own = _trimmed({key: value[first : first + self.rows_per_rank[rank]] for key, value in whole.items()})
-        outcome = self._compiled_outcome(model, whole, own, self.mesh)
+        outcome = self._compiled_outcome(model, whole, self._share(whole, rank), self.mesh)
         return outcome if rank == 0 else None
+
+    def in_this_process(self) -> Outcome:
+        model, whole = self._model_and_batch()
+        job = InProcess(model, whole, self.mesh, passes=load_passes(self.passes))
+        note_unused_expert_axis(job.plan.step.layout)
+        return job.step([self._share(whole, rank) for rank in range(self.mesh.ranks)])
 
     def judge(self, actual: Outcome, alone: bool = True) -> Verdict:
         """`alone` says that this process can compile for one rank, being no member of a job."""
@@ -124,6 +138,12 @@ class Check:
             cause=cause,
         )
 
+    def _share(self, whole: Batch, rank: int) -> Batch:
+        first = sum(self.rows_per_rank[:rank])
+        return _trimmed(
+            {key: value[first : first + self.rows_per_rank[rank]] for key, value in whole.items()}
+        )
+
     def _cause(
         self, model: nn.Module, batch: Batch, expected: Outcome, alone: bool
     ) -> tuple[str, str | None]:
@@ -131,6 +151,8 @@ class Check:
         for name, step in plan.stages():
             if not compare(Evaluation(step, model, batch).outcome(), expected).matches():
                 return "pass", name
+        if self.in_process:
+            return "ranks", None
         if not alone:
             return "unknown", None
         one_rank = self._compiled_outcome(model, batch, batch, Mesh(1))

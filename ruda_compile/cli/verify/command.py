@@ -7,9 +7,11 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-from ruda_compile.cli.options import add_step_options, check_local_ranks, mesh_sizes, whole_number
+from ruda_compile.cli.options import add_step_options, check_local_ranks, mesh_of, whole_number
 from ruda_compile.cli.steps import add_pass_option
-from ruda_compile.errors import RudaError
+from ruda_compile.errors import RudaError, UsageError
+
+_MOST_IN_PROCESS = 1024
 
 
 def register(commands: Any) -> None:
@@ -27,14 +29,25 @@ def register(commands: Any) -> None:
         default=0,
         help="for random weights and tokens (default: 0)",
     )
+    parser.add_argument(
+        "--in-process",
+        action="store_true",
+        help="run all ranks in this process, with no kernels, so that a laptop checks a large mesh",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
-    data, expert = mesh_sizes(options)
-    if "WORLD_SIZE" not in os.environ:
-        check_local_ranks(data, expert)
+    mesh = mesh_of(options)
+    if "WORLD_SIZE" not in os.environ and not options.in_process:
+        check_local_ranks(mesh.ranks)
+    if options.in_process and "WORLD_SIZE" in os.environ:
+        raise UsageError("--in-process runs all ranks in one process. Start it without torchrun.")
+    if options.in_process and mesh.ranks > _MOST_IN_PROCESS:
+        raise UsageError(
+            f"--in-process runs at most {_MOST_IN_PROCESS:,} ranks. Give --ranks no more than that."
+        )
 
     import torch
 
@@ -42,13 +55,16 @@ def run(options: argparse.Namespace) -> None:
     from ruda_compile.distributed.launch import join_torchrun, launch, torchrun_ranks
 
     if (running := torchrun_ranks()) is not None:
-        data, expert = mesh_sizes(options, running)
+        mesh = mesh_of(options, running)
     threads = torch.get_num_threads()
     with redirect_stdout(sys.stderr):  # whatever a model prints is not part of the answer
         torch.set_num_threads(1)  # the ranks are forked from here, and a thread pool would not survive that
-        check = Check.of(options, data, expert)
-        if running is None:
-            outcome = launch(check.on_rank, data * expert, disposable=True)[0]
+        check = Check.of(options, mesh)
+        if options.in_process:
+            torch.set_num_threads(threads)
+            outcome: Any = check.in_this_process()
+        elif running is None:
+            outcome = launch(check.on_rank, mesh.ranks, disposable=True)[0]
         else:
             outcome = join_torchrun(check.on_rank)
         if outcome is None:  # under torchrun, rank 0 gives the verdict

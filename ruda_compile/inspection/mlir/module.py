@@ -10,7 +10,8 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.compiler.plan import Plan, default_modes
-from ruda_compile.inspection.mlir.plain import PlainStep, is_collective
+from ruda_compile.inspection.mlir.building import is_collective
+from ruda_compile.inspection.mlir.plain import PlainStep
 from ruda_compile.inspection.mlir.regions import LoweringError, Region, lower, require_torch_mlir, run_passes
 from ruda_compile.ir.graph import identifier
 from ruda_compile.ir.listing import comment, target_name
@@ -37,7 +38,7 @@ class Exported(NamedTuple):
 
 
 def export(plan: Plan, dialect: str) -> Exported:
-    """The step just before fusion, on rank 0 at the plan's sizes, with tokens spread evenly."""
+    """The step just before fusion, on the fullest rank at the plan's sizes, with tokens spread evenly."""
     require_torch_mlir()
     with default_modes():
         plain = PlainStep(plan.step_after(plan.pass_names[-2]), plan.sizes)
@@ -70,7 +71,7 @@ class _Writer:
         inputs = [*whole.inputs, *(node for node in results.values() if node.op == "placeholder")]
         outputs = [*results.values(), *saved]
         lines = [
-            f"// The {self.phase} of one step on rank 0, in the {self.dialect} dialect. It returns:",
+            f"// The {self.phase} of one micro-batch on one rank, in the {self.dialect} dialect. It returns:",
             *(f"//   {'the gradient of ' * (self.phase == 'backward')}{comment(name)}" for name in results),
             *(
                 [f"//   and {len(saved)} tensors that the backward takes under the same names"]
@@ -80,7 +81,7 @@ class _Writer:
             f"func.func @{self.phase}(",
             ",\n".join(f"    %{node.name}: {self._type(node)}" for node in dict.fromkeys(inputs)),
             f") -> ({self._types(outputs)}) {{",
-            *(f"  {line}" for line in body),
+            *(f"  {line}" for line in (*_shardings(dict.fromkeys(inputs)), *body)),
             f"  return {_names(outputs)} : {self._types(outputs)}",
             "}",
         ]
@@ -104,7 +105,8 @@ class _Writer:
             parts = (Region([node for call in half for node in call], self.kept) for half in halves)
             return [line for part in parts for line in self._statements(part)]
         call = f"func.call @{name}({_names(region.inputs)}) : {self._signature(region)}"
-        return [f"{_names(region.outputs)} = {call}"]
+        reasons = [f"// Because {comment(first.meta['why'])}."] if first.meta.get("why") else []
+        return [*reasons, *_shardings(region.outputs), f"{_names(region.outputs)} = {call}"]
 
     def _define(self, region: Region) -> str | None:
         first = region.nodes[0]
@@ -161,6 +163,10 @@ class _Writer:
 def _stands_apart(node: fx.Node) -> bool:
     """What the runtime provides, and no region computes."""
     return is_collective(node) or node.target in (ops.draw_seed, ops.constant)
+
+
+def _shardings(nodes: Iterable[fx.Node]) -> list[str]:
+    return [f"// %{node.name} is {spec_of(node)}" for node in nodes if spec_of(node).sharding]
 
 
 def _names(nodes: Iterable[fx.Node]) -> str:

@@ -27,11 +27,12 @@ _METHODS = {
     **COMPRESSION_METHODS,
     "sums": {"rescale", "sum_into", "sum_squares"},
     "loss": {"cross_entropy_rows", *_HEADS},
+    "split_loss": {"split_cross_entropy_rows"},
     "rows": {"sort_pairs", "permute_rows", "combine_rows", "embedding_gradient", *_HEADS},
     "adamw": {"adamw"},
 }
 # The other templates are built for the accumulation dtype, which is also that of shards and gradients.
-_READS_COMPUTE_DTYPE = {"loss", "rows"}
+_READS_COMPUTE_DTYPE = {"loss", "split_loss", "rows"}
 _FORMATS = {dtype: number for number, dtype in enumerate(ELEMENTS)}
 
 
@@ -179,14 +180,30 @@ class CpuLibrary(CpuCompression, KernelLibrary):
         if seeds is None:
             logits = with_dense_rows(logits)
         vectors = (losses, rows), (seeds, rows), (class_weights, classes)
-        fits = all(
-            part is None or (part.numel() == size and _is_dense(part, acc_dtype)) for part, size in vectors
-        )
+        fits = _all_fit(vectors, acc_dtype)
         if not fits or labels.numel() != rows or (seeds is not None and not logits.is_contiguous()):
             raise misfit("cross_entropy_rows", logits, labels, class_weights, seeds, losses)
         self._units.get("loss", logits.dtype).cross_entropy_rows(
             *(logits.data_ptr(), logits.stride(0), labels.data_ptr(), rows, classes, _address(class_weights)),
             *(*rule, _address(seeds), losses.data_ptr(), torch.get_num_threads()),
+        )
+
+    def split_cross_entropy_rows(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        class_weights: Tensor | None,
+        factors: tuple[float, float, float, float],
+        seeds: Tensor | None,
+        statistics: Tensor,
+    ) -> None:
+        (rows, classes), labels, acc_dtype = logits.shape, indices(labels), accumulation_dtype(logits.dtype)
+        vectors = (statistics, 2 * rows), (seeds, rows), (class_weights, classes)
+        if not _all_fit(vectors, acc_dtype) or labels.numel() != rows or not logits.is_contiguous():
+            raise misfit("split_cross_entropy_rows", logits, labels, class_weights, seeds, statistics)
+        self._units.get("split_loss", logits.dtype).split_cross_entropy_rows(
+            *(logits.data_ptr(), labels.data_ptr(), rows, classes, _address(class_weights), *factors),
+            *(_address(seeds), statistics.data_ptr(), torch.get_num_threads()),
         )
 
     def rescale(self, values: Tensor, ratio: Tensor) -> Tensor:
@@ -251,6 +268,10 @@ def _units_behind(methods: Sequence[str], dtype: torch.dtype) -> list[Unit]:
 
 def _is_dense(tensor: Tensor, dtype: torch.dtype) -> bool:
     return tensor.dtype == dtype and tensor.is_contiguous()
+
+
+def _all_fit(vectors: Sequence[tuple[Tensor | None, int]], dtype: torch.dtype) -> bool:
+    return all(part is None or (part.numel() == size and _is_dense(part, dtype)) for part, size in vectors)
 
 
 def _address(tensor: Tensor | None) -> int | None:

@@ -25,6 +25,7 @@ class CudaLibrary(GpuLibrary):
         "rank_keys": [SORT_CHUNK],
         "rescale": [Tiling(256, 2048, most_blocks=8192)],
         "scan_counts": [SORT_SCAN],
+        "split_cross_entropy_rows": [Tiling(1024, 1, step=4096), Tiling(512, 1, step=2048)],
         "sum_into": _FLAT,
         "sum_squares": [Tiling(256, 4096, most_blocks=MOST_PARTIAL_SUMS)],
         "topk": [Tiling(256, 8)],

@@ -210,11 +210,7 @@ class GpuLibrary(TritonCompression, KernelLibrary):
     ) -> None:
         (rows, width), written = logits.shape, losses.contiguous()
         logits, overwritten = (logits.contiguous(), []) if seeds is None else (logits, [logits])
-        # `expand` refuses a vector of another size, which the kernel would read past.
-        vectors = (
-            None if part is None else part.float().expand(size).contiguous()
-            for part, size in ((class_weights, width), (seeds, rows))
-        )
+        vectors = _loss_vectors(logits, class_weights, seeds)
         args = (
             logits,
             written,
@@ -228,6 +224,21 @@ class GpuLibrary(TritonCompression, KernelLibrary):
         self._run("cross_entropy_rows", types, *args, overwritten=overwritten, **sizes)
         if written is not losses:
             losses.copy_(written)
+
+    def split_cross_entropy_rows(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        class_weights: Tensor | None,
+        factors: tuple[float, float, float, float],
+        seeds: Tensor | None,
+        statistics: Tensor,
+    ) -> None:
+        (rows, width), vectors = logits.shape, _loss_vectors(logits, class_weights, seeds)
+        args = logits, statistics.view(rows, 2), _indices(labels.expand(rows)), *vectors, *map(float, factors)
+        sizes = {"rows": rows, "width": width, "capped": int(factors[3] != 0)}
+        types, overwritten = (_floats(logits), []) if seeds is None else (_floats(logits, seeds), [logits])
+        self._run("split_cross_entropy_rows", types, *args, overwritten=overwritten, **sizes)
 
     def sum_into(self, out: Tensor, parts: Sequence[Tensor]) -> None:
         if not parts:
@@ -280,11 +291,18 @@ def _kernels_behind(methods: Sequence[str], dtype: torch.dtype) -> Iterator[tupl
         "permute_rows": [permute],
         "rescale": [("rescale", (dtype,)), ("rescale", (work,))],
         "sort_pairs": [("rank_keys", ()), ("scan_counts", ()), ("place_keys", ())],
+        "split_cross_entropy_rows": [("split_cross_entropy_rows", (dtype, work))],
         "sum_into": [("sum_into", (dtype, work)), ("sum_into", (work, work, work))],
         "sum_squares": [("sum_squares", (work,))],
         "topk": [("topk", (work,))],
     }
     yield from dict.fromkeys(kernel for method in methods for kernel in behind.get(method, ()))
+
+
+def _loss_vectors(logits: Tensor, class_weights: Tensor | None, seeds: Tensor | None) -> list[Tensor | None]:
+    """`expand` refuses a vector of another size, which a kernel would read past."""
+    pairs = zip((class_weights, seeds), reversed(logits.shape), strict=True)
+    return [None if part is None else part.float().expand(size).contiguous() for part, size in pairs]
 
 
 def _floats(*tensors: Tensor) -> Types:

@@ -1,0 +1,1 @@
+"""Passes that give each value its sharding, and split the step over the tensor axis."""

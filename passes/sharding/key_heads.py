@@ -1,0 +1,61 @@
+"""Repeats key heads that are too few for the tensor axis."""
+
+import torch
+from torch import fx
+
+from ruda_compile import ops
+from ruda_compile.ir.graph import add_item, add_node
+from ruda_compile.ir.sizes import Size
+from ruda_compile.ir.specs import TensorSpec, arguments, spec_of
+from ruda_compile.ir.step import Step
+
+aten = torch.ops.aten
+
+
+def repeat_key_heads(step: Step) -> None:
+    """Afterwards attention has as few key heads as let every rank of a tensor group take its share."""
+    for function in step.functions() if step.layout.mesh.tensor > 1 else ():
+        for target, first in ((ops.attention, 0), (ops.attention_backward, 3)):
+            for node in function.graph.find_nodes(op="call_function", target=target):
+                heads, key_heads = (spec_of(part).shape[2] for part in arguments(node)[first : first + 2])
+                if (repeats := _repeats(heads, key_heads, step.layout.mesh.tensor)) > 1:
+                    _repeat(node, first, repeats)
+
+
+def _repeats(heads: Size, key_heads: Size, parts: int) -> int:
+    if not (isinstance(heads, int) and isinstance(key_heads, int)) or heads < parts:
+        return 1
+    group = heads // key_heads
+    even = (count for count in range(1, group + 1) if group % count == 0 and key_heads * count % parts == 0)
+    return next(even, group if key_heads < parts else 1)
+
+
+def _repeat(node: fx.Node, first: int, repeats: int) -> None:
+    graph = node.graph
+
+    def add(target: object, source: fx.Node, shape: tuple[Size, ...], *options: object) -> fx.Node:
+        spec = TensorSpec(shape, spec_of(source).dtype)
+        return add_node(graph, target, (source, *(options or [list(shape)])), spec, node)  # type: ignore[arg-type]
+
+    for position in (1, 2):
+        part = arguments(node)[first + position]
+        batch, length, heads, width = spec_of(part).shape
+        by_head = (batch, length, heads, repeats, width)
+        with graph.inserting_before(node):
+            repeated = add(
+                aten.expand.default, add(aten.view.default, part, (*by_head[:3], 1, width)), by_head
+            )
+            repeated = add(aten.view.default, repeated, (batch, length, heads * repeats, width))
+        node.update_arg(first + position, repeated)
+        if node.target is ops.attention:
+            continue
+        specs = list(node.meta["spec"])
+        specs[position] = spec_of(repeated)
+        node.meta["spec"] = tuple(specs)
+        for gradient in [user for user in node.users if user.args[1] == position]:
+            with graph.inserting_before(gradient):
+                apart = add(aten.view.default, add_item(node, position), by_head)
+                gradient.replace_all_uses_with(
+                    add(aten.sum.dim_IntList, apart, spec_of(part).shape, [3], False)
+                )
+            graph.erase_node(gradient)
