@@ -21,8 +21,9 @@ EAGER = "fsdp2-eager"
 COMPILED = "fsdp2-compile"
 LIGER = "liger"
 DEFAULT_ALLOCATOR = "fsdp2-default-malloc"
+TENSOR_PARALLEL = "transformers-tp"
 GEMM = "gemm"
-SPEED_PEERS = (EAGER, COMPILED, LIGER)
+SPEED_PEERS = (EAGER, COMPILED, LIGER, TENSOR_PARALLEL)
 
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 _CACHE_VARIABLES = ("RUDA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
@@ -45,6 +46,7 @@ class Setup:
     target: str = "cpu"
     threads: int | None = 1
     experts: str = "grouped_mm"  # for the peers; 1.4 to 1.6 times as fast as "eager" on the CPU workloads
+    tensor_parallel: bool = False  # all ranks form one tensor group
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.jobs import COMPILED, DEFAULT_ALLOCATOR, EAGER, GEMM, LIGER, RUDA, Job, JobError, Setup
+from benchmarks.jobs import (
+    COMPILED,
+    DEFAULT_ALLOCATOR,
+    EAGER,
+    GEMM,
+    LIGER,
+    RUDA,
+    TENSOR_PARALLEL,
+    Job,
+    JobError,
+    Setup,
+)
 from benchmarks.results import Row, add_comparisons, describe_machine, format_rows
 from benchmarks.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from ruda_compile.cli.options import whole_number
@@ -37,6 +48,7 @@ def run_workload(
     interleave: bool | None = None,
     floor: bool = True,
     experts: str = "grouped_mm",
+    tensor_parallel: bool = False,
 ) -> list[Row]:
     """One JSON-ready row a system. A system that fails or is absent gets a row that says so.
 
@@ -53,9 +65,11 @@ def run_workload(
         target=target or ("cpu" if on_cpu else "auto"),
         threads=1 if on_cpu else None,
         experts=experts,
+        tensor_parallel=tensor_parallel,
     )
+    systems = systems or ((RUDA, TENSOR_PARALLEL) if tensor_parallel else DEFAULT_SYSTEMS[device])
     with tempfile.TemporaryDirectory(prefix="ruda-bench-", ignore_cleanup_errors=True) as caches:
-        comparison = _Comparison(setup, systems or DEFAULT_SYSTEMS[device], Path(caches) if startup else None)
+        comparison = _Comparison(setup, systems, Path(caches) if startup else None)
         comparison.run(interleave=on_cpu if interleave is None else interleave, floor=floor)
     rows = list(comparison.rows.values())
     add_comparisons(rows, comparison.gemm_rates())
@@ -185,13 +199,17 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--experts", choices=("grouped_mm", "eager", "batched_mm"), default="grouped_mm", help="for the peers"
     )
+    add("--tensor-parallel", action="store_true", help="against transformers' own tensor parallelism")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options: dict[str, Any] = vars(_parser().parse_args(arguments))
-    workloads = options.pop("workload") or DEFAULT_WORKLOADS[options["device"]]
+    workloads = (
+        options.pop("workload")
+        or DEFAULT_WORKLOADS["tensor" if options["tensor_parallel"] else options["device"]]
+    )
     json_file = options.pop("json")
     machine = describe_machine()
     print(", ".join(f"{name} {value}" for name, value in machine.items()))

@@ -1,6 +1,7 @@
 """One rank's training step on ruda-compile and on its peers, from the same weights and the same batch."""
 
 import importlib
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from safetensors.torch import save_model
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -56,6 +58,7 @@ class RudaTrainer:
         self._batch = build_batch(workload, dist.get_rank())
         model = build_model(workload, device)
         mesh = rc.Mesh(data=1, expert=setup.ranks) if workload.is_moe else rc.Mesh(data=setup.ranks)
+        mesh = rc.Mesh(tensor=setup.ranks) if setup.tensor_parallel else mesh
         compile_model = rc.compile  # the first use of the name imports the compiler
         start = time.perf_counter()
         self._program = compile_model(
@@ -134,6 +137,51 @@ class FsdpTrainer:
 
     def facts(self) -> dict[str, Any]:
         return {"collectives": dict(self._collectives)}
+
+
+class TensorParallelTrainer:
+    """transformers' own plan. Every rank runs all ranks' samples, as one batch."""
+
+    def __init__(self, setup: Setup, device: torch.device) -> None:
+        from transformers.distributed import DistributedConfig
+
+        workload = setup.workload
+        batches = [build_batch(workload, rank) for rank in range(setup.ranks)]
+        self._batch = {key: torch.cat([own[key] for own in batches]).to(device) for key in batches[0]}
+        options = {"experts_implementation": setup.experts} if workload.is_moe else {}
+        with tempfile.TemporaryDirectory() as folder:
+            model = build_model(workload, torch.device("cpu"))
+            model.config.save_pretrained(folder)
+            save_model(model, f"{folder}/model.safetensors")
+            del model
+            self._model = AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=torch.float32,
+                distributed_config=DistributedConfig(tp_size=setup.ranks),
+                **options,
+            ).train()
+        # The fused update takes DTensors or plain tensors, but not both at once.
+        kinds = {type(each) for each in self._model.parameters()}
+        groups = [
+            {"params": [each for each in self._model.parameters() if type(each) is kind]} for kind in kinds
+        ]
+        self._optimizer = torch.optim.AdamW(groups, lr=workload.lr, weight_decay=_WEIGHT_DECAY, fused=True)
+
+    def step(self) -> None:
+        loss = self._model(**self._batch).loss
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self._loss = loss.detach()
+
+    def last_loss(self) -> float:
+        return float(self._loss)
+
+    def facts(self) -> dict[str, Any]:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            self._model(**self._batch).loss.backward()
+        calls = (event.name for event in profile.events())
+        return {"collectives": dict(Counter(name for name in calls if name.startswith("c10d::")))}
 
 
 class WithLoss(nn.Module):

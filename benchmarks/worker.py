@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.jobs import GEMM, RUDA, Setup
+from benchmarks.jobs import GEMM, RUDA, TENSOR_PARALLEL, Setup
 from ruda_compile.distributed.launch import RankError, launch
 
 # Large enough for each device's best rate.
@@ -23,12 +24,11 @@ _GEMM_REPEATS = 5
 
 class TrainingRank:
     def __init__(self, system: str, setup: Setup, device: torch.device) -> None:
-        from benchmarks.systems import FsdpTrainer, RudaTrainer
+        from benchmarks.systems import FsdpTrainer, RudaTrainer, TensorParallelTrainer
 
         self._device = device
-        self._trainer: Any = (
-            RudaTrainer(setup, device) if system == RUDA else FsdpTrainer(system, setup, device)
-        )
+        trainers = {RUDA: RudaTrainer, TENSOR_PARALLEL: TensorParallelTrainer}
+        self._trainer: Any = trainers.get(system, partial(FsdpTrainer, system))(setup, device)
         self._peak_before_reset = 0
 
     def step(self) -> tuple[float, float]:

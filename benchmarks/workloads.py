@@ -109,6 +109,15 @@ WORKLOADS = {
             length=256,
             steps=3,
         ),
+        # The same widths, in heads that two ranks can share evenly, as transformers needs them to.
+        Workload(
+            "dense-12-heads",
+            "llama",
+            _decoder(576, 30, (12, 4, 48), 49_152) | _dense(1536),
+            rows=2,
+            length=256,
+            steps=3,
+        ),
         Workload(
             "head-heavy-moe",
             "qwen3_moe",
@@ -189,5 +198,6 @@ WORKLOADS = {
 }
 DEFAULT_WORKLOADS = {
     "cpu": ("dense", "head-heavy-moe", "expert-heavy-moe"),
+    "tensor": ("dense-12-heads", "head-heavy-moe", "expert-heavy-moe"),
     "cuda": ("llama-1b", "qwen3-moe"),
 }

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from ruda_compile.inspection.in_process import InProcess
-from ruda_compile.ir.batch import batch_size
 
 from ruda_compile.analysis.verifier import verify
 from ruda_compile.capture.model import capture
 from ruda_compile.capture.skeleton import plan_layout, weightless_copy
 from ruda_compile.errors import RudaError
 from ruda_compile.inspection.comparison import compare, eager_outcome
+from ruda_compile.inspection.in_process import InProcess
 from ruda_compile.inspection.reference import Evaluation, Outcome
+from ruda_compile.ir.batch import batch_size
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.step import Step
 from ruda_compile.mesh import Mesh
@@ -79,7 +79,10 @@ def assert_same_on_mesh(
 ) -> None:
     """Deal `batch`'s samples to the ranks, run them all in this process, and compare with the eager model."""
     samples = torch.arange(batch_size(batch)).tensor_split(mesh.ranks)
-    shares = [{key: value[own] if isinstance(value, Tensor) else value for key, value in batch.items()} for own in samples]
+    shares = [
+        {key: value[own] if isinstance(value, Tensor) else value for key, value in batch.items()}
+        for own in samples
+    ]
     _assert_same(InProcess(model, batch, mesh, passes=passes).step(shares), eager_outcome(model, batch))
 
 

@@ -111,7 +111,10 @@ class _Chooser:
         """The finest units first. Which of them are heads shows in how far each gets."""
         if isinstance(width := shape[-1], int):
             counts = (units for units in range(width, self._parts - 1, -1) if width % units == 0)
-            splits = (canonical(Split(len(shape) - 1, 1, ((units, width // units),)), self._parts) for units in counts)
+            splits = (
+                canonical(Split(len(shape) - 1, 1, ((units, width // units),)), self._parts)
+                for units in counts
+            )
             yield from dict.fromkeys(splits)
 
     def _grown(self, derived: set[fx.Node], value: fx.Node, split: Split) -> Region:

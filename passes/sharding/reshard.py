@@ -62,9 +62,7 @@ class _Inserter:
             # Several views of one value then share its all-gather.
             source, *options = arguments(value)
             view: Any = value.target
-            return add_node(
-                self._graph, view, (self._placed(source, None, user), *options), spec, value
-            )
+            return add_node(self._graph, view, (self._placed(source, None, user), *options), spec, value)
         elif wanted is None and value.target is ops.reshard and placement_of(value.args[0], TENSOR) is None:
             return arguments(value)[0]
         made = add_node(self._graph, ops.reshard, (value,), spec, value if user.op == "output" else user)

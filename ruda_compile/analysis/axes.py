@@ -24,7 +24,10 @@ def named_arguments(node: fx.Node) -> Iterator[tuple[Any, Any]]:
 def worked_dims(node: fx.Node) -> list[int] | None:
     """The dimensions along which entries of the first operand meet or move, or None if that is not known."""
     args = arguments(node)
-    first = args[0][0] if args and isinstance(args[0], list | tuple) and args[0] else args and args[0]
+    first = args and args[0]
+    if isinstance(first, list | tuple) and first and all(map(is_tensor, first)):
+        # `cat` lets an empty vector stand for an empty tensor of any rank.
+        first = max(first, key=lambda part: len(spec_of(part).shape))
     if not isinstance(node.target, OpOverload) or not is_tensor(first):
         return None
     name, dims = node.target.overloadpacket.__name__, list(range(len(spec_of(first).shape)))

@@ -95,7 +95,7 @@ def _class_range(node: fx.Node, setting: Setting) -> Transfer:
 _EXPERTS_ELSEWHERE = "other ranks own some of the experts that the tokens chose"
 COLLECTIVES: dict[Any, Collective] = {
     ops.gather: Collective(_gather, "the parameters are sharded", "gather"),
-    ops.reduce_scatter: Collective(_reduce, "each rank's gradients are of its own samples alone", "reduce"),
+    ops.reduce_scatter: Collective(_reduce, "the ranks have different samples", "reduce"),
     ops.reduce_rows: Collective(_reduce_rows, "each rank looked up its own rows of the table", "reduce rows"),
     ops.step_total: Collective(
         lambda node, setting: Transfer("all_reduce", "all", setting.bytes(arguments(node))),
@@ -119,7 +119,7 @@ COLLECTIVES: dict[Any, Collective] = {
 
 def once_a_step(layout: Layout, trained: Sequence[str]) -> list[tuple[Transfer, str]]:
     """The all-reduces with which the runtime adds up the gradients of copied shards, and why."""
-    shards, of_replicas = shard_bytes(layout), "each replica has the gradients of its own samples"
+    shards, of_replicas = shard_bytes(layout), "the replicas have different samples"
     by_bucket: Counter[str | None] = Counter()
     for name in trained:
         by_bucket[None if layout.parameters[name].copies > 1 else layout.bucket_of[name].name] += shards[name]

@@ -213,12 +213,14 @@ def _pointwise(node: fx.Node) -> Rule:
 
 def _along(node: fx.Node, worked: Sequence[int] | None) -> Rule:
     kind, shapes, given = kind_of(node), slot_shapes(node), len(operands_of(node))
-    factors = _factors(len(shapes[0]))
+    factors = _factors(len(shapes[-1 if kind is aten.cat else 0]))
     worked = range(len(factors)) if worked is None else worked
     mark = MOVED if kind in _MOVES or kind in (aten.gather, ops.stack_rows) else MIXED
     dims = tuple(mark if dim in worked and kind not in _SUMS else own for dim, own in enumerate(factors))
     others = tuple(own for dim, own in enumerate(factors) if dim not in worked)
     slots = [dims if slot < given or len(shape) == len(dims) else others for slot, shape in enumerate(shapes)]
+    if kind is aten.cat:
+        slots = [(BROADCAST,) if shape == (0,) else own for own, shape in zip(slots, shapes, strict=True)]
     if kind in (aten.gather, aten.scatter, aten.scatter_add):
         # These do not broadcast: a smaller index reads or writes only the first entries.
         short = {dim for dim, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1}

@@ -163,6 +163,8 @@ def _joined(
     split: Split,
     known: Callable[[fx.Node], Placement] | None,
 ) -> list[Any] | None:
+    if any(0 in shape for shape in shapes):
+        return None
     dim, sizes = split.dim, [shape[split.dim] for shape in shapes[:-1]]
     if slot == len(sizes):
         starts = [sum(sizes[:position]) for position in range(len(sizes))]

@@ -1,6 +1,7 @@
 """The predicted collectives, FLOPs and peak memory of a step."""
 
 import math
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
@@ -9,22 +10,21 @@ from typing import Any
 
 import torch
 from torch import fx
-from ruda_compile import ops
-from ruda_compile.ir.layout import Layout, ParameterInfo
-from ruda_compile.ir.specs import arguments
 
+from ruda_compile import ops
 from ruda_compile.analysis.collectives import Transfer, once_a_step, why
 from ruda_compile.analysis.costs import flops
 from ruda_compile.analysis.peak_memory import KINDS, MemoryModel
 from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.fusion import is_view
 from ruda_compile.ir.kernel import Kernel
+from ruda_compile.ir.layout import Layout, ParameterInfo
 from ruda_compile.ir.sharding import TENSOR
-from ruda_compile.ir.specs import tensor_specs
+from ruda_compile.ir.specs import arguments, tensor_specs
 from ruda_compile.ir.step import Step
 from ruda_compile.support.torch_private import OpOverload
 
-_CHANGE_WIDTH = 62
+_WIDTH, _CHANGE_WIDTH = 96, 62
 _LATE = "has a denominator that only the forward gives"
 _STATISTICS = 'needs sums over the whole step, unless statistics="round"'
 
@@ -68,8 +68,8 @@ class Report:
     extra_forward: dict[str, str]
     # For each group and kind of collective, how many there are for each reason.
     reasons: dict[str, dict[str, int]]
-    # On a tensor axis: the shares of matmul FLOPs and of the parameters in use that are split over it, and the
-    # operators that run replicated because they have no sharding rule.
+    # On a tensor axis: the shares of matmul FLOPs and of the parameters in use that are split over it, and
+    # the operators that run replicated because they have no sharding rule.
     split_flops: float
     split_parameters: float
     without_rule: list[str]
@@ -86,7 +86,7 @@ class Report:
             "step": [f"{listed(self.mesh, '{} {}')} ranks; on each, {listed(self.sizes, '{} {}')}"],
             "passes": [
                 *(f"{name:<21}{self.passes[name]:>6}  {self.changed(name)}" for name in self.changes),
-                *([f"no change: {', '.join(idle)}"] if idle else []),
+                *(textwrap.wrap(f"no change: {', '.join(idle)}", _WIDTH) if idle else []),
             ],
             "memory": [
                 *(f"{kind:<21}{amount(size, 'B'):>9}" for kind, size in self.bytes_at_peak.items()),
@@ -113,9 +113,10 @@ class Report:
         )
 
     def _described(self, entry: Collective) -> list[str]:
-        group = f"{entry.group:<6} "
-        head = f"{group}{entry.kind:<14}{amount(entry.bytes, 'B'):>9}  in {entry.count}"
+        head = f"{entry.group:<9}{entry.kind:<14}{amount(entry.bytes, 'B'):>9}  in {entry.count}"
         reasons = self.reasons[f"{entry.group} {entry.kind}"]
+        if len(reasons) == 1 and len(line := f"{head}, because {next(iter(reasons))}") <= _WIDTH:
+            return [line]
         return [head, *(f"  {count} because {reason}" for reason, count in reasons.items())]
 
     def changed(self, name: str) -> str:

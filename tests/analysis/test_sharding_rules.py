@@ -99,13 +99,19 @@ CASES = [
     (aten.view_as_real.default, (torch.complex(X, X + 1),)),
     (aten._conj.default, (torch.complex(X, X + 1),)),
     (aten.polar.default, (X.abs(), real(6, 5))),
-    *((target, (X, real(6, 1))) for target in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)),
+    *(
+        (target, (X, real(6, 1)))
+        for target in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+    ),
     (aten.add.Tensor, (X, 2.0)),
     (aten.div.Tensor, (X, real(5)), {}),
     (aten.div.Tensor_mode, (X, real(5)), {"rounding_mode": "floor"}),
     (aten.where.self, (ids(2, 4, 1, 5) > 0, X, real())),
     (aten.floor_divide.default, (ids(9, 4, 6), 2)),
-    *((target, (X,)) for target in (aten.neg.default, aten.exp.default, aten.clone.default, aten.detach.default)),
+    *(
+        (target, (X,))
+        for target in (aten.neg.default, aten.exp.default, aten.clone.default, aten.detach.default)
+    ),
     (aten._to_copy.default, (X.float(),), {"dtype": F64}),
     (aten._to_copy.default, (3 * X,), {"dtype": torch.int64}),
     (prims.convert_element_type.default, (X.float(), F64)),
@@ -115,12 +121,19 @@ CASES = [
     (ops.rescale, (X, real())),
     (packed.rounded, (X, torch.bfloat16)),
     (aten.permute.default, (X, [2, 0, 1])),
-    *((aten.view.default, (X, shape)) for shape in ([24, 5], [4, 2, 3, 5], [2, 2, 30], [4, 6, 1, 5], [3, 40])),
-    *((aten.slice.Tensor, (X, 1, *bounds)) for bounds in ((0, 3, 1), (2, 6, 1), (3, 6, 1), (1, 6, 2), (0, 5, 2))),
+    *(
+        (aten.view.default, (X, shape))
+        for shape in ([24, 5], [4, 2, 3, 5], [2, 2, 30], [4, 6, 1, 5], [3, 40])
+    ),
+    *(
+        (aten.slice.Tensor, (X, 1, *bounds))
+        for bounds in ((0, 3, 1), (2, 6, 1), (3, 6, 1), (1, 6, 2), (0, 5, 2))
+    ),
     (aten.slice_scatter.default, (X, real(4, 3, 5), 1, 3, 2**63 - 1)),
     (aten.slice_scatter.default, (X, real(4, 3, 5), 1, 1, 6, 2)),
     (aten.cat.default, ([real(4, 3, 5), real(4, 3, 5)], 1)),
     (aten.cat.default, ([real(4, 2), real(4, 4)], -1)),
+    (aten.cat.default, ([real(0), real(4, 2, 6)], -2)),
     (ops.stack_rows, (real(2, 5), real(4, 5))),
     (aten.repeat.default, (X, [2, 1, 3, 1])),
     (aten.unfold.default, (X, 1, 3, 2)),
@@ -134,8 +147,15 @@ CASES = [
     (aten.index.Tensor, (X, [ids(4, 3, 1), None, ids(5, 4)])),
     (aten.index_put.default, (X, [None, ids(6, 3)], real(3, 5), True)),
     (aten.index_put.default, (X, [ids(4, 3), None, ids(5, 3)], real(3, 6), True)),
-    *((target, (X, [0, 2], keep)) for target in (aten.sum.dim_IntList, aten.mean.dim) for keep in (False, True)),
-    *((target, (X,)) for target in (aten.sum.default, aten.mean.default, aten.tril.default, aten.triu.default)),
+    *(
+        (target, (X, [0, 2], keep))
+        for target in (aten.sum.dim_IntList, aten.mean.dim)
+        for keep in (False, True)
+    ),
+    *(
+        (target, (X,))
+        for target in (aten.sum.default, aten.mean.default, aten.tril.default, aten.triu.default)
+    ),
     (aten.sum.dim_IntList, (ids(9, 4, 6), [0])),
     *((target, (X, [1])) for target in (aten.amax.default, aten.amin.default, aten.logsumexp.default)),
     *((target, (X, [1])) for target in (aten.flip.default, prims.rev.default, aten.var.correction)),
@@ -169,7 +189,9 @@ def one_call(target, args, kwargs, expected, parts, strategy=None):
         spec = node.meta["spec"].placed(TENSOR, placement)
         if placement == PARTIAL:
             return add_node(graph, share_of, (node, TENSOR_RANK, parts), spec)
-        return node if placement == node.meta["spec"].on(TENSOR) else add_node(graph, ops.reshard, (node,), spec)
+        return (
+            node if placement == node.meta["spec"].on(TENSOR) else add_node(graph, ops.reshard, (node,), spec)
+        )
 
     def given(value):
         is_tensor = isinstance(value, torch.Tensor)
@@ -180,7 +202,9 @@ def one_call(target, args, kwargs, expected, parts, strategy=None):
     call = add_node(graph, target, fx.node.map_aggregate(args, given), spec, kwargs=kwargs)
     if strategy:
         place(call, TENSOR, strategy.results)
-    graph.output(tuple(moved(add_item(call, at), None) for at in range(len(spec))) if several else (moved(call, None),))
+    graph.output(
+        tuple(moved(add_item(call, at), None) for at in range(len(spec))) if several else (moved(call, None),)
+    )
     return function, call
 
 

@@ -196,7 +196,7 @@ def resealed(change):
         ("*.json", lambda file: file.write_text("[" * 100_000), "manifest.json is damaged"),
         ("*.json", lambda file: torch.save({}, file), "manifest.json is damaged"),
         ("*.json", edited("0.25", "0.26"), "manifest.json is damaged: its checksum"),
-        ("*.json", edited('"version": 1', '"version": 2'), "format version 2.*Upgrade"),
+        ("*.json", edited('"version": 1', '"version": 3'), "format version 3.*Upgrade"),
         ("*.json", resealed(lambda m: m.shards[1].update(file="../other")), "not a shard in its folder"),
         ("*.json", resealed(lambda m: m.parameters["codes"]["pieces"].pop()), "pieces of codes"),
         ("*.json", resealed(lambda m: m.parameters["codes"].update(dtype="F32")), "codes as torch.float32"),

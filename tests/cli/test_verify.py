@@ -7,7 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from ruda_compile.cli.main import main
 from ruda_compile.cli.verify.check import Check, uneven_shares
+from ruda_compile.mesh import Mesh
 from ruda_compile.passes.user import Pass
 from tests.cli.running import ruda_compile
 
@@ -39,9 +41,10 @@ def check_of(*passes, ranks=3):
         batch_size=None,
         target="cpu",
         seed=0,
+        in_process=False,
         passes=[f"{__name__}:{name}" for name in passes],
     )
-    return Check.of(options, ranks, 1)
+    return Check.of(options, Mesh(ranks))
 
 
 @pytest.mark.parametrize(("rows", "ranks"), [(4, 1), (5, 2), (4, 2), (6, 3), (1, 4), (11, 8)])
@@ -66,6 +69,15 @@ def test_a_fault_between_ranks_is_told_from_one_in_a_pass(ranks):
     outcome.gradients["head.bias"][0] = float("nan")
     answer = json.loads(json.dumps(check.judge(outcome).as_dict(), allow_nan=False))
     assert (answer["first_parameter"], answer["first_pass"], answer["cause"]) == ("head.bias", None, "ranks")
+
+
+def test_one_process_proves_a_mesh_of_64_ranks_and_finds_a_wrong_pass(capsys):
+    flags = ["verify", "--in-process", "--model", f"{__name__}:Tiny", "--tensor-parallel", "4", "--json"]
+    assert main([*flags, "--ranks", "64", "--replicas", "2"]) == 0
+    answer = json.loads(capsys.readouterr().out)
+    assert answer["matches"] and len(answer["rows_per_rank"]) == 64
+    assert main([*flags, "--pass", f"{__name__}:wrong_backward"]) == 1
+    assert json.loads(capsys.readouterr().out)["first_pass"] == "flip_sine_gradient"
 
 
 @pytest.mark.slow

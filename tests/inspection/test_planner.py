@@ -61,6 +61,6 @@ def test_choices_are_ranked_and_agree_with_a_trace_of_their_own_mesh(on_eight):
     fitting = [choice for choice in choices if choice.fits]
     assert {choice.expert for choice in fitting} == {8} and choices[: len(fitting)] == fitting
     assert fitting == sorted(fitting, key=lambda choice: choice.step_seconds)
-    text = describe(choices, 256, cluster)
+    text = describe(choices, 256, cluster, rc.Mesh())
     assert "rc.Mesh(data=2, expert=8)" in text and "no fit" in text
-    assert "Nothing fits" in describe(choices[len(fitting) :], 256, cluster)
+    assert "Nothing fits" in describe(choices[len(fitting) :], 256, cluster, rc.Mesh())

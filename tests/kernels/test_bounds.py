@@ -102,6 +102,10 @@ def test_the_head_and_loss(fences, target):
         head = hidden, weight, fences.floats(23), labels, fences.floats(23), (1, 0.1, 2.0, 5.0)
         assert torch.equal(library.linear_row_losses(*head).isnan(), (labels < 0) | (labels >= 23))
         assert library.linear_cross_entropy(*head, fences.floats(16), None, (True,) * 3)[1].shape == (16, 7)
+    logits, statistics = fences.floats(16, 23), fences.floats(16, 2)
+    for seeds in (None, fences.floats(16)):
+        library.split_cross_entropy_rows(logits, labels, head[4], (0.9, 0.01, 2.0, 5.0), seeds, statistics)
+    assert logits.isfinite().all()
 
 
 @pytest.mark.parametrize("target", TARGETS[:2])

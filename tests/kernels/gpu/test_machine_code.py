@@ -86,6 +86,19 @@ def test_streaming_kernels_move_128_bits_at_a_time(library, dtype, architecture)
     }
 
 
+def run_split_loss(library, dtype):
+    logits, statistics = torch.empty(3, 16032, dtype=dtype), torch.empty(3, 2)
+    for weights, cap, seeds in ((None, 0.0, None), (torch.empty(16032), 30.0, torch.empty(3))):
+        library.split_cross_entropy_rows(
+            logits, indices(3), weights, (0.9, 1e-6, 1.0, cap), seeds, statistics
+        )
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_loss_of_a_split_head_compiles_with_no_spills(library, architecture):
+    assert len(compiled(architecture, run_split_loss, library, torch.bfloat16)) == 2
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_routing_kernels_use_warp_shuffles(library, architecture):
     codes = {code.name: code for code in compiled(architecture, run_routing, library, torch.float32, 3)}
