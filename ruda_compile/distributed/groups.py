@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ruda_compile.distributed.control import Control, SimulatedControl
+from ruda_compile.distributed.lockstep import Lockstep
 from ruda_compile.distributed.simulated import Simulated
 from ruda_compile.distributed.transport import Alone, Collectives, PointToPoint, Transport
 from ruda_compile.kernels.library import KernelLibrary
@@ -48,7 +49,6 @@ def own_device(device_type: str, control: Control) -> torch.device:
 def join_mesh(control: Control, mesh: Mesh, device: torch.device, kernels: KernelLibrary) -> Ranks:
     """Collective."""
     backend = "fake" if isinstance(control, SimulatedControl) else _backend(control, device)
-    transport = _TRANSPORTS[backend]
     if mesh.tensor * mesh.replicas > 1:
         doubt = straddled_nodes(mesh, control.all_gather(socket.gethostname()))
         if doubt and control.rank == 0:
@@ -56,6 +56,7 @@ def join_mesh(control: Control, mesh: Mesh, device: torch.device, kernels: Kerne
     groups: dict[str, Transport] = {}
     for name, partition in mesh.partitions().items():
         group = _process_group(control, backend, name, partition)
+        transport = Lockstep if (backend, name) == ("gloo", "tensor") else _TRANSPORTS[backend]
         groups[name] = (transport if group else Alone)(group, kernels)
     return Ranks(control, device, groups, mesh)
 

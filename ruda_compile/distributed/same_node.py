@@ -79,7 +79,7 @@ class SameNode:
 
         def copy() -> None:
             offer.wait()
-            _read(process, _spans(tensors), theirs.numpy())
+            read_spans(process, spans_of(tensors), theirs.numpy())
             group.send([theirs[0]], peer, RECEIPT).wait()
 
         # All ranks start their collectives in one order, so one queue cannot deadlock.
@@ -110,7 +110,7 @@ def find_same_node_peers(control: Control) -> SameNode:
         if place and their_place == place and rank != control.rank:
             copy = numpy.zeros_like(token)
             with suppress(RuntimeError):
-                _read(process, *(numpy.array([[start, 8]]) for start in (copy.ctypes.data, address)))
+                read_spans(process, *(numpy.array([[start, 8]]) for start in (copy.ctypes.data, address)))
             if copy[0] == value:
                 processes[rank] = process
     readable = control.all_gather(list(processes))
@@ -127,18 +127,18 @@ def _place() -> str | None:
 
 def _offer(group: Any, peer: int, tensors: list[Tensor]) -> _Pending:
     receipt = group.recv([torch.empty(2, dtype=torch.int64, device="cpu")], peer, RECEIPT)
-    offer = group.send([torch.from_numpy(_spans(tensors))], peer, ADDRESSES)
+    offer = group.send([torch.from_numpy(spans_of(tensors))], peer, ADDRESSES)
     return _Pending(lambda: (offer.wait(), receipt.wait()), tensors)
 
 
-def _spans(tensors: list[Tensor]) -> numpy.ndarray:
+def spans_of(tensors: list[Tensor]) -> numpy.ndarray:
     """An array of `struct iovec`."""
     if not all(tensor.is_contiguous() for tensor in tensors):
         raise ValueError("Only contiguous tensors can be transferred.")
     return numpy.array([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], numpy.int64)
 
 
-def _read(process: int, ours: numpy.ndarray, theirs: numpy.ndarray) -> None:
+def read_spans(process: int, ours: numpy.ndarray, theirs: numpy.ndarray) -> None:
     if (ours[:, 1] != theirs[:, 1]).any():
         raise RuntimeError("the tensors that it sent have other sizes than those expected here")
     while count := min(len(ours), _MOST_SPANS):

@@ -182,7 +182,7 @@ def share_of(value, rank, parts):
 
 
 def one_call(target, args, kwargs, expected, parts, strategy=None):
-    """A function that takes and gives whole tensors, and runs `target` as the strategy says; and that call."""
+    """A function of whole tensors that runs `target` as the strategy says; and that call."""
     graph, placements = (function := Function("one")).graph, iter(strategy.operands if strategy else ())
 
     def moved(node, placement):

@@ -32,7 +32,7 @@ def step_with_an_empty_rank():
     program = rc.compile(model, batch, mesh=rc.Mesh(data=1, expert=2))
     with (
         mock.patch.object(same_node, "LEAST_BYTES", 1),
-        mock.patch.object(same_node, "_read", wraps=same_node._read) as read,
+        mock.patch.object(same_node, "read_spans", wraps=same_node.read_spans) as read,
     ):
         assert_matches_eager(program, program.step([batch] * dist.get_rank()), model, [batch])
     return read.call_count
@@ -44,9 +44,9 @@ def test_a_step_whose_transfers_are_all_read_directly_matches_eager(direct_ranks
 
 def fail_to_read():
     program = rc.compile(Regressor(), feature_batch(2))
-    read = mock.Mock(side_effect=RuntimeError("refused")) if dist.get_rank() else same_node._read
+    read = mock.Mock(side_effect=RuntimeError("refused")) if dist.get_rank() else same_node.read_spans
     with (
-        mock.patch.multiple(same_node, LEAST_BYTES=1, _read=read),
+        mock.patch.multiple(same_node, LEAST_BYTES=1, read_spans=read),
         pytest.raises(CommunicationError, match="rank 1 lost its connection to rank 0: refused"),
     ):
         program.step(feature_batch(2))
@@ -72,10 +72,10 @@ def test_a_read_goes_on_where_the_system_stopped(monkeypatch):
     monkeypatch.setattr(same_node, "_MOST_SPANS", 2)
     sources = [torch.randn(size) for size in (1, 1, 7, 5, 3)]
     copies = [torch.zeros_like(source) for source in sources]
-    ours, theirs = same_node._spans(copies), same_node._spans(sources)
+    ours, theirs = same_node.spans_of(copies), same_node.spans_of(sources)
     with pytest.raises(RuntimeError, match="other sizes"):
-        same_node._read(os.getpid(), ours, numpy.flip(theirs, 0))
+        same_node.read_spans(os.getpid(), ours, numpy.flip(theirs, 0))
 
-    same_node._read(os.getpid(), ours, theirs)
+    same_node.read_spans(os.getpid(), ours, theirs)
 
     assert torch.equal(torch.cat(copies), torch.cat(sources))

@@ -87,6 +87,25 @@ class Watch:
         """Run `job`, which blocks on other ranks where no abort reaches it. A fault leaves it behind."""
         self._finish(wait, [(None, SimpleNamespace(wait=job))])
 
+    def poll(self, wait: Wait, attempt: Callable[[], bool]) -> None:
+        """Repeat `attempt` until it succeeds. A RuntimeError from it means that the peer is lost."""
+
+        def outcome() -> Exception | None:
+            looked = wait.began
+            while True:
+                try:
+                    if attempt():
+                        return None
+                except RuntimeError as error:
+                    return error
+                # A sleep of a small share of the time so far costs little, and frees the processor.
+                time.sleep(min(((now := time.monotonic()) - wait.began) / 50, TICK_SECONDS / 10))
+                if now > looked + TICK_SECONDS:
+                    looked = now
+                    self._look_into(wait)
+
+        self._waiting(wait, outcome)
+
     def start(
         self, group: Any, operation: str, sends: Transfers, receives: Transfers, posts: Posts = ()
     ) -> Callable[[], None]:
@@ -151,13 +170,22 @@ class Watch:
 
     def _finish(self, wait: Wait, works: _Works) -> None:
         # Nothing wakes a thread that waits in gloo for a half-sent tensor, so another thread does that.
+        def outcome() -> Exception | None:
+            self._jobs.put((wait, works))
+            while True:
+                with suppress(Empty):
+                    return self._outcomes.get(timeout=TICK_SECONDS)
+                self._look_into(wait)
+
         wait.peer = works[0][0]
+        self._waiting(wait, outcome)
+
+    def _waiting(self, wait: Wait, outcome: Callable[[], Exception | None]) -> None:
         if self._cause is not None:
             self._raise(wait)
         wait.began, self._host_wait = time.monotonic(), wait
-        self._jobs.put((wait, works))
         try:
-            error = self._outcome_of(wait)
+            error = outcome()
         except BaseException:
             with self.guarding():
                 raise
@@ -166,13 +194,10 @@ class Watch:
         if error is not None:
             self._lost_peer(wait, error)
 
-    def _outcome_of(self, wait: Wait) -> Exception | None:
-        while True:
-            with suppress(Empty):
-                return self._outcomes.get(timeout=TICK_SECONDS)
-            self._investigate(wait)
-            if self._cause is not None:
-                self._raise(wait)
+    def _look_into(self, wait: Wait) -> None:
+        self._investigate(wait)
+        if self._cause is not None:
+            self._raise(wait)
 
     def _investigate(self, wait: Wait) -> None:
         if self.cause is None:
