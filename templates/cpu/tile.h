@@ -7,6 +7,8 @@ using Reals = Vector<Real>;
 constexpr int width = lanes<Real>, line_reals = 64 / sizeof(Real);
 // A tile's sums, one row of a panel and one scalar of the left operand just fill the registers.
 constexpr int tile_rows = 6, tile_vectors = vector_registers / 8, tile_columns = tile_vectors * width;
+// Between the columns of a packed left operand.
+constexpr int tile_pitch = 8;
 
 struct Matrix {
   const Real* data;
@@ -127,8 +129,20 @@ __attribute__((noinline)) static Panels pack_panels(Matrix from, int64_t rows, i
 
 // ---- Products
 
+RUDA_INLINE void add_product(Reals& sum, Reals a, Reals b) {
+#ifdef __FMA__
+  // Given the choice of forms, g++ moves the sums of an unrolled loop between registers, and spills some.
+  if constexpr (sizeof(Real) == 4) asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
 // out = left @ panel + addend, on `rows` <= Rows rows. The addend's rows are contiguous; it may be null or `out`.
-template <int Rows, int Vectors>
+// With a `LeftStep`, both steps are constants and the depth is a positive multiple of 4. The loop then has fewer
+// instructions, which counts where another thread shares the core. A second loop beside it would make g++ spill.
+template <int Rows, int Vectors, int LeftStep = 0>
 __attribute__((noinline)) static void multiply_tile(
     const Matrix& left, const Real* panel, int64_t panel_step, int64_t rows, int64_t depth,
     const Real* addend, int64_t addend_step, Real* out, int64_t out_step, Lookahead& lookahead) {
@@ -145,7 +159,8 @@ __attribute__((noinline)) static void multiply_tile(
 #pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) sums[i][j] = Reals{};
   }
-  const int64_t left_step = left.column_step;
+  const int64_t left_step = LeftStep ? LeftStep : left.column_step;
+  if (LeftStep) panel_step = tile_columns;
   int64_t at = 0;
   auto add_one_product = [&]() RUDA_INLINE_LAMBDA {
     Reals right[Vectors];
@@ -155,15 +170,25 @@ __attribute__((noinline)) static void multiply_tile(
     for (int i = 0; i < Rows; ++i) {
       Reals scalar = splat<Reals>(left_rows[i][at]);
 #pragma GCC unroll 8
-      for (int j = 0; j < Vectors; ++j) sums[i][j] += scalar * right[j];
+      for (int j = 0; j < Vectors; ++j)
+        if constexpr (LeftStep != 0) add_product(sums[i][j], scalar, right[j]);
+        else sums[i][j] += scalar * right[j];
     }
     at += left_step, panel += panel_step;
   };
-  for (; depth > 0 && lookahead.runs; --depth) {
-    if (depth % 4 == 0) lookahead.advance();
-    add_one_product();
+  if constexpr (LeftStep != 0) {
+    do {
+      lookahead.advance();
+#pragma GCC unroll 4
+      for (int n = 0; n < 4; ++n) add_one_product();
+    } while (depth -= 4);
+  } else {
+    for (; depth > 0 && lookahead.runs; --depth) {
+      if (depth % 4 == 0) lookahead.advance();
+      add_one_product();
+    }
+    for (; depth > 0; --depth) add_one_product();
   }
-  for (; depth > 0; --depth) add_one_product();
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i, out += out_step) {
     if (i == Rows - 1 && rows < Rows) break;
@@ -186,6 +211,11 @@ __attribute__((noinline)) static void multiply_panels(
       {multiply_tile<4, half>, multiply_tile<4, tile_vectors>},
       {multiply_tile<6, half>, multiply_tile<6, tile_vectors>},
   };
+  auto whole_tile = tiles[2][1];
+  if (right.row_step == tile_columns && depth > 0 && depth % 4 == 0) {
+    if (left.column_step == 1) whole_tile = multiply_tile<6, tile_vectors, 1>;
+    if (left.column_step == tile_pitch) whole_tile = multiply_tile<6, tile_vectors, tile_pitch>;
+  }
   for (int64_t i = 0; i < rows; i += tile_rows) {
     int64_t height = min<int64_t>(tile_rows, rows - i);
     Matrix strip = left.from(i, 0);
@@ -193,6 +223,7 @@ __attribute__((noinline)) static void multiply_panels(
     for (int64_t j = 0; j < columns; j += tile_columns, panel += right.panel_step) {
       int64_t breadth = min<int64_t>(tile_columns, columns - j);
       auto tile = tiles[(height - 1) / 2][breadth > half * width];
+      if (tile == tiles[2][1]) tile = whole_tile;
       Matrix extra = addend.from(i, j);
       Real* corner = out + i * out_step + j;
       if (breadth % (half * width) == 0) {
