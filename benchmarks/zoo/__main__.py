@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.zoo.check import check
+from benchmarks.zoo.check import AXES, check, check_in_process
 from benchmarks.zoo.table import page
 from benchmarks.zoo.tiny import architectures
 from ruda_compile.distributed.launch import launch
@@ -30,34 +30,42 @@ def main() -> int:
         "--again", nargs="*", default=[], metavar="OUTCOME", help="runs those with these again"
     )
     parser.add_argument("--table", type=Path, help="writes the results as a page")
+    parser.add_argument(
+        "--real-ranks", action="store_true", help=f"for the axes {', '.join(AXES)} too; several times slower"
+    )
     options = parser.parse_args()
     results = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
-    for name in architectures():
-        if re.search(options.only, name) and (
-            name not in results or results[name]["outcome"] in options.again
-        ):
+
+    def fill(entries: dict[str, Any], key: str, name: str, axis: str | None) -> None:
+        if key not in entries or entries[key]["outcome"] in options.again:
             started = time.monotonic()
-            own = results[name] = _on_two_ranks(name)
-            print(
-                f"{name} {own['outcome']} ({time.monotonic() - started:.0f} s) {own.get('note', '')!r:.400}"
-            )
+            own = entries[key] = _checked(name, axis, in_process=bool(axis) and not options.real_ranks)
+            seconds, note = time.monotonic() - started, own.get("note", "")
+            print(f"{name} {axis or 'data'}: {own['outcome']} ({seconds:.0f} s) {note!r:.400}", flush=True)
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1))
+
+    for name in (name for name in architectures() if re.search(options.only, name)):
+        fill(results, name, name, None)
+        for axis in AXES if results[name]["outcome"] == "matches" else ():
+            fill(results[name], axis, name, axis)
     if options.table:
         options.table.write_text(page(results))
-    return any(own["outcome"] in ("differs", "crashes") for own in results.values())
+    every = (each for own in results.values() for each in (own, *(own[axis] for axis in AXES if axis in own)))
+    return any(own["outcome"] in ("differs", "crashes") for own in every)
 
 
-def _on_two_ranks(name: str) -> dict[str, Any]:
+def _checked(name: str, axis: str | None, in_process: bool) -> dict[str, Any]:
     try:
-        return launch(_check_in_time, 2, name, threads=1, disposable=True)[0]
+        ranks = 1 if in_process else 2
+        return launch(_check_in_time, ranks, name, axis, in_process, threads=1, disposable=True)[0]
     except Exception as error:
         return {"outcome": "crashes", "note": str(error)[-1500:]}
 
 
-def _check_in_time(name: str) -> dict[str, Any]:
+def _check_in_time(name: str, axis: Any, in_process: bool) -> dict[str, Any]:
     signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_EACH)
-    return check(name)
+    return (check_in_process if in_process else check)(name, axis)
 
 
 if __name__ == "__main__":

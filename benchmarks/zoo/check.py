@@ -2,39 +2,65 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 import ruda_compile as rc
 from benchmarks.zoo.tiny import NoInstanceError, batch_for, tiny_model
+from ruda_compile.compiler.report import Report
 from ruda_compile.hf.experts import expert_layers
 from ruda_compile.inspection.comparison import compare, eager_outcome
+from ruda_compile.inspection.in_process import InProcess
 from ruda_compile.inspection.reference import Outcome
 
+Batch = dict[str, Tensor]
+# Those that split the work on a micro-batch.
+AXES = ("tensor",)
 _OTHER_ATTENTION = 'Only with attn_implementation="eager"; transformers gives another answer with "sdpa"'
 _SHARES = (slice(0, 2), slice(2, 3))
 _EXPERT_MODULE = re.compile(r"(?i).*(experts|moe|sparsemlp).*")
 
 
-def check(name: str) -> dict[str, Any]:
+def check(name: str, axis: str | None = None) -> dict[str, Any]:
     """Collective, on two ranks. The program is compiled for one shape, and runs on two others."""
+
+    def run(model: nn.Module, example: Batch, shares: list[Batch]) -> tuple[Outcome, Report]:
+        mesh = rc.Mesh(**{axis or "expert": 2 if axis or expert_layers(model) else 1})
+        program = rc.compile(model, example, mesh=mesh)
+        loss = program.step(shares[dist.get_rank()])
+        return Outcome(loss.global_mean(), program.full_gradients()), program.report()
+
+    return _judged(name, run)
+
+
+def check_in_process(name: str, axis: str) -> dict[str, Any]:
+    """The same for two ranks on `axis`, with no kernels."""
+
+    def run(model: nn.Module, example: Batch, shares: list[Batch]) -> tuple[Outcome, Report]:
+        job = InProcess(model, example, rc.Mesh(1, **{axis: 2}))
+        return job.step(shares), job.plan.report()
+
+    return _judged(name, run)
+
+
+def _judged(
+    name: str, run: Callable[[nn.Module, Batch, list[Batch]], tuple[Outcome, Report]]
+) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     whole = batch_for(name, 3, 11)
     try:
         model = tiny_model(name, whole)
+        shares = [{key: value[own] for key, value in whole.items()} for own in _SHARES]
+        ours, report = run(model, batch_for(name, 2, 9), shares)
     except NoInstanceError as error:
         return {"outcome": "left out", "note": str(error)}
-    parallel, note = _experts(model)
-    try:
-        program = rc.compile(model, batch_for(name, 2, 9), mesh=rc.Mesh(expert=2 if parallel else 1))
-        loss = program.step({key: value[_SHARES[dist.get_rank()]] for key, value in whole.items()})
     except rc.RudaError as error:
         return {"outcome": "refused", "note": str(error)}
-    ours = Outcome(loss.global_mean(), program.full_gradients())
     found, remark = compare(ours, eager_outcome(model, whole)), {}
     if not found.matches():
         for module in model.modules():
@@ -42,21 +68,22 @@ def check(name: str) -> dict[str, Any]:
                 module.config._attn_implementation = "eager"
         found, remark = compare(ours, eager_outcome(model, whole)), {"note": _OTHER_ATTENTION}
     worst = max(found.gradient_errors, key=found.gradient_errors.__getitem__)
-    result = {"error": max(found.loss_error, found.gradient_errors[worst]), "experts": note}
-    result["aten"] = sorted({key.split(".")[1] for key in program.report().aten_operators})
+    result = {
+        "error": max(found.loss_error, found.gradient_errors[worst]),
+        "experts": _experts(model),
+        "aten": sorted({key.split(".")[1] for key in report.aten_operators}),
+        "split": report.split_flops,
+    }
     if found.matches():
         return {"outcome": "matches", **result, **remark}
     return {"outcome": "differs", "note": f"loss by {found.loss_error:.1e}; most in {worst}", **result}
 
 
-def _experts(model: nn.Module) -> tuple[bool, str]:
+def _experts(model: nn.Module) -> str:
     if expert_layers(model):
-        return True, "parallel"
+        return "parallel"
     own = [
         type(module).__name__ for module in model.modules() if _EXPERT_MODULE.fullmatch(type(module).__name__)
     ]
     routed = any(re.search(r"router|experts", name) for name, _ in model.named_parameters())
-    return (
-        False,
-        f"sharded as dense: `{own[-1]}` lacks transformers' common interface" if own and routed else "",
-    )
+    return f"sharded as dense: `{own[-1]}` lacks transformers' common interface" if own and routed else ""

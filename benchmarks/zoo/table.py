@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.zoo.check import AXES
+
 _INTRODUCTION = """\
 # Models
 
@@ -20,8 +22,14 @@ CPU ranks (torch {torch}), with uneven rows and padding, at another shape than i
 {differs} differ and {crashes} crash. {left_out} more are left out, because shrinking their default
 configuration gave no instance that runs in eager on text alone.
 
-| Architecture | Outcome | Error | Experts | Left to ATen, or the cause |
-| --- | --- | --- | --- | --- |
+Those that match then run on two ranks of each axis below, [in one process](meshes.md#checking-a-mesh). The
+axis's column gives the share of the matmuls' FLOPs that is really split over it.
+
+| Axis | Match | Of those, 90% or more split |
+| --- | ---: | ---: |
+{axes}
+| Architecture | Outcome | Error | {titles} | Experts | Left to ATen, or the cause |
+| --- | --- | --- |{rules} --- | --- |
 """
 
 
@@ -32,16 +40,29 @@ def page(results: dict[str, dict[str, Any]]) -> str:
         transformers=transformers.__version__,
         torch=torch.__version__.partition("+")[0],
         running=running,
+        axes="".join(_summary(axis, [own[axis] for own in results.values() if axis in own]) for axis in AXES),
+        titles=" | ".join(f"`{axis}=2`" for axis in AXES),
+        rules=" ---: |" * len(AXES),
         share=counts["matches"] / max(running, 1),
         **{key: counts[key] for key in ("matches", "refused", "differs", "crashes", "left_out")},
     )
     return introduction + "".join(_row(name, own) for name, own in sorted(results.items()))
 
 
+def _summary(axis: str, results: list[dict[str, Any]]) -> str:
+    shares = [own["split"] for own in results if own["outcome"] == "matches"]
+    return f"| `{axis}=2` | {len(shares)} of {len(results)} | {sum(share >= 0.9 for share in shares)} |\n"
+
+
+def _share(own: dict[str, Any] | None) -> str:
+    return "" if own is None else f"{own['split']:.0%}" if own["outcome"] == "matches" else own["outcome"]
+
+
 def _row(name: str, own: dict[str, Any]) -> str:
     error = f"{own['error']:.0e}" if "error" in own else ""
     note = _brief(own["note"]) if "note" in own else ", ".join(f"`{key}`" for key in own["aten"])
-    return f"| {name} | {own['outcome']} | {error} | {own.get('experts', '')} | {note} |\n"
+    shares = " | ".join(_share(own.get(axis)) for axis in AXES)
+    return f"| {name} | {own['outcome']} | {error} | {shares} | {own.get('experts', '')} | {note} |\n"
 
 
 def _brief(message: str) -> str:

@@ -42,6 +42,18 @@ def test_json_has_the_summary_and_every_view(inspect, config_folder):
     assert len(added) == answer["changes"]["shard"]["ruda.gather"]
 
 
+def test_every_view_of_a_tensor_mesh_shows_shardings_and_reasons(inspect, tmp_path):
+    mesh = ("--ranks", 8, "--tensor-parallel", 2, "--replicas", 2)
+    printed = inspect(*mesh, "--after", "lower", "--html", tmp_path / "step.html").out
+    assert "{data: dim 0, tensor: partial}" in printed and "because matmul needs all of a value" in printed
+    page = (tmp_path / "step.html").read_text()
+    assert "tensor: partial" in page and "matmul needs all of a value" in page
+    summary = inspect(*mesh).out
+    assert "replicas 2, data 2, expert 1, tensor 2" in summary and "100% of the matmuls" in summary
+    assert "rc.Mesh(replicas=2, data=2, expert=1, tensor=2)" in inspect(*mesh, "--plan").out
+    assert "times --tensor-parallel 2 does not divide" in inspect(*mesh, "--ranks", 6, status=2).err
+
+
 def test_a_fused_kernel_leads_to_all_of_its_source_lines(inspect):
     kernel = next(name for name in json.loads(inspect("--json").out)["kernels"] if "rsqrt" in name)
     origins = json.loads(inspect("--source", kernel, "--json").out)["source"]

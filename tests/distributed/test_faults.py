@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 import time
 import uuid
@@ -33,9 +34,9 @@ def before(patch, owner, method, action):
     patch.setattr(owner, method, lambda *args, **options: (action(), original(*args, **options))[1])
 
 
-def step_with_fault(fault, backend, timeout=math.inf):
+def step_with_fault(fault, backend, timeout=math.inf, mesh=None):
     """The last rank meets the fault between its forward and its first reduction."""
-    program = rc.compile(Regressor(), feature_batch(2), timeout=timeout)
+    program = rc.compile(Regressor(), feature_batch(2), timeout=timeout, mesh=mesh)
     with pytest.MonkeyPatch.context() as patch:
         if backend == "like NCCL" and not torch.cuda.is_available():
             fail_like_nccl(program, patch)
@@ -178,10 +179,10 @@ def end_this_rank(how):
     }[how]
 
 
-def unsupervised_rank(rank, store, how, backend, connection):
+def unsupervised_rank(rank, store, how, backend, mesh, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=3)
-    connection.send(step_with_fault(end_this_rank(how), backend, 2 if how == "freeze" else math.inf)[1])
+    connection.send(step_with_fault(end_this_rank(how), backend, 2 if how == "freeze" else math.inf, mesh)[1])
 
 
 @pytest.mark.parametrize(
@@ -192,13 +193,16 @@ def unsupervised_rank(rank, store, how, backend, connection):
         pytest.param("freeze", "rank 2 stalled", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_the_others_raise_and_can_exit_when_a_rank_is_gone(tmp_path, how, cause, backend):
+@pytest.mark.parametrize(
+    ("backend", "axis"),
+    [*((backend, "data") for backend in BACKENDS), pytest.param("gloo", "tensor", marks=pytest.mark.slow)],
+)
+def test_the_others_raise_and_can_exit_when_a_rank_is_gone(tmp_path, how, cause, backend, axis):
     """No launcher watches these ranks, as when they are on different machines."""
-    context = process_context()
+    context, mesh = process_context(), rc.Mesh(**{axis: 3})
     pipes = [context.Pipe() for _ in range(3)]
     processes = [
-        context.Process(target=unsupervised_rank, args=(rank, tmp_path / "store", how, backend, theirs))
+        context.Process(target=unsupervised_rank, args=(rank, tmp_path / "store", how, backend, mesh, theirs))
         for rank, (_, theirs) in enumerate(pipes)
     ]
     try:
@@ -208,7 +212,7 @@ def test_the_others_raise_and_can_exit_when_a_rank_is_gone(tmp_path, how, cause,
             assert ours in wait([ours, process.sentinel], 300)
             message = ours.recv()
             assert message.startswith(cause)
-            assert "reduce-scatter of group 'all'" in message or "all-gather of group 'all'" in message
+            assert re.search(f"(reduce-scatter|all-gather) of group '{axis.replace('data', 'all')}'", message)
             process.join(PROMPT_SECONDS)
             assert process.exitcode == 0
     finally:

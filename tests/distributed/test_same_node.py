@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import ruda_compile as rc
-from ruda_compile.distributed import same_node
+from ruda_compile.distributed import lockstep, same_node
 from ruda_compile.distributed.control import connect
 from ruda_compile.errors import CommunicationError
 from tests.eager import assert_matches_eager
@@ -42,18 +42,33 @@ def test_a_step_whose_transfers_are_all_read_directly_matches_eager(direct_ranks
     assert all(direct_ranks.run(2, step_with_an_empty_rank))
 
 
-def fail_to_read():
-    program = rc.compile(Regressor(), feature_batch(2))
+def fail_to_read(mesh):
+    program = rc.compile(Regressor(), feature_batch(2), mesh=mesh)
     read = mock.Mock(side_effect=RuntimeError("refused")) if dist.get_rank() else same_node.read_spans
     with (
         mock.patch.multiple(same_node, LEAST_BYTES=1, read_spans=read),
+        mock.patch.object(lockstep, "read_spans", read),
         pytest.raises(CommunicationError, match="rank 1 lost its connection to rank 0: refused"),
     ):
         program.step(feature_batch(2))
 
 
-def test_a_failed_read_raises_on_every_rank(direct_ranks):
-    direct_ranks.run(2, fail_to_read)
+@pytest.mark.parametrize("mesh", [rc.Mesh(), rc.Mesh(tensor=2)], ids=["data", "tensor"])
+def test_a_failed_read_raises_on_every_rank(direct_ranks, mesh):
+    direct_ranks.run(2, fail_to_read, mesh)
+
+
+def step_with_rank_2_far_away():
+    model, batches = causal_model("llama", num_hidden_layers=1), [token_batch(1, 5, at) for at in range(3)]
+    program, rank = rc.compile(model, batches[0], mesh=rc.Mesh(tensor=3)), dist.get_rank()
+    group = program._shards.ranks.groups["tensor"]
+    group._boards = {key: own for key, own in group._boards.items() if (key == 2) == (rank == 2)}
+    assert_matches_eager(program, program.step(batches[rank]), model, batches)
+
+
+@pytest.mark.slow
+def test_a_tensor_group_may_lie_on_several_nodes(direct_ranks):
+    direct_ranks.run(3, step_with_rank_2_far_away)
 
 
 def neighbours_when_rank_1_declines():

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from benchmarks.zoo.check import check
+from benchmarks.zoo.check import AXES, check, check_in_process
 from benchmarks.zoo.table import page
 from benchmarks.zoo.tiny import architectures
 from tests import ROOT
@@ -27,6 +27,13 @@ def test_an_architecture_matches_eager(ranks, name):
     result = ranks.run(2, check, name)[0]
     experts = "parallel" if "moe" in name or "deepseek" in name else ""
     assert (result["outcome"], result["experts"]) == ("matches", experts)
+
+
+@pytest.mark.parametrize("axis", AXES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in SLOW])
+def test_an_architecture_is_split_over_an_axis(name, axis):
+    result = check_in_process(name, axis)
+    assert result["outcome"] == "matches" and result["split"] >= 0.9
 
 
 def test_a_refusal_is_listed_with_its_cause(ranks):

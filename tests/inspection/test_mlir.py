@@ -94,8 +94,11 @@ def test_an_exported_moe_step_gives_eagers_loss_and_gradients():
     assert compare(run_exported(model, batch), eager_outcome(model, batch)).matches()
 
 
-def test_the_torch_dialect_keeps_every_collective_of_the_report():
-    planned = plan(causal_model("qwen3_moe", num_hidden_layers=1), token_batch(2, 8), mesh=rc.Mesh(2, 2))
+@pytest.mark.parametrize(
+    "mesh", [rc.Mesh(2, 2), pytest.param(rc.Mesh(1, 2, tensor=2), marks=pytest.mark.slow)], ids=str
+)
+def test_the_torch_dialect_keeps_every_collective_of_the_report(mesh):
+    planned = plan(causal_model("qwen3_moe", num_hidden_layers=1), token_batch(2, 8), mesh=mesh)
     moved = Counter()
     for text in export(planned, "torch").files.values():
         for name, source, result in re.findall(r"func.call @(\w+)\(.*\) : \((.*)\) -> \((.*)\)", text):
@@ -111,6 +114,14 @@ def test_the_torch_dialect_keeps_every_collective_of_the_report():
         predicted[entry.kind] += entry.bytes
     del predicted["all_reduce"]  # of the loss, which the runtime does after the backward
     assert moved == predicted
+
+
+def test_the_export_shows_shardings_and_the_reason_for_each_collective():
+    planned = plan(causal_model("llama", num_hidden_layers=1), token_batch(2, 8), mesh=rc.Mesh(1, tensor=2))
+    for text in export(planned, "torch").files.values():
+        assert "{tensor: dim 1}" in text and "{tensor: partial}" in text
+        calls = [line for line in text.splitlines() if re.search(r"call @(all_gather|reduce_scatter)", line)]
+        assert calls and all("because" in line for line in calls)
 
 
 class Sorting(nn.Module):

@@ -42,6 +42,19 @@ def test_a_step_runs_as_one_of_1024_ranks_and_calls_torch_as_predicted(monkeypat
 
 
 @pytest.mark.slow
+def test_a_step_on_all_axes_moves_what_is_predicted():
+    with torch.device("meta"):
+        model = causal_model("qwen3_moe", vocab_size=1 << 16)
+
+    found = simulate(model, token_batch(2, 8), mesh=rc.Mesh(8, 2, replicas=4, tensor=2), target="cpu")
+
+    assert [own.bytes for own in found.collectives] == pytest.approx(
+        [own.bytes for own in found.predicted_collectives], rel=2e-3
+    )
+    assert found.predicted_peak_bytes == pytest.approx(found.peak_bytes, rel=0.1)
+
+
+@pytest.mark.slow
 def test_deepseek_v3_on_1024_ranks_is_inspected_in_little_memory(tmp_path):
     AutoConfig.for_model("deepseek_v3").save_pretrained(tmp_path)
     # Not getrusage, which would also count the peak of the process that starts it.

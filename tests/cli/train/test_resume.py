@@ -55,12 +55,15 @@ def test_interrupting_saves_and_killing_loses_only_the_steps_since_the_last_save
 
 
 @pytest.mark.slow
-def test_a_terminated_run_goes_on_with_another_mesh(tmp_path):
+@pytest.mark.parametrize(
+    ("first", "second"), [([], ["--ranks", 3]), (["--tensor-parallel", 2], ["--replicas", 2])], ids=str
+)
+def test_a_terminated_run_goes_on_with_another_mesh(tmp_path, first, second):
     options = [*RUN, "--lr", 3e-4, "--steps", 40]
     unbroken = losses(train(tmp_path, *options, "--out", "unbroken"))
 
-    stopped = Training(tmp_path, *options, "--out", "run").signal_after(2, signal.SIGTERM)
-    rest = train(tmp_path, "--resume", "--out", "run", "--ranks", 3)
+    stopped = Training(tmp_path, *options, *first, "--out", "run").signal_after(2, signal.SIGTERM)
+    rest = train(tmp_path, "--resume", "--out", "run", *second)
 
     assert stopped.returncode == 128 + signal.SIGTERM
     assert losses(printed(stopped) + rest) == pytest.approx(unbroken, rel=1e-4)
