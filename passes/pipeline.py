@@ -22,10 +22,13 @@ from ruda_compile.passes.patterns.linear_cross_entropy import fuse_linear_cross_
 from ruda_compile.passes.patterns.projections import merge_projections
 from ruda_compile.passes.patterns.sinkhorn import fold_sinkhorn
 from ruda_compile.passes.patterns.sinks import fold_sink_attention
+from ruda_compile.passes.sharding.context import split_sequences
 from ruda_compile.passes.sharding.key_heads import repeat_key_heads
 from ruda_compile.passes.sharding.lower import lower_shardings
 from ruda_compile.passes.sharding.propagate import propagate_shardings
 from ruda_compile.passes.sharding.reshard import insert_reshards
+from ruda_compile.passes.stages.cut import cut_into_stages
+from ruda_compile.passes.stages.weight_gradients import defer_weight_gradients
 
 Pass = Callable[[Step], None]
 
@@ -58,6 +61,9 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
         "propagate": propagate_shardings,
         "reshard": insert_reshards,
         "lower": lower_shardings,
+        "context": split_sequences,
+        "weight_gradients": defer_weight_gradients,
+        "stages": cut_into_stages,
         "shard": shard_parameters,
         "schedule": overlap_communication,
         "embedding_rows": reduce_embedding_rows,

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from ruda_compile.errors import MeshError
 
+AXES = ("pipeline", "replicas", "data", "expert", "context", "tensor")
+SCHEDULES = ("interleaved", "1f1b")
+
 
 @dataclass(frozen=True)
 class ExpertLayout:
@@ -31,11 +34,13 @@ class Axes(NamedTuple):
 
 @dataclass(frozen=True)
 class Mesh:
-    """`replicas * data * expert * tensor` ranks, numbered in that order, each with its own batch.
+    """`pipeline * replicas * data * expert * context * tensor` ranks in that order, each with its own batch.
 
-    Neighbouring ranks form a tensor group, which splits the work and the weights of each micro-batch. What
-    one of them holds of a dense parameter is sharded over the data and expert axes. An expert belongs to one
-    position on the expert axis and is sharded over the data axis. Each replica holds all of that again.
+    Ranks that differ only on the pipeline, context and tensor axes form a model-parallel group, and run each
+    other's micro-batches together. A stage of the pipeline has some of the blocks, the context axis splits
+    the sequences, and the tensor axis each layer's weights. What a rank then holds of a dense parameter is
+    sharded over the data, expert and context axes. An expert has one of `expert` owners, and is sharded over
+    the rest of those ranks. Each replica holds all of that again.
 
     Without `data`, that axis takes all the ranks that are left. `layers` gives other layouts to the expert
     layers within the modules that it names.
@@ -47,11 +52,16 @@ class Mesh:
     _: KW_ONLY
     replicas: int = 1
     tensor: int = 1
+    context: int = 1
+    pipeline: int = 1
+    schedule: str = SCHEDULES[0]
 
     def __post_init__(self) -> None:
         for axis, size in self.sizes.items():
             if not _is_whole(size) or size < 1:
                 raise MeshError(f"Mesh({axis}={size!r}) is not possible. Give a whole number of 1 or more.")
+        if self.schedule not in SCHEDULES:
+            raise MeshError(f'There is no schedule {self.schedule!r}. Choose "interleaved" or "1f1b".')
         if not isinstance(self.layers, Mapping | None):
             raise MeshError(f"Mesh(layers={self.layers!r}) must map module names to ExpertLayouts.")
         ranks = self.shards if self.data else None
@@ -61,30 +71,56 @@ class Mesh:
     @property
     def sizes(self) -> dict[str, int]:
         """Of the data and expert axes, and of each other that is in use."""
-        data = 1 if self.data is None else self.data
-        sizes = {"replicas": self.replicas, "data": data, "expert": self.expert, "tensor": self.tensor}
-        unused = {axis for axis in ("replicas", "tensor") if sizes[axis] == 1 and _is_whole(sizes[axis])}
-        return {axis: size for axis, size in sizes.items() if axis not in unused}
+        sizes = {axis: getattr(self, axis) for axis in AXES} | ({"data": 1} if self.data is None else {})
+        return {
+            axis: size
+            for axis, size in sizes.items()
+            if axis in ("data", "expert") or size != 1 or not _is_whole(size)
+        }
 
     @property
     def ranks(self) -> int:
+        return self.pipeline * self.stage_ranks
+
+    @property
+    def stage_ranks(self) -> int:
         return self.replicas * self.shards * self.tensor
 
     @property
     def shards(self) -> int:
         """The number of ranks over which a dense parameter is sharded."""
-        return (self.data or 1) * self.expert
+        return (self.data or 1) * self.expert * self.context
+
+    @property
+    def model_ranks(self) -> int:
+        """The size of a model-parallel group."""
+        return self.pipeline * self.context * self.tensor
+
+    def model_group(self, rank: int) -> list[int]:
+        """The ranks that run this one's micro-batches with it."""
+        size = self.context * self.tensor
+        starts = range(rank % self.stage_ranks // size * size, self.ranks, self.stage_ranks)
+        return [start + offset for start in starts for offset in range(size)]
+
+    def stage_of(self, rank: int) -> int:
+        return rank // self.stage_ranks
+
+    @property
+    def stage_group(self) -> str:
+        """The name of the group of a stage's ranks."""
+        return "all" if self.pipeline == 1 else "stage"
 
     @property
     def shard_group(self) -> str:
-        """The name of those ranks' group."""
+        """The name of the group of `shards` ranks."""
         return "all" if self.shards == self.ranks else "shards"
 
     @property
     def call(self) -> str:
         """How a program spells it."""
         given = {axis: size for axis, size in self.sizes.items() if axis != "data" or self.data}
-        return f"Mesh({', '.join(f'{axis}={size}' for axis, size in given.items())})"
+        schedule = "" if self.schedule == SCHEDULES[0] else f', schedule="{self.schedule}"'
+        return f"Mesh({', '.join(f'{axis}={size}' for axis, size in given.items())}{schedule})"
 
     def fitted(self, world: int) -> Mesh:
         """This mesh with all axes known, checked against the number of running ranks."""
@@ -115,7 +151,10 @@ class Mesh:
             partitions[data] = self._groups(shards // degree, degree * tensor)
             partitions[expert] = self._groups(degree, tensor)
         partitions["tensor"] = self._groups(tensor, 1)
+        partitions["context"] = self._groups(self.context, tensor)
         partitions["replicas"] = self._groups(self.replicas, shards * tensor)
+        partitions["pipeline"] = self._groups(self.pipeline, self.stage_ranks)
+        partitions[self.stage_group] = self._groups(self.stage_ranks, 1)
         return partitions
 
     def _groups(self, size: int, stride: int) -> tuple[range, ...]:

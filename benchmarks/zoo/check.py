@@ -19,7 +19,7 @@ from ruda_compile.inspection.reference import Outcome
 
 Batch = dict[str, Tensor]
 # Those that split the work on a micro-batch.
-AXES = ("tensor",)
+AXES = ("tensor", "context", "pipeline")
 _OTHER_ATTENTION = 'Only with attn_implementation="eager"; transformers gives another answer with "sdpa"'
 _SHARES = (slice(0, 2), slice(2, 3))
 _EXPERT_MODULE = re.compile(r"(?i).*(experts|moe|sparsemlp).*")
@@ -72,7 +72,7 @@ def _judged(
         "error": max(found.loss_error, found.gradient_errors[worst]),
         "experts": _experts(model),
         "aten": sorted({key.split(".")[1] for key in report.aten_operators}),
-        "split": report.split_flops,
+        "split": min(report.split_flops.values(), default=0),
     }
     if found.matches():
         return {"outcome": "matches", **result, **remark}

@@ -30,11 +30,11 @@ def complete_buffers(step: Step) -> None:
     if not step.updated_buffers:
         return
     if step.results is not None and "batch" not in step.batch_symbols:
-        if step.layout.mesh.tensor > 1:
+        if step.layout.mesh.model_ranks > 1:
             raise UnsupportedError(
                 f"The forward keeps state for its own samples in {step.updated_buffers[0]}, but the ranks "
-                "of a tensor group run each other's batches. Pass that state as an argument, or use "
-                "tensor=1."
+                "of a model-parallel group run each other's batches. Pass that state as an argument, or "
+                "leave the tensor, context and pipeline axes out."
             )
         return
     outputs = step.forward.outputs

@@ -24,8 +24,10 @@ def overlap_communication(step: Step) -> None:
     """
     for function in step.functions():
         _input_gradients_first(function)
-        _prefetch_gathers(function)
-        _delay_reductions(function)
+        for nodes in _segments(function):
+            _prefetch_gathers(nodes)
+        for nodes in _segments(function):
+            _delay_reductions(nodes)
         _overlap_all_to_alls(function)
 
 
@@ -37,15 +39,18 @@ def _input_gradients_first(function: Function) -> None:
         if transposed.target is aten.permute.default and transposed.args[0] is second.args[0]:
             operands = ancestors(second.args, stop=lambda node, first=first: node < first)  # type: ignore[misc]
             late = sorted(node for node in operands if not node < first)
-            if all(node.target in _REARRANGING for node in late):
+            paused = function.graph.find_nodes(op="call_function", target=ops.begin_segment)
+            if all(node.target in _REARRANGING for node in late) and not any(
+                first < own < second for own in paused
+            ):
                 for node in (*late, second):
                     first.prepend(node)
 
 
-def _bursts(function: Function, start: ops.Op) -> list[list[fx.Node]]:
+def _bursts(nodes: list[fx.Node], start: ops.Op) -> list[list[fx.Node]]:
     """The calls of `start`, grouped where no computation lies between them."""
     groups: list[list[fx.Node]] = [[]]
-    for node in function.graph.nodes:
+    for node in nodes:
         if node.target is start:
             groups[-1].append(node)
         elif groups[-1] and node.target not in (ops.wait, operator.getitem, ops.gather, ops.reduce_scatter):
@@ -53,21 +58,31 @@ def _bursts(function: Function, start: ops.Op) -> list[list[fx.Node]]:
     return [group for group in groups if group]
 
 
+def _segments(function: Function) -> list[list[fx.Node]]:
+    """Each ends with the node at which it pauses or returns. Nothing is left under way across a pause."""
+    segments: list[list[fx.Node]] = [[]]
+    for node in function.graph.nodes:
+        segments[-1].append(node)
+        if node.target is ops.begin_segment:
+            segments.append([])
+    return segments
+
+
 def _wait_of(start: fx.Node) -> fx.Node:
     return next(iter(start.users))
 
 
-def _prefetch_gathers(function: Function) -> None:
-    bursts = _bursts(function, ops.gather)
+def _prefetch_gathers(nodes: list[fx.Node]) -> None:
+    bursts = _bursts(nodes, ops.gather)
     waits = [_wait_of(burst[0]) for burst in bursts]
     for index, burst in enumerate(bursts):
         for start in burst:
             waits[max(index - 1, 0)].prepend(start)
 
 
-def _delay_reductions(function: Function) -> None:
-    bursts = _bursts(function, ops.reduce_scatter)
-    for burst, following in pairwise([*bursts, [function.graph.output_node()]]):
+def _delay_reductions(nodes: list[fx.Node]) -> None:
+    bursts = _bursts(nodes, ops.reduce_scatter)
+    for burst, following in pairwise([*bursts, nodes[-1:]]):
         for start in burst:
             following[0].prepend(_wait_of(start))
 

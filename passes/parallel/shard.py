@@ -55,7 +55,8 @@ def _reduce_gradients(backward: Function, names: list[str], layout: Layout) -> N
         if not present:
             continue
         values = [gradients[name] for name in present]
-        after = max([*values, *backward.inputs]).next
+        first_segment = graph.find_nodes(op="call_function", target=ops.begin_segment)[:1]
+        after = max([*values, *backward.inputs, *first_segment]).next
         while after.target is operator.getitem:
             after = after.next
         with graph.inserting_before(after):

@@ -21,7 +21,7 @@ DATA = "data"
 def place_on_data_axes(step: Step) -> None:
     """No reshard follows from these: the loss pass has shown that samples meet only in sums."""
     mesh = step.layout.mesh
-    if mesh.ranks == mesh.tensor:
+    if mesh.ranks == mesh.model_ranks and not any(own.degree > 1 for own in step.layout.ownerships):
         return
     samples = {*step.batch_symbols, *ROUTING_SYMBOLS}
     owned = {str(own.owned) for own in step.layout.ownerships if own.degree > 1}

@@ -1,4 +1,4 @@
-"""Repeats key heads that are too few for the tensor axis."""
+"""Repeats key heads that are too few for the tensor and context axes."""
 
 import torch
 from torch import fx
@@ -8,26 +8,30 @@ from ruda_compile.ir.graph import add_item, add_node
 from ruda_compile.ir.sizes import Size
 from ruda_compile.ir.specs import TensorSpec, arguments, spec_of
 from ruda_compile.ir.step import Step
+from ruda_compile.mesh import Mesh
 
 aten = torch.ops.aten
 
 
 def repeat_key_heads(step: Step) -> None:
-    """Afterwards attention has as few key heads as let every rank of a tensor group take its share."""
-    for function in step.functions() if step.layout.mesh.tensor > 1 else ():
+    """Afterwards attention has as few key heads as let every rank on those axes take its share."""
+    mesh = step.layout.mesh
+    for function in step.functions() if mesh.tensor * mesh.context > 1 else ():
         for target, first in ((ops.attention, 0), (ops.attention_backward, 3)):
             for node in function.graph.find_nodes(op="call_function", target=target):
                 heads, key_heads = (spec_of(part).shape[2] for part in arguments(node)[first : first + 2])
-                if (repeats := _repeats(heads, key_heads, step.layout.mesh.tensor)) > 1:
+                if (repeats := _repeats(heads, key_heads, mesh)) > 1:
                     _repeat(node, first, repeats)
 
 
-def _repeats(heads: Size, key_heads: Size, parts: int) -> int:
-    if not (isinstance(heads, int) and isinstance(key_heads, int)) or heads < parts:
+def _repeats(heads: Size, key_heads: Size, mesh: Mesh) -> int:
+    if not (isinstance(heads, int) and isinstance(key_heads, int)) or heads < mesh.tensor:
         return 1
-    group = heads // key_heads
+    group, both = heads // key_heads, mesh.tensor * mesh.context
+    parts = both if heads >= both else mesh.tensor
     even = (count for count in range(1, group + 1) if group % count == 0 and key_heads * count % parts == 0)
-    return next(even, group if key_heads < parts else 1)
+    # Uneven shares of the heads cost a tensor axis less than gathering their keys would.
+    return next(even, group if key_heads < parts or parts > mesh.tensor else 1)
 
 
 def _repeat(node: fx.Node, first: int, repeats: int) -> None:

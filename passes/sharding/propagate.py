@@ -1,7 +1,7 @@
 """Gives every value its sharding."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import fx
 from ruda_compile import ops
 from ruda_compile.analysis.costs import flops, nominal, result_bytes
 from ruda_compile.analysis.sharding_rules import ALWAYS_REPLICATED, kind_of, operands_of, results_of
-from ruda_compile.analysis.strategies import Strategies, Strategy
+from ruda_compile.analysis.strategies import Strategy, strategies_on
 from ruda_compile.ir.batch import is_batch_symbol
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.listing import target_name
@@ -40,21 +40,14 @@ def propagate_shardings(step: Step) -> None:
         return
     if not step.layout.settled:
         step.layout = step.layout.with_splits(choose_splits(step))
-    propagation, splits = _Propagation(step), step.layout.splits
-    for entry in filter(None, (step.forward, step.backward)):
-        keys = (getattr(input_of(node), "key", None) if is_parameter(node) else None for node in entry.inputs)
-        names = step.differentiated if entry is step.backward else []
-        gradients: list[Placement] = [splits.get(name, PARTIAL) for name in names]
-        results = [*gradients, *[None] * (len(entry.outputs) - len(names))]
-        propagation.run(entry, [splits.get(key or "") for key in keys], results)
-    step.without_rule = sorted(propagation.without_rule)
+    Propagation(step, TENSOR).place(step.layout.splits)
 
 
-class _Propagation:
+class Propagation:
     """A function is placed as its first caller needs it."""
 
-    def __init__(self, step: Step) -> None:
-        self._strategies = Strategies(step.layout.mesh.tensor)
+    def __init__(self, step: Step, axis: str) -> None:
+        self._step, self._axis, self._strategies = step, axis, strategies_on(step.layout.mesh, axis)
         self._forward_of = {own.backward: own for own in step.functions() if own.backward}
         self._batch_sizes = {
             name
@@ -64,7 +57,20 @@ class _Propagation:
             for name in symbols_in(size).difference(ROUTING_SYMBOLS)
         }
         self._done: set[Function] = set()
-        self.without_rule: set[str] = set()
+        self._without_rule = set(step.without_rule)
+
+    def place(self, splits: Mapping[str, Split]) -> None:
+        """Given the parameters' `splits`. The gradients of the others are partial sums."""
+        step = self._step
+        for entry in filter(None, (step.forward, step.backward)):
+            keys = (
+                getattr(input_of(node), "key", None) if is_parameter(node) else None for node in entry.inputs
+            )
+            names = step.differentiated if entry is step.backward else []
+            gradients: list[Placement] = [splits.get(name, PARTIAL) for name in names]
+            results = [*gradients, *[None] * (len(entry.outputs) - len(names))]
+            self.run(entry, [splits.get(key or "") for key in keys], results)
+        step.without_rule = sorted(self._without_rule)
 
     def run(
         self, function: Function, inputs: Sequence[Placement], results: Sequence[Placement] | None = None
@@ -72,17 +78,17 @@ class _Propagation:
         self._done.add(function)
         graph = function.graph
         for node, placement in zip(function.inputs, inputs, strict=True):
-            place(node, TENSOR, [placement])
+            place(node, self._axis, [placement])
         given = list(function.inputs)
         for node in graph.find_nodes(op="call_function", target=ops.restore):
-            place(node, TENSOR, self._forward_of[function].outputs[-1].meta["wanted"])
+            place(node, self._axis, self._forward_of[function].outputs[-1].meta["wanted"])
             given += node.users
         region = self._spread(function, given, results)
         for node in graph.nodes:
             if node.op == "call_function" and node.target not in (operator.getitem, ops.restore):
-                _assign(node, region.nodes.get(node) or self._choose(node))
+                self._assign(node, region.nodes.get(node) or self._choose(node))
         output = graph.output_node()
-        as_they_are = [placement_of(value, TENSOR) for value in function.outputs]
+        as_they_are = [placement_of(value, self._axis) for value in function.outputs]
         pairs = zip(function.outputs, results or as_they_are, strict=True)
         output.meta["wanted"] = tuple(own for value, own in pairs if isinstance(value, fx.Node))
         for node in reversed(graph.nodes):
@@ -91,7 +97,7 @@ class _Propagation:
     def _spread(
         self, function: Function, given: list[fx.Node], results: Sequence[Placement] | None
     ) -> Region:
-        fixed = {node: placement_of(node, TENSOR) for node in given}
+        fixed = {node: placement_of(node, self._axis) for node in given}
         region = Region(self._strategies, derived_values(function), fixed)
         seeds: list[tuple[Any, Any]] = [*fixed.items(), *zip(function.outputs, results or (), strict=False)]
         seeds = [(value, own) for value, own in seeds if isinstance(own, Split) and own.is_fixed]
@@ -112,11 +118,16 @@ class _Propagation:
             return linear
         settled = list(map(self._settled, operands))
         if node.target is ops.save:
-            return Strategy(tuple(settled), (None,))
+            # A gradient that the forward has made, as the fused head does, stays a partial sum.
+            kept = (
+                own or (placement_of(value, self._axis) if len(value.users) == 1 else None)
+                for value, own in zip(operands, settled, strict=True)
+            )
+            return Strategy(tuple(kept), (None,))
         if isinstance(node.target, Function):
             return self._call(node.target, operands, settled)
         if not strategies.has_rule(node) and kind_of(node) not in ALWAYS_REPLICATED:
-            self.without_rule.add(target_name(node.target))
+            self._without_rule.add(target_name(node.target))
         known = dict(zip(operands, settled, strict=True))
         for slot, split in self._candidates(node, operands, settled):
             if strategy := strategies.with_split(node, slot, split, known.get):
@@ -149,13 +160,13 @@ class _Propagation:
                 for own, given in zip(callee.inputs, operands, strict=True)
             )
             self.run(callee, [own if same else None for own, same in zip(settled, alike, strict=True)])
-        wanted = tuple(placement_of(own, TENSOR) for own in callee.inputs)
+        wanted = tuple(placement_of(own, self._axis) for own in callee.inputs)
         return Strategy(wanted, callee.graph.output_node().meta["wanted"])
 
     def _keeping_partial(self, node: fx.Node) -> Strategy | None:
         """A partial sum is completed as late as it can be without more traffic."""
         operands = operands_of(node)
-        placements = [placement_of(operand, TENSOR) for operand in operands]
+        placements = [placement_of(operand, self._axis) for operand in operands]
         partial = {slot for slot, own in enumerate(placements) if own == PARTIAL}
         if not partial or any(isinstance(own, Split) for own in placements):
             return None
@@ -171,7 +182,7 @@ class _Propagation:
         return next((own for own in linear if all(own.operands[slot] for slot in partial)), None)
 
     def _settled(self, value: fx.Node) -> Placement:
-        placement = placement_of(value, TENSOR)
+        placement = placement_of(value, self._axis)
         return self._along_length(spec_of(value)) if placement == PARTIAL else placement
 
     def _along_length(self, spec: TensorSpec) -> Split | None:
@@ -200,20 +211,19 @@ class _Propagation:
             if value is node
         }
         split, operands = wanted.pop() if len(wanted) == 1 else None, operands_of(node)
-        if not isinstance(split, Split) or placement_of(node, TENSOR) is not None:
+        if not isinstance(split, Split) or placement_of(node, self._axis) is not None:
             return
         strategy = self._strategies.with_split(node, len(operands), split)
         if strategy and all(
-            placement_of(operand, TENSOR) in (None, own)
+            placement_of(operand, self._axis) in (None, own)
             for operand, own in zip(operands, strategy.operands, strict=True)
         ):
-            _assign(node, strategy)
+            self._assign(node, strategy)
+
+    def _assign(self, node: fx.Node, strategy: Strategy) -> None:
+        node.meta["wanted"] = strategy.operands
+        place(node, self._axis, strategy.results[: len(results_of(node))])
 
 
 def _is_stacked(value: fx.Node) -> bool:
     return any(user.target is ops.stack_rows for user in value.users)
-
-
-def _assign(node: fx.Node, strategy: Strategy) -> None:
-    node.meta["wanted"] = strategy.operands
-    place(node, TENSOR, strategy.results[: len(results_of(node))])

@@ -19,16 +19,16 @@ aten = torch.ops.aten
 _FEW_SLICES = 6
 
 
-def insert_reshards(step: Step) -> None:
+def insert_reshards(step: Step, axis: str = TENSOR) -> None:
     """Afterwards every node's operands lie as it wants them, and no value is gathered or summed twice."""
-    for function in step.functions() if step.layout.mesh.tensor > 1 else ():
+    for function in step.functions() if step.layout.group_size(axis) > 1 else ():
         if function is not step.prepare:
-            _Inserter(function, step.without_rule).run()
+            _Inserter(function, axis, step.without_rule).run()
 
 
 class _Inserter:
-    def __init__(self, function: Function, without_rule: list[str]) -> None:
-        self._graph, self._without_rule = function.graph, without_rule
+    def __init__(self, function: Function, axis: str, without_rule: list[str]) -> None:
+        self._graph, self._axis, self._without_rule = function.graph, axis, without_rule
         self._made: dict[tuple[fx.Node, Placement], fx.Node] = {}
         self._wanted: dict[fx.Node, list[Placement]] = {}
         for node in self._graph.nodes:
@@ -47,30 +47,36 @@ class _Inserter:
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(values))
 
     def _placed(self, value: fx.Node, wanted: Placement, user: fx.Node) -> fx.Node:
-        if placement_of(value, TENSOR) == wanted:
+        if placement_of(value, self._axis) == wanted:
             return value
         if (value, wanted) not in self._made:
             self._made[value, wanted] = self._make(value, wanted, user)
         return self._made[value, wanted]
 
     def _make(self, value: fx.Node, wanted: Placement, user: fx.Node) -> fx.Node:
-        actual, spec = placement_of(value, TENSOR), spec_of(value).placed(TENSOR, wanted)
+        actual, spec = placement_of(value, self._axis), spec_of(value).placed(self._axis, wanted)
         others = set(self._wanted.get(value, ())) - {actual, wanted, PARTIAL}
-        if isinstance(wanted, Split) and (isinstance(actual, Split) or (actual == PARTIAL and others)):
+        # The context axis has no rule for an all-to-all of the tensor axis.
+        gathers = isinstance(actual, Split) and (
+            self._axis == TENSOR or actual.dim == getattr(wanted, "dim", 0)
+        )
+        if isinstance(wanted, Split) and (gathers or (actual == PARTIAL and others)):
             value = self._placed(value, None, user)
         elif wanted is None and actual != PARTIAL and _is_shared_view(value):
             # Several views of one value then share its all-gather.
             source, *options = arguments(value)
             view: Any = value.target
             return add_node(self._graph, view, (self._placed(source, None, user), *options), spec, value)
-        elif wanted is None and value.target is ops.reshard and placement_of(value.args[0], TENSOR) is None:
+        elif (
+            wanted is None and value.target is ops.reshard and placement_of(value.args[0], self._axis) is None
+        ):
             return arguments(value)[0]
         made = add_node(self._graph, ops.reshard, (value,), spec, value if user.op == "output" else user)
-        if (actual := placement_of(value, TENSOR)) is not None and wanted != PARTIAL:
-            made.meta["why"] = self._why(actual, user)
+        if (actual := placement_of(value, self._axis)) is not None and wanted != PARTIAL:
+            made.meta["why"] = self._why(actual, wanted, user)
         return made
 
-    def _why(self, actual: Placement, user: fx.Node) -> str:
+    def _why(self, actual: Placement, wanted: Placement, user: fx.Node) -> str:
         found = "a partial sum" if actual == PARTIAL else f"split along {in_words(actual)}"
         if user.op == "output":
             return f"a result is {found}"
@@ -82,6 +88,8 @@ class _Inserter:
         name = name.split(".")[1] if "." in name else name
         if actual == PARTIAL:
             return f"{name} needs a partial sum completed"
+        if isinstance(wanted, Split):
+            return f"{name} needs a value split along {in_words(wanted)}, not {in_words(actual)}"
         return f"{name} needs all of a value that is {found}"
 
 

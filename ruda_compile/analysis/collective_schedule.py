@@ -24,14 +24,14 @@ from ruda_compile.ir.step import Step, Term, is_parameter
 
 
 class Event(NamedTuple):
-    """One gather, one reduction, or all the all-to-alls of one call of an expert layer.
+    """A gather, a reduction, all the all-to-alls of one call of an expert layer, or a segment's start.
 
     For an expert layer, `inputs` holds the width and dtype of its tokens, ids and weights, and `variant`
     the adapters in use. For rows of an embedding, `parameter` names the table. For a total over the step,
     `inputs` holds its size and dtype.
     """
 
-    kind: Literal["gather", "reduce", "reduce rows", "experts", "experts backward", "total"]
+    kind: Literal["gather", "reduce", "reduce rows", "experts", "experts backward", "total", "segment"]
     bucket: str
     repeat: int = 0
     inputs: tuple[tuple[int, str], ...] = ()
@@ -140,6 +140,8 @@ def _events(function: Function, buckets: dict[fx.Node, str]) -> Iterator[Event]:
         kind: Any = COLLECTIVES[node.target].event if node.target in COLLECTIVES else None
         if kind == "total":
             yield Event(kind, "", inputs=((int(str(spec_of(node).numel)), "float64"),))
+        elif node.target is ops.begin_segment:
+            yield Event("segment", "")
         elif kind is not None:
             buckets[node] = args[0]
             yield Event(kind, args[0], parameter=args[1][0] if kind == "reduce rows" else "")

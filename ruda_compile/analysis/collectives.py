@@ -38,7 +38,7 @@ class Setting(NamedTuple):
 class Collective(NamedTuple):
     """`event` is the kind of event as which the ranks merge it into one order, whatever graphs they run.
 
-    The others are part of an expert layer's event, or stay within a tensor group, whose ranks run one graph.
+    The others are part of an expert layer's event, or stay among ranks that run one step together.
     """
 
     transfer: Callable[[fx.Node, Setting], Transfer]
@@ -98,7 +98,9 @@ COLLECTIVES: dict[Any, Collective] = {
     ops.reduce_scatter: Collective(_reduce, "the ranks have different samples", "reduce"),
     ops.reduce_rows: Collective(_reduce_rows, "each rank looked up its own rows of the table", "reduce rows"),
     ops.step_total: Collective(
-        lambda node, setting: Transfer("all_reduce", "all", setting.bytes(arguments(node))),
+        lambda node, setting: Transfer(
+            "all_reduce", setting.layout.mesh.stage_group, setting.bytes(arguments(node))
+        ),
         "the loss is a function of sums over the whole batch",
         "total",
     ),
@@ -107,6 +109,14 @@ COLLECTIVES: dict[Any, Collective] = {
     ops.start_all_to_all: Collective(_all_to_all, _EXPERTS_ELSEWHERE),
     ops.all_gather_along: Collective(_along("all_gather"), "a split value is needed whole"),
     ops.reduce_scatter_along: Collective(_along("reduce_scatter"), "a partial sum is needed complete"),
+    ops.all_to_all_along: Collective(
+        lambda node, setting: Transfer("all_to_all", arguments(node)[1], setting.bytes(arguments(node)[:1])),
+        "a value is needed split along another dimension",
+    ),
+    ops.send: Collective(
+        lambda node, setting: Transfer("send", "pipeline", setting.bytes(arguments(node)[2])),
+        "another stage goes on from these values",
+    ),
     ops.all_reduce: Collective(
         lambda node, setting: Transfer("all_reduce", arguments(node)[1], setting.bytes([node])),
         "a partial sum is needed complete",
@@ -117,9 +127,9 @@ COLLECTIVES: dict[Any, Collective] = {
 }
 
 
-def once_a_step(layout: Layout, trained: Sequence[str]) -> list[tuple[Transfer, str]]:
+def once_a_step(layout: Layout, stage: int, trained: Sequence[str]) -> list[tuple[Transfer, str]]:
     """The all-reduces with which the runtime adds up the gradients of copied shards, and why."""
-    shards, of_replicas = shard_bytes(layout), "the replicas have different samples"
+    shards, of_replicas = shard_bytes(layout, stage), "the replicas have different samples"
     by_bucket: Counter[str | None] = Counter()
     for name in trained:
         by_bucket[None if layout.parameters[name].copies > 1 else layout.bucket_of[name].name] += shards[name]

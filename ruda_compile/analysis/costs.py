@@ -6,8 +6,10 @@ import torch
 from torch import fx
 
 from ruda_compile import ops
+from ruda_compile.ir.function import Function
 from ruda_compile.ir.layout import Bucket, Layout
-from ruda_compile.ir.sizes import Size, evaluate
+from ruda_compile.ir.sharding import RANK_ON
+from ruda_compile.ir.sizes import Size, evaluate, symbol
 from ruda_compile.ir.specs import TensorSpec, arguments, spec_of, tensor_specs
 
 aten = torch.ops.aten
@@ -16,11 +18,16 @@ aten = torch.ops.aten
 ROUTING_IMBALANCE = 1.5
 _NOMINAL_SIZES = {"batch": 4, "tokens": 4096, "sent": 4096, "received": 4096, "pairs": 16384}
 _NOMINAL_SIZE = 1024
+_RANKS = set(map(str, RANK_ON.values()))
+TOKENS = symbol("tokens")
 
 
 def nominal(amount: Size) -> int:
     """At fixed sizes, so that a choice made by it is the same on every rank, whatever its own batch."""
-    return max(int(evaluate(amount, lambda name: _NOMINAL_SIZES.get(name, _NOMINAL_SIZE))), 1)
+    return max(
+        int(evaluate(amount, lambda name: 0 if name in _RANKS else _NOMINAL_SIZES.get(name, _NOMINAL_SIZE))),
+        1,
+    )
 
 
 def flops(node: fx.Node) -> Size:
@@ -41,6 +48,13 @@ def flops(node: fx.Node) -> Size:
     return 0
 
 
+def is_expert_layer(function: Function) -> bool:
+    """Or the backward of one. It has sizes of its own, and takes any number of tokens."""
+    return TOKENS in (
+        size for own in function.inputs for spec in tensor_specs(own.meta["spec"]) for size in spec.shape
+    )
+
+
 def result_bytes(node: fx.Node) -> Size:
     return sum(map(_bytes, tensor_specs(node.meta.get("spec"))))
 
@@ -50,11 +64,11 @@ def _bytes(spec: TensorSpec) -> Size:
     return spec.nbytes
 
 
-def shard_bytes(layout: Layout) -> dict[str, int]:
-    """Each parameter's largest shard on any rank."""
+def shard_bytes(layout: Layout, stage: int) -> dict[str, int]:
+    """The largest shard of each of that stage's parameters."""
     return {
         info.name: info.largest_shard(layout.group_size(bucket.group)) * info.stored_dtype.itemsize
-        for bucket in layout.buckets
+        for bucket in layout.buckets_on(stage)
         for info in bucket.parameters
     }
 

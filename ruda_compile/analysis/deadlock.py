@@ -3,8 +3,9 @@
 A graph has no branches, so its collectives have one order, and `collective_schedule.merge` refuses ranks
 whose orders contradict each other. Take the earliest collective that is unfinished. Whatever a rank waits for
 was started earlier, so every member of its group reaches it; if they all mean the same group and the same
-message, it finishes, and by induction so do the rest. This file checks that "if". The ranks of a tensor
-group run the same graph on the same batch, which the runtime checks, so their own collectives always match.
+message, it finishes, and by induction so do the rest. This file checks that "if". The ranks of a
+model-parallel group run one step on the same batch, which the runtime checks, so their own collectives always
+match. `pipeline_schedule` has the proof for the stages.
 """
 
 from collections.abc import Iterator

@@ -10,6 +10,7 @@ from torch import fx
 from ruda_compile import ops
 from ruda_compile.analysis.costs import ROUTING_IMBALANCE, gathered_bytes, result_bytes, shard_bytes
 from ruda_compile.analysis.flatten import flat_graph
+from ruda_compile.analysis.pipeline_schedule import most_held, segments_of
 from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.ir.sizes import Size, minimum
 from ruda_compile.ir.specs import arguments, spec_of, tensor_specs
@@ -42,6 +43,8 @@ class MemoryModel:
     def __init__(self, step: Step, logit_chunk_bytes: int, on_cpu: bool, gloo: bool) -> None:
         self.graph = flat_graph(step)
         self._layout, self._differentiated = step.layout, step.differentiated
+        self._stage = step.stage
+        self._in_flight = most_held(segments_of(step.layout), step.stage) if step.layout.chunks else 1
         self._logit_chunk_bytes, self._on_cpu, self._gloo = logit_chunk_bytes, on_cpu, gloo
         # A buffer goes by the node that stands for it. These say which each node makes, and which it frees.
         self._made: dict[fx.Node, list[tuple[fx.Node, Size]]] = {}
@@ -57,8 +60,20 @@ class MemoryModel:
 
     def usage(self, scenario: Scenario, accumulating: bool = False) -> Iterator[tuple[int, ...]]:
         """While each node of `graph` runs, the bytes of each of `KINDS`."""
-        # A tensor group runs one micro-batch for each of its ranks.
-        shards, accumulating = shard_bytes(scenario.layout), accumulating or scenario.layout.mesh.tensor > 1
+        # A model-parallel group runs one micro-batch for each of its ranks.
+        accumulating = accumulating or scenario.layout.mesh.model_ranks > 1
+        if self._in_flight == 1:
+            return self._alone(scenario, accumulating)
+        rows = list(self._alone(scenario, accumulating))
+        phases = [node.meta.get("phase") for node in self.graph.nodes]
+        kept = sum(rows[phases.index("backward")][_GATHERED:]) if "backward" in phases else 0
+        return (
+            (*row[:_ACTIVATIONS], row[_ACTIVATIONS] + round((self._in_flight - 1) * kept)) for row in rows
+        )
+
+    def _alone(self, scenario: Scenario, accumulating: bool) -> Iterator[tuple[int, ...]]:
+        """With no other micro-batch under way."""
+        shards = shard_bytes(scenario.layout, self._stage)
         gradients = sum(shards[name] for name in self._differentiated)
         held = [sum(shards.values()), 2 * gradients, accumulating * gradients, 0, 0, 0]
         live: dict[fx.Node, int] = {}

@@ -46,8 +46,9 @@ _EINSUMS: dict[Any, str] = {
     ops.attention: f"{_ATTENDED}->bth*,bht",
     ops.attention_backward: f"bth*,bth*,bht,{_ATTENDED}->bth*,b*h*,b*h*",
     ops.cross_entropy: "n*,n,,,*->n",
-    ops.linear_row_losses: f"{_HEAD}->n",
-    ops.linear_cross_entropy: f"{_HEAD},n,->,n*,V*,V",
+    ops.linear_row_losses: f"{_HEAD},->n",
+    ops.linear_cross_entropy: f"{_HEAD},n,,,->,n*,V*,V",
+    ops.class_range: "n->",
     ops.topk: "...*->...*,...*",
     ops.permute_rows: "#h,#,##->#h",
     ops.combine_rows: "#h,#,##->#h",
@@ -64,7 +65,7 @@ _EINSUMS: dict[Any, str] = {
 _POINTWISE = {
     *(aten._to_copy, aten.detach, aten.clone, aten.expand, aten.full, aten.floor_divide),
     *(aten.polar, aten._conj),
-    *(prims.convert_element_type, ops.rescale, ops.uniform, packed.rounded),
+    *(prims.convert_element_type, ops.rescale, ops.uniform, ops.uniform_at, ops.all_reduce, packed.rounded),
 }
 # These work along the dimensions that their arguments name, and treat the others alike.
 _SUMS = {aten.sum, aten.mean}
@@ -82,6 +83,9 @@ ALWAYS_REPLICATED = {
     *(ops.sort_pairs, ops.all_to_all_counts, received_pairs, ops.step_total),
 }
 
+# Those of an axis that has been lowered, with the slot of the full value. Their rule is in `strategies`.
+RESHARDS = {ops.all_gather_along: 1, ops.padded_part: 1, ops.reduce_scatter_along: 0, ops.own_part: 0}
+
 # The arguments, by position, in which an operator is linear at once. Each tuple is one choice.
 _FIRST, _BOTH = ((0,),), ((0, 1),)
 _LINEAR: dict[Any, tuple[tuple[int, ...], ...]] = {
@@ -89,6 +93,7 @@ _LINEAR: dict[Any, tuple[tuple[int, ...], ...]] = {
     **dict.fromkeys((aten.neg, aten.sum, aten.mean, aten.cat, aten.div, aten._to_copy), _FIRST),
     **dict.fromkeys((ops.permute_rows, ops.combine_rows, ops.all_to_all, ops.rescale), _FIRST),
     **dict.fromkeys((aten.add, aten.sub, aten.slice_scatter), _BOTH),
+    **dict.fromkeys((*RESHARDS, ops.all_reduce), _FIRST),
     aten.mul: ((0,), (1,)),
 }
 

@@ -12,6 +12,7 @@ from ruda_compile.analysis.sharding_rules import (
     BROADCAST,
     MIXED,
     MOVED,
+    RESHARDS,
     Rule,
     kind_of,
     linear_slots,
@@ -22,17 +23,22 @@ from ruda_compile.analysis.sharding_rules import (
 )
 from ruda_compile.ir.sharding import (
     PARTIAL,
+    RANK_ON,
+    TENSOR,
     Placement,
     Split,
     along,
     blocks_between,
     canonical,
+    own_units,
     rescaled,
     through_view,
     unrolled,
+    within_parts,
 )
 from ruda_compile.ir.sizes import Size
-from ruda_compile.ir.specs import TensorSpec
+from ruda_compile.ir.specs import TensorSpec, arguments
+from ruda_compile.mesh import Mesh
 
 aten = torch.ops.aten
 
@@ -52,14 +58,17 @@ class Strategy(NamedTuple):
 
 
 class Strategies:
-    """For an axis of `parts` ranks. A slot is the position of an operand, or of a result after them."""
+    """For an axis of `parts` ranks, in a graph that may already be lowered for one of `lowered_parts`.
 
-    def __init__(self, parts: int) -> None:
-        self.parts = parts
+    A slot is the position of an operand, or of a result after them.
+    """
+
+    def __init__(self, parts: int, lowered_parts: int = 1) -> None:
+        self.parts, self.lowered_parts = parts, lowered_parts
         self._rules: dict[fx.Node, Rule | None] = {}
 
     def has_rule(self, node: fx.Node) -> bool:
-        return node.target is aten.view.default or self._rule(node) is not None
+        return node.target in (aten.view.default, *RESHARDS) or self._rule(node) is not None
 
     @staticmethod
     def replicated(node: fx.Node) -> Strategy:
@@ -82,6 +91,8 @@ class Strategies:
         if node.target is aten.view.default:
             other = through_view(split, shapes[slot], shapes[1 - slot])
             found: Sequence[Placement] | None = other and ([other, split] if slot else [split, other])
+        elif node.target in RESHARDS:
+            found = self._through_reshard(node, split)
         elif (rule := self._rule(node)) is None:
             return None
         elif rule.slots[slot][split.dim] != MOVED:
@@ -110,6 +121,19 @@ class Strategies:
             self._rules[node] = rule_of(node)
         return self._rules[node]
 
+    def _through_reshard(self, node: fx.Node, split: Split) -> list[Placement] | None:
+        """Where both axes split one dimension, this one splits each part of the other."""
+        _, axis, given, _ = arguments(node)
+        dim, outer, blocks = Split(*given)
+        if split.dim != dim:
+            return [split, split]
+        if len(blocks) > 1 or Split(*given).is_fixed:
+            return None
+        ((units, inner),) = blocks
+        part = Split(dim, outer, ((own_units(units, self.lowered_parts, RANK_ON[axis]), inner),))
+        full = within_parts(dim, outer, blocks[0], self.lowered_parts)
+        return [part, full] if RESHARDS[node.target] else [full, part]  # type: ignore[index]
+
     def _by_factor(
         self, node: fx.Node, rule: Rule, shapes: Sequence[Sequence[Size]], slot: int, split: Split
     ) -> list[Placement] | None:
@@ -128,6 +152,11 @@ class Strategies:
                     return None
                 found = [PARTIAL if at in (position, *rule.addends) else own for at, own in enumerate(found)]
         return found
+
+
+def strategies_on(mesh: Mesh, axis: str) -> Strategies:
+    """The tensor axis is lowered first."""
+    return Strategies(mesh.tensor) if axis == TENSOR else Strategies(mesh.context, mesh.tensor)
 
 
 def slice_bounds(node: fx.Node, size: Size) -> tuple[Size, Size, Size]:

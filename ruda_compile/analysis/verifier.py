@@ -8,9 +8,10 @@ import torch
 from torch import fx
 
 from ruda_compile import ops
+from ruda_compile.analysis.costs import is_expert_layer
 from ruda_compile.analysis.deadlock import verify_no_deadlock
 from ruda_compile.analysis.sharding_rules import operands_of, results_of
-from ruda_compile.analysis.strategies import Strategies, Strategy
+from ruda_compile.analysis.strategies import Strategies, Strategy, strategies_on
 from ruda_compile.errors import GraphError
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import symbols_of
@@ -44,29 +45,33 @@ def verify(step: Step, after: str) -> None:
                 )
 
 
-def verify_shardings(step: Step, after: str) -> None:
+def verify_shardings(step: Step, after: str, axis: str = TENSOR) -> None:
     """For a step with its reshards and still with full shapes: each node runs as its rule allows."""
-    strategies = Strategies(step.layout.mesh.tensor)
+    strategies = strategies_on(step.layout.mesh, axis)
     for function in step.functions():
         for node in function.graph.nodes:
-            if node.op == "call_function" and (fault := _sharding_fault(node, strategies)):
+            if node.op == "call_function" and (fault := _sharding_fault(node, strategies, axis)):
                 raise GraphError(f"After pass {after}, {node.name} in {function.name} {fault}.")
 
 
-def _sharding_fault(node: fx.Node, strategies: Strategies) -> str | None:
+def _sharding_fault(node: fx.Node, strategies: Strategies, axis: str) -> str | None:
     def placements(values: Any) -> tuple[Placement, ...]:
         specs = (value.meta["spec"] if isinstance(value, fx.Node) else value for value in values)
-        return tuple(spec.on(TENSOR) if isinstance(spec, TensorSpec) else None for spec in specs)
+        return tuple(spec.on(axis) if isinstance(spec, TensorSpec) else None for spec in specs)
 
     found = Strategy(placements(operands_of(node)), placements(results_of(node)))
     if isinstance(node.target, Function):
         allowed = found == (placements(node.target.inputs), placements(node.target.outputs))
+        allowed = allowed or (axis != TENSOR and is_expert_layer(node.target))
+    elif node.target is ops.reshard and axis != TENSOR:
+        # Its ranks own different experts.
+        allowed = spec_of(node).on("expert") is None
     elif node.target is operator.getitem:
         allowed = found.results == placements([_expected_spec(node.target, arguments(node))])
     else:
         allowed = node.target in (ops.reshard, ops.save, ops.restore) or strategies.allows(node, found)
     given, returned = (", ".join(map(in_words, side)) for side in found)
-    return None if allowed else f"takes ({given}) to ({returned}) on the tensor axis, which no rule allows"
+    return None if allowed else f"takes ({given}) to ({returned}) on the {axis} axis, which no rule allows"
 
 
 def _fault(node: fx.Node) -> str | None:

@@ -132,7 +132,7 @@ def plan_layout(model: nn.Module, mesh: Mesh, precision: str) -> Layout:
         owner, info = owned.get(name) or (owner, ParameterInfo(name, tuple(parameter.shape), dtype, dtype))
         if precision == "bf16" and parameter.is_floating_point() and id(parameter) not in exact:
             info = replace(info, compute_dtype=torch.bfloat16)
-        members.setdefault(owner, []).append(replace(info, parts=mesh.tensor))
+        members.setdefault(owner, []).append(replace(info, parts=mesh.tensor, stages=mesh.pipeline))
     buckets = []
     for name, infos in members.items():
         infos.sort(key=lambda info: place_in_bucket(info.name, len(info.shape)))

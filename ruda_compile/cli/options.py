@@ -12,7 +12,13 @@ from ruda_compile.support.machine import total_memory, usable_cores
 
 DEFAULT_SEQ_LEN = 128
 # The mesh axis that each option sets.
-AXIS_OPTIONS = {"replicas": "replicas", "expert_parallel": "expert", "tensor_parallel": "tensor"}
+AXIS_OPTIONS = {
+    "replicas": "replicas",
+    "expert_parallel": "expert",
+    "tensor_parallel": "tensor",
+    "context_parallel": "context",
+    "pipeline_parallel": "pipeline",
+}
 _BUILT_IN_RANKS = 2
 _MOST_ROWS = 1 << 20
 # Small machines may try out a larger mesh, slowly.
@@ -101,6 +107,18 @@ def add_step_options(
         type=whole_number(1),
         metavar="T",
         help="ranks that split each layer's weights and work (default: 1)",
+    )
+    parser.add_argument(
+        "--context-parallel",
+        type=whole_number(1),
+        metavar="C",
+        help="ranks that split each sequence (default: 1)",
+    )
+    parser.add_argument(
+        "--pipeline-parallel",
+        type=whole_number(1),
+        metavar="P",
+        help="stages that share the blocks (default: 1)",
     )
     parser.add_argument(
         "--replicas", type=whole_number(1), metavar="R", help="whole copies of the sharded state (default: 1)"

@@ -165,6 +165,8 @@ class _FunctionWriter:
         if isinstance(target, Kernel):
             return self._fused_call(node, target)
         call = self._expression(node)
+        if target is ops.begin_segment:
+            return [f"yield {call}"]
         if not isinstance(spec, tuple):
             contiguous = ".contiguous()" if isinstance(target, OpOverload) else ""
             return [f"{self._variable(node)} = {call}{contiguous}" if node.users else call]

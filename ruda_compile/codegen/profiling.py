@@ -1,7 +1,8 @@
 """Shows a generated program in torch.profiler as nested ranges, named by the model's module paths."""
 
+import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import wraps
 from typing import Any
 
@@ -41,17 +42,29 @@ def inside(module: str) -> None:
 
 
 def profiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
-    def run(*args: Any) -> Any:
+    """A pipeline's entry function is a generator, and each of its segments gets a range."""
+
+    def in_range(work: Callable[..., Any], *args: Any) -> Any:
         if not profiler_is_on():
-            return function(*args)
+            return work(*args)
         caller = _running.call
         _running.call = call = _Call(caller.base + caller.parts if caller else [])
         with record_function(f"ruda::{function.__name__}"):
             try:
-                return function(*args)
+                return work(*args)
             finally:
                 call.move_to([])
                 _running.call = caller
 
-    return run
+    def in_segments(*args: Any) -> Generator[None, None, Any]:
+        segments = function(*args)
+        try:
+            while True:
+                yield in_range(next, segments)
+        except StopIteration as end:
+            return end.value
+
+    def at_once(*args: Any) -> Any:
+        return in_range(function, *args)
+
+    return wraps(function)(in_segments if inspect.isgeneratorfunction(function) else at_once)

@@ -30,7 +30,9 @@ class _OnRank(Interpreter):
         return super().call(node, args, kwargs)
 
 
-def run_on_rank(function: Function, context: Context, *inputs: Any) -> tuple[Any, ...]:
+def run_on_rank(function: Function, context: Context, *inputs: Any) -> Any:
+    if function.graph.find_nodes(op="call_function", target=ops.begin_segment):
+        return _OnRank(context).pausing(function, inputs, ops.begin_segment)
     return _OnRank(context).run(function, inputs)
 
 

@@ -76,7 +76,7 @@ class Compiler:
             (dtype for dtype in (torch.float64, torch.bfloat16) if dtype in dtypes), torch.float32
         )
         self.loss_dtype = torch.promote_types(self._dtype, torch.float32)
-        self._plans = Plans(self.layout.sizes(rank))
+        self._plans, self._stage = Plans(self.layout.sizes(rank)), mesh.stage_of(rank)
         # The labels of changing numbers that the model uses in a way that a trace cannot follow.
         self._unfollowed: set[str] = set()
         self._example: tuple[dict[str, Any], Plan]
@@ -175,13 +175,13 @@ class Compiler:
         with default_modes():
             step, form, guards = capture(self.model, self.layout, batch, trainable, task, self.copy.known)
         self.copy.updated_buffers.update(step.updated_buffers)
-        sizes = BatchForm.of(batch)[1]
+        sizes, step.stage = BatchForm.of(batch)[1], self._stage
         made = Plan(step, form, sizes, self.target, self._dtype, user_passes=self._user_passes, guards=guards)
         if not all(guard.holds({**step.hints, **sizes}) for guard in made.step.guards[len(step.guards) :]):
             # A gradient formula depends on the batch size, for which capture chose a generic value.
             hints = step.hints | {name: max(size, 2) for name, size in sizes.items()}
             made = made.recaptured(replace(step, hints=hints))
-        # The first graph settles how the parameters are split, for all that follow.
+        # The first graph settles how the parameters are split and dealt to the stages, for all that follow.
         self.layout = made.captured.layout = made.step.layout if made.step.layout.settled else self.layout
         return made
 
@@ -235,7 +235,7 @@ def plan(
     objective: Any = None,
     passes: Any = None,
 ) -> Plan:
-    """The training step that `compile` would make for `mesh`, with no ranks running."""
+    """The training step that `compile` would make for `mesh`, with no ranks running. See `Plan.on_stage`."""
     compiler = Compiler(
         model, mesh.fitted(mesh.ranks), target_named(target), precision, objective=objective, passes=passes
     )

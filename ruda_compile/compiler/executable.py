@@ -13,6 +13,7 @@ from ruda_compile.analysis.collective_schedule import CollectiveSchedule
 from ruda_compile.codegen.context import HOST, Context
 from ruda_compile.errors import BatchError
 from ruda_compile.ir.sizes import evaluate
+from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.ir.step import IndexCheck, Input
 
 
@@ -29,6 +30,9 @@ class Executable:
     summed_buffers: list[str]
     differentiated: list[str]
     differentiated_inputs: list[str]
+    result_specs: dict[str, list[Any]]
+    # The specs of what it receives, by the segments that send it and that read it.
+    messages: dict[tuple[int, ...], tuple[TensorSpec, ...]]
 
     @cached_property
     def fixed_buffers(self) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from ruda_compile import ops
 from ruda_compile.analysis.collective_schedule import CollectiveSchedule
 from ruda_compile.analysis.equality import step_digest
 from ruda_compile.analysis.flatten import flat_graph
@@ -26,6 +27,7 @@ from ruda_compile.compiler.report import Report, make_report
 from ruda_compile.errors import RudaError
 from ruda_compile.ir.batch import BatchForm
 from ruda_compile.ir.listing import list_step, operator_names
+from ruda_compile.ir.specs import arguments
 from ruda_compile.ir.step import Step, input_of
 from ruda_compile.passes.autodiff.activation_checkpointing import LEVELS
 from ruda_compile.passes.pipeline import Pass, pipeline
@@ -107,11 +109,18 @@ class Plan:
             step.summed_buffers,
             step.differentiated,
             step.differentiated_inputs,
+            step.result_specs,
+            {
+                arguments(node): node.meta["spec"]
+                for entry in step.entries
+                for node in entry.graph.find_nodes(op="call_function", target=ops.receive)
+            },
         )
 
     @cached_property
     def digest(self) -> str:
-        return step_digest(self.step)[:16]
+        """The same on all stages."""
+        return (self.step.uncut or step_digest(self.step))[:16]
 
     @cached_property
     def memory(self) -> MemoryModel:
@@ -120,6 +129,9 @@ class Plan:
 
     def recaptured(self, step: Step) -> Plan:
         return replace(self, captured=step, _levels={}, _common=[], _operators={})
+
+    def on_stage(self, stage: int) -> Plan:
+        return self if stage == self.captured.stage else self.recaptured(replace(self.captured, stage=stage))
 
     def at_level(self, level: int) -> Plan:
         level = self._usable(level)

@@ -19,7 +19,7 @@ from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.fusion import is_view
 from ruda_compile.ir.kernel import Kernel
 from ruda_compile.ir.layout import Layout, ParameterInfo
-from ruda_compile.ir.sharding import TENSOR
+from ruda_compile.ir.sharding import CONTEXT, TENSOR
 from ruda_compile.ir.specs import arguments, tensor_specs
 from ruda_compile.ir.step import Step
 from ruda_compile.support.torch_private import OpOverload
@@ -68,11 +68,14 @@ class Report:
     extra_forward: dict[str, str]
     # For each group and kind of collective, how many there are for each reason.
     reasons: dict[str, dict[str, int]]
-    # On a tensor axis: the shares of matmul FLOPs and of the parameters in use that are split over it, and
-    # the operators that run replicated because they have no sharding rule.
-    split_flops: float
+    # The share of the matmuls' FLOPs that each model-parallel axis splits, that of the parameters in use that
+    # the tensor axis does, and the operators that run replicated because they have no sharding rule.
+    split_flops: dict[str, float]
     split_parameters: float
     without_rule: list[str]
+    # On a pipeline: the stage that all the rest is about, and each chunk's stage and modules.
+    stage: int
+    chunks: list[tuple[int, list[str]]]
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -97,12 +100,15 @@ class Report:
             "kernels": [f"{len(self.kernels)} fused, launched {self.kernel_launches} times"],
             "left to ATen": [listed(self.aten_operators, "{} x {}")],
         }
-        if TENSOR in self.mesh:
-            rows["tensor axis"] = [
-                f"splits {self.split_flops:.0%} of the matmuls' FLOPs and "
-                f"{self.split_parameters:.0%} of the parameters",
-                *(f"{name} has no sharding rule, and runs replicated" for name in self.without_rule),
-            ]
+        for axis, share in self.split_flops.items():
+            also = f" and {self.split_parameters:.0%} of the parameters" if axis == TENSOR else ""
+            work = "the work evenly" if axis == "pipeline" else "the matmuls' FLOPs"
+            rows[f"{axis} axis"] = [f"splits {share:.0%} of {work}{also}"]
+        for stage, names in self.chunks:
+            held = " to ".join(dict.fromkeys(names[:1] + names[-1:])) or "weights that it has read before"
+            rows["pipeline axis"].append(f"stage {stage}{' (shown)' * (stage == self.stage)} runs {held}")
+        if self.without_rule:
+            rows["replicated"] = [f"{name} has no sharding rule" for name in self.without_rule]
         if self.extra_forward:
             reasons = [f"{name} {reason}" for name, reason in self.extra_forward.items()]
             rows["extra forward"] = ["of each micro-batch but the last in a step, because", *reasons]
@@ -152,20 +158,16 @@ def make_report(
     """`operators` lists what the step calls after each pass."""
     layout, graph = step.layout, memory.graph
     held, fullest = max(zip(memory.usage(scenario), graph.nodes, strict=True), key=lambda pair: sum(pair[0]))
-    micro_batches = layout.mesh.tensor
+    micro_batches = layout.mesh.model_ranks
     explained = [(transfer, why(node) or "") for node, transfer in scenario.transfers(graph).items()]
-    explained = explained * micro_batches + once_a_step(layout, step.differentiated)
+    explained = explained * micro_batches + once_a_step(layout, step.stage, step.differentiated)
     if layout.mesh.ranks > 1 and step.terms:
         sums = Transfer("all_reduce", "all", len(step.terms) * torch.float64.itemsize)
         explained.append((sums, "the loss is that of all ranks"))
     reasons: dict[str, Counter[str]] = {}
     for transfer, reason in explained:
         reasons.setdefault(f"{transfer.group} {transfer.kind}", Counter())[reason] += 1
-    work = Counter[bool]()
-    for node in graph.nodes:
-        work[any(spec.on(TENSOR) for spec in tensor_specs(node.meta.get("spec")))] += scenario.value(
-            flops(node)
-        )
+    work = {node: scenario.value(flops(node)) for node in graph.nodes}
     sizes = [(info.numel, info.split is not None) for info in _parameters_read(graph, layout)]
     own_nodes = (
         node for entry in step.functions() if entry is not step.prepare for node in entry.graph.nodes
@@ -185,7 +187,7 @@ def make_report(
         peak_bytes_per_rank=sum(held),
         bytes_at_peak=dict(zip(KINDS, held, strict=True)),
         peak_at=f"in the {fullest.meta.get('phase', 'step')} of {fullest.meta.get('module') or 'the model'}",
-        flops=micro_batches * work.total(),
+        flops=micro_batches * sum(work.values()),
         collectives=tally(transfer for transfer, _ in explained),
         kernels=sorted(set(launches)),
         kernel_launches=micro_batches * len(launches),
@@ -196,10 +198,31 @@ def make_report(
             if term.late or term.statistics
         },
         reasons={key: dict(counts) for key, counts in reasons.items()},
-        split_flops=micro_batches * work[True] / max(micro_batches * work[True] + work[False], 1),
+        split_flops=_split_flops(layout, work),
         split_parameters=sum(size * split for size, split in sizes) / max(sum(size for size, _ in sizes), 1),
         without_rule=step.without_rule,
+        stage=step.stage,
+        chunks=[
+            (chunk.stage, [bucket.name for bucket in layout.buckets if bucket.chunk == at])
+            for at, chunk in enumerate(layout.chunks)
+        ],
     )
+
+
+def _split_flops(layout: Layout, work: Mapping[fx.Node, int]) -> dict[str, float]:
+    """On a pipeline, it is the share of the cost that is spread evenly over the stages."""
+    shares = {}
+    for axis in layout.mesh.sizes.keys() & {TENSOR, CONTEXT}:
+        is_split = {node: any(own.on(axis) for own in tensor_specs(node.meta.get("spec"))) for node in work}
+        split = layout.group_size(axis) * sum(count for node, count in work.items() if is_split[node])
+        shares[axis] = split / max(
+            split + sum(count for node, count in work.items() if not is_split[node]), 1
+        )
+    if layout.chunks:
+        stages = range(layout.mesh.pipeline)
+        loads = [sum(own.forward + own.backward for own in layout.chunks if own.stage == at) for at in stages]
+        shares["pipeline"] = min(loads) * len(loads) / max(sum(loads), 1)
+    return dict(sorted(shares.items()))
 
 
 def _parameters_read(graph: fx.Graph, layout: Layout) -> set[ParameterInfo]:

@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -118,10 +117,20 @@ class Control:
 
     def all_gather(self, message: Any, action: str = "a message") -> list[Any]:
         """Every rank's message, in rank order. Messages are JSON, so integers of any size stay exact."""
+        return self.among(range(self.world), message, action)
+
+    def among(self, members: Sequence[int], message: Any, action: str) -> list[Any]:
+        """The same for some of the ranks, which alone take part."""
+
+        def exchange(own: bytes, to: Sequence[int], sources: Sequence[int]) -> list[bytes]:
+            peers = ([members[index] for index in side] for side in (to, sources))
+            return self._exchange(f"meeting for {action}", own, *peers)
+
         text = json.dumps(message).encode()
-        if self.world > 1:
-            exchange = partial(self._exchange, f"meeting for {action}")
-            text = tree.combined(text, self.rank, self.world, lambda a, b: a + b"," + b, exchange)
+        if len(members) > 1:
+            text = tree.combined(
+                text, members.index(self.rank), len(members), lambda a, b: a + b"," + b, exchange
+            )
         messages: list[Any] = json.loads(b"[" + text + b"]")
         return messages
 
@@ -204,8 +213,8 @@ class SimulatedControl(Control):
     def new_group(self, members: list[int], backend: str, name: str) -> Any:
         return dist.new_group(members, group_desc=name)
 
-    def all_gather(self, message: Any, action: str = "a message") -> list[Any]:
-        return [json.loads(json.dumps(message))] * self.world
+    def among(self, members: Sequence[int], message: Any, action: str) -> list[Any]:
+        return [json.loads(json.dumps(message))] * len(members)
 
 
 def _as_tensor(data: bytes) -> torch.Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ruda_compile.distributed.control import Control, SimulatedControl
 from ruda_compile.distributed.lockstep import Lockstep
@@ -34,6 +35,20 @@ class Ranks:
     def rank(self) -> int:
         return self.control.rank
 
+    @property
+    def stage(self) -> int:
+        return self.mesh.stage_of(self.rank)
+
+    def in_model_group(self, own: Tensor) -> Tensor:
+        """Collective. Each rank's tensor, stacked in the order of `Mesh.model_group`."""
+        every = own
+        for group in (self.groups[axis] for axis in ("tensor", "context", "pipeline")):
+            stacked = own.new_empty(group.size, every.numel())
+            stacked[group.index] = every.reshape(-1)
+            group.all_gather([stacked.view(-1)])()
+            every = stacked
+        return every.view(self.mesh.model_ranks, *own.shape)
+
     def expert_group(self, degree: int) -> Transport:
         return self.groups[self.mesh.axes(degree).expert]
 
@@ -49,14 +64,14 @@ def own_device(device_type: str, control: Control) -> torch.device:
 def join_mesh(control: Control, mesh: Mesh, device: torch.device, kernels: KernelLibrary) -> Ranks:
     """Collective."""
     backend = "fake" if isinstance(control, SimulatedControl) else _backend(control, device)
-    if mesh.tensor * mesh.replicas > 1:
+    if mesh.ranks > mesh.shards:
         doubt = straddled_nodes(mesh, control.all_gather(socket.gethostname()))
         if doubt and control.rank == 0:
             warnings.warn(doubt, stacklevel=3)
     groups: dict[str, Transport] = {}
     for name, partition in mesh.partitions().items():
         group = _process_group(control, backend, name, partition)
-        transport = Lockstep if (backend, name) == ("gloo", "tensor") else _TRANSPORTS[backend]
+        transport = Lockstep if backend == "gloo" and name in ("tensor", "context") else _TRANSPORTS[backend]
         groups[name] = (transport if group else Alone)(group, kernels)
     return Ranks(control, device, groups, mesh)
 

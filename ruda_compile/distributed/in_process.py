@@ -132,6 +132,8 @@ class _InProcess(PointToPoint):
         routes = ([(self.members[peer], tensor) for peer, tensor in side] for side in (sends, receives))
         return self._control.network.start(self._control.rank, self._name, operation, *routes)
 
+    _post = _start
+
 
 def run_in_process(mesh: Mesh, kernels: KernelLibrary, work: Callable[[Ranks], Result]) -> list[Result]:
     """What `work` gives on each rank of `mesh`."""

@@ -1,4 +1,4 @@
-"""The transport of a tensor group on one node's processors, whose ranks have nothing to do while they wait.
+"""The transport of a tensor or context group on one node, whose ranks have nothing to do while they wait.
 
 Such a group makes hundreds of small collectives a step. Through gloo each wakes four threads, which takes
 longer than the copy. Here the caller itself watches counters in shared memory, and reads from its peers.

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ruda_compile.distributed.faults.watchdog import Transfers
 from ruda_compile.distributed.transport import Collectives
 
 # A prime, so that no two rows of a weight are equal, which would send every token to the same experts.
@@ -48,6 +49,11 @@ class Simulated(Collectives):
     def all_reduce(self, values: Tensor) -> Tensor:
         super().all_reduce(values.clone())
         return values * self.size
+
+    def point_to_point(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
+        for _, place in receives:
+            (fill_with_noise if place.is_floating_point() else Tensor.zero_)(place)
+        return lambda sends=sends: None  # type: ignore[misc]
 
 
 def fill_with_noise(tensor: Tensor) -> None:

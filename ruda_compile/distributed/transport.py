@@ -5,7 +5,7 @@ returns finishes it, and keeps the buffers alive until then.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -53,6 +53,16 @@ class Transport(ABC):
     def start_all_reduce(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
         """Overwrite large floating tensors with their sums, which are the same to the bit on all ranks."""
 
+    @abstractmethod
+    def point_to_point(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
+        """Only the ranks that are named take part. Two ranks must post their transfers in the same order."""
+
+    def broadcast(self, tensors: Sequence[Tensor], source: int, to: Iterable[int] | None = None) -> None:
+        """Overwrite `tensors` with those of rank `source`, on the ranks that it goes `to` or else on all."""
+        others = [rank for rank in (range(self.size) if to is None else to) if rank != source]
+        sends = [(rank, own) for rank in others for own in tensors] if self.index == source else []
+        self.point_to_point(sends, [(source, own) for own in tensors] if self.index in others else [])()
+
     def shard_size(self, full: Tensor) -> int:
         return -(-full.numel() // self.size)
 
@@ -73,6 +83,9 @@ class Alone(Transport):
         return values
 
     def start_all_reduce(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
+        return lambda: None
+
+    def point_to_point(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
         return lambda: None
 
 
@@ -123,6 +136,19 @@ class Collectives(Transport):
             return dist.all_reduce(tensor, **options)
 
         return self._together("all-reduce", in_place, [(own, own) for own in tensors if own.numel()], None)
+
+    def point_to_point(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
+        posts = [
+            dist.P2POp(post, tensor.view(torch.uint8), self.members[peer], self.group)
+            for post, transfers in ((dist.isend, sends), (dist.irecv, receives))
+            for peer, tensor in transfers
+            if tensor.numel()
+        ]
+
+        def launch() -> list[Any]:
+            return dist.batch_isend_irecv(posts) if posts else []
+
+        return self._start("transfer between stages", launch, [post.tensor for post in posts], None)
 
     def _together(
         self, operation: str, collective: Any, pairs: list[tuple[Tensor, Tensor]], result: Any
@@ -236,6 +262,13 @@ class PointToPoint(Transport):
 
         return finish
 
+    def point_to_point(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
+        return self._through_host(self._post, "transfer between stages", sends, receives)
+
+    def _post(self, operation: str, sends: Transfers, receives: Transfers) -> Callable[[], None]:
+        """A receive that is posted long before its send must not hold up the queue of direct reads."""
+        return self._watch.start(self.group, operation, sends, receives)
+
     def _start(self, operation: str, sends: Transfers, receives: Transfers) -> Callable[[], None]:
         return self._watch.start(self.group, operation, *self._same_node.divert(self.group, sends, receives))
 
@@ -243,16 +276,26 @@ class PointToPoint(Transport):
         self, operation: str, transfers: Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]]
     ) -> Callable[[], None]:
         """For each pair of lists, send entry r of the first to rank r, and receive entry r of the second."""
-        sends, receives, staged = [], [], []
+        sends, receives = [], []
         for offset in range(1, self.size):
             source, destination = (self.index - offset) % self.size, (self.index + offset) % self.size
             for outgoing, incoming in transfers:
-                place = incoming[source]
-                host = place if place.is_cpu else torch.empty_like(place, device="cpu")
-                staged += [] if place.is_cpu else [(place, host)]
-                receives.append((source, host))
-                sends.append((destination, outgoing[destination].cpu()))
-        arrived = self._start(operation, sends, receives)
+                receives.append((source, incoming[source]))
+                sends.append((destination, outgoing[destination]))
+        return self._through_host(self._start, operation, sends, receives)
+
+    @staticmethod
+    def _through_host(
+        start: Callable[[str, Transfers, Transfers], Callable[[], None]],
+        operation: str,
+        sends: Transfers,
+        receives: Transfers,
+    ) -> Callable[[], None]:
+        hosts = [(peer, own if own.is_cpu else torch.empty_like(own, device="cpu")) for peer, own in receives]
+        staged = [
+            (place, host) for (_, place), (_, host) in zip(receives, hosts, strict=True) if not place.is_cpu
+        ]
+        arrived = start(operation, [(peer, own.cpu()) for peer, own in sends], hosts)
 
         def finish() -> None:
             arrived()

@@ -1,6 +1,6 @@
 """Runs one step on all ranks of a mesh in this process, with no kernels and no process group.
 
-The passes and the runtime are those of a real job. Each graph is compiled once for all the ranks.
+The passes and the runtime are those of a real job. Each graph is compiled once for all the ranks of a stage.
 """
 
 from collections.abc import Mapping, Sequence
@@ -35,24 +35,30 @@ class InProcess:
         **options: Any,
     ) -> None:
         self._model = model
-        self._compiler = Compiler(model, mesh.fitted(mesh.ranks), ReferenceTarget(), precision, **options)
-        self.plan = self._compiler.new_plan(checked_batch(example), self._compiler.trainable)
+        mesh = mesh.fitted(mesh.ranks)
+        firsts = range(0, mesh.ranks, mesh.stage_ranks)
+        self._compilers = [
+            Compiler(model, mesh, ReferenceTarget(), precision, rank, **options) for rank in firsts
+        ]
+        self.plan, *_ = (own.new_plan(checked_batch(example), own.trainable) for own in self._compilers)
 
     def step(self, batches: Sequence[Any], memory_budget: int | None = None) -> Outcome:
         """`batches` holds what each rank would give `program.step`. All ranks must get the same answer."""
-        compiler, mesh = self._compiler, self._compiler.layout.mesh
+        mesh = self._compilers[0].layout.mesh
         if len(batches) != mesh.ranks:
             raise MeshError(f"{mesh.call} has {mesh.ranks} ranks, but {len(batches)} were given a batch.")
         first: dict[str, Tensor] = {}
-
-        def plan(given: list[dict[str, Any]]) -> list[Planned]:
-            return [own for batch in given for own in compiler.plan_loss(batch, compiler.trainable)]
 
         def keep(name: str, value: Tensor, rank: int) -> None:
             if not torch.allclose(first.setdefault(name, value), value, 0, 0, equal_nan=True):
                 raise MeshError(f"On {mesh.call}, rank {rank} and another differ in {name}.")
 
         def on_rank(ranks: Ranks) -> None:
+            compiler = self._compilers[ranks.stage]
+
+            def plan(given: list[dict[str, Any]]) -> list[Planned]:
+                return [own for batch in given for own in compiler.plan_loss(batch, compiler.trainable)]
+
             shards = Shards(
                 compiler.layout, ranks, compiler.target.library, dict(compiler.model.named_parameters())
             )
@@ -67,6 +73,6 @@ class InProcess:
                     if (gradient := local_gradient(parameter)) is not None:
                         keep(f"the gradient of {name}", parameter.cut.full(gradient), ranks.rank)
 
-        run_in_process(mesh, compiler.target.library, on_rank)
+        run_in_process(mesh, self._compilers[0].target.library, on_rank)
         names = (name for name, _ in self._model.named_parameters())
         return Outcome(first["the loss"], {name: first.get(f"the gradient of {name}") for name in names})

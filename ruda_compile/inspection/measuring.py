@@ -15,6 +15,7 @@ from ruda_compile.analysis.scenario import Routed
 from ruda_compile.compiler.report import Collective, tally
 from ruda_compile.program.program import Program
 from ruda_compile.runtime.all_to_all import AllToAllContext
+from ruda_compile.runtime.messages import Messages
 from ruda_compile.support import allocator
 from ruda_compile.support.patches import replaced
 from ruda_compile.support.torch_private import TorchDispatchMode, pytree
@@ -36,7 +37,7 @@ class Counted:
 def counted_communication(program: Program) -> Iterator[Counted]:
     """Lists the tensors that this rank hands to each collective, and how its expert layers routed."""
     counted, depth = Counted(), 0
-    all_to_all_counts = AllToAllContext.all_to_all_counts
+    all_to_all_counts, send = AllToAllContext.all_to_all_counts, Messages.send
 
     def transfer(kind: str, group: str, start: Callable[..., Any], tensors: Any, *splits: Any) -> Any:
         nonlocal depth
@@ -54,7 +55,12 @@ def counted_communication(program: Program) -> Iterator[Counted]:
         counted.routing.append(Routed(*result[1:]))
         return result
 
+    def sending(messages: Messages, source: int, destination: int, values: list[Tensor]) -> None:
+        counted.transfers.append(Transfer("send", "pipeline", sum(value.nbytes for value in values)))
+        send(messages, source, destination, values)
+
     with ExitStack() as patches:
+        patches.enter_context(replaced(Messages, "send", sending))
         patches.enter_context(replaced(AllToAllContext, "all_to_all_counts", route))
         for name, group in program._shards.ranks.groups.items():
             for kind in _KINDS if group.size > 1 else ():

@@ -65,7 +65,7 @@ def _choice(plan: Plan, timeline: Timeline, layout: Layout, cluster: Cluster) ->
     spans = timeline.spans(scenario(1), cluster)
     # A tensor group runs a micro-batch for each of its ranks, and copies of shards are added up at the end.
     computing, seconds = (layout.mesh.tensor * rule(spans) for rule in (compute_seconds, step_seconds))
-    for (kind, name, size), _ in once_a_step(layout, plan.step.differentiated):
+    for (kind, name, size), _ in once_a_step(layout, plan.step.stage, plan.step.differentiated):
         group = layout.partitions[name][0]
         seconds += cluster.transfer_seconds(kind, size, len(group), group.step)
     fits, waiting = peak <= cluster.memory * cluster.usable_share, max(seconds - computing, 0.0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,12 +58,24 @@ class Interpreter:
         self.sizes = dict(sizes or {})
 
     def run(self, function: Function, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        try:
+            next(self.pausing(function, inputs, None))
+        except StopIteration as end:
+            results: tuple[Any, ...] = end.value
+        return results
+
+    def pausing(
+        self, function: Function, inputs: Sequence[Any], after: object
+    ) -> Generator[None, None, tuple[Any, ...]]:
+        """Yields after each call of that target."""
         values: dict[fx.Node, Any] = dict(zip(function.inputs, inputs, strict=True))
         for node in function.graph.nodes:
             if node.op == "call_function":
                 values[node] = self.apply(node, values)
             if node.op != "output":
                 self._bind_sizes(node.meta["spec"], values[node])
+            if node.target is after:
+                yield
         return tuple(self._resolved(function.outputs, values))
 
     def apply(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:

@@ -7,12 +7,13 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ruda_compile.ir.parts import Part, part_of
-from ruda_compile.ir.sharding import TENSOR, TENSOR_RANK, Split, along, local_shape
+from ruda_compile.ir.sharding import CONTEXT, RANK_ON, TENSOR, Split, along, local_shape
 from ruda_compile.ir.sizes import Size, symbol
 from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.mesh import Mesh
@@ -80,7 +81,8 @@ class ParameterInfo:
     """With an `ownership`, the first dimension of `shape` is the experts.
 
     peft folds them into a matrix of `model_shape`; with `experts_last`, they vary fastest there. `split` says
-    how the `parts` ranks of a tensor group share the parameter; without one, each has all of it.
+    how the `parts` ranks of a tensor group share the parameter; without one, each has all of it. Only one
+    `stage` of the pipeline's `stages` has any.
     """
 
     name: str
@@ -92,6 +94,8 @@ class ParameterInfo:
     experts_last: bool = False
     parts: int = 1
     split: Split | None = None
+    stages: int = 1
+    stage: int = 0
 
     @property
     def numel(self) -> int:
@@ -106,7 +110,7 @@ class ParameterInfo:
     @cached_property
     def local_spec(self) -> TensorSpec:
         """What a gather gives."""
-        shape = local_shape(self.spec.shape, self.split, self.parts)
+        shape = local_shape(self.spec.shape, self.split, self.parts, RANK_ON[TENSOR])
         spec = TensorSpec(shape, self.compute_dtype).placed(TENSOR, self.split)
         owned = self.ownership is not None and self.ownership.degree > 1
         return spec.placed("expert", along(0, self.shape[0])) if owned else spec
@@ -151,22 +155,37 @@ class Bucket:
     name: str
     parameters: tuple[ParameterInfo, ...]
     group: str = "all"
+    chunk: int = 0
+
+    @property
+    def stage(self) -> int:
+        return self.parameters[0].stage
 
     @property
     def ownership(self) -> Ownership | None:
         return self.parameters[0].ownership
 
 
+class Chunk(NamedTuple):
+    """A run of blocks on one stage of a pipeline, with the costs of its forward and its backward."""
+
+    stage: int
+    forward: int
+    backward: int
+
+
 @dataclass(frozen=True)
 class Layout:
     """A bucket of experts has the name of their layer.
 
-    The parameters' splits over the tensor axis come from the first graph, and are then `settled`.
+    The parameters' splits over the tensor axis, and the `chunks` that a micro-batch passes on its way through
+    a pipeline, come from the first graph, and are then `settled`.
     """
 
     mesh: Mesh
     buckets: tuple[Bucket, ...]
     settled: bool = False
+    chunks: tuple[Chunk, ...] = ()
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -177,7 +196,20 @@ class Layout:
             infos = (replace(info, split=splits.get(info.name)) for info in bucket.parameters)
             return replace(bucket, parameters=tuple(infos))
 
-        return Layout(self.mesh, tuple(map(split, self.buckets)), settled=True)
+        return replace(self, buckets=tuple(map(split, self.buckets)), settled=True)
+
+    def with_chunks(self, chunks: tuple[Chunk, ...], first: Mapping[str, int]) -> Layout:
+        """`first` has the first chunk that reads each bucket. One that none reads goes to the first chunk."""
+
+        def placed(bucket: Bucket) -> Bucket:
+            chunk = first.get(bucket.name, 0)
+            infos = (replace(info, stage=chunks[chunk].stage) for info in bucket.parameters)
+            return replace(bucket, parameters=tuple(infos), chunk=chunk)
+
+        return replace(self, buckets=tuple(map(placed, self.buckets)), settled=True, chunks=chunks)
+
+    def buckets_on(self, stage: int) -> list[Bucket]:
+        return [bucket for bucket in self.buckets if bucket.stage == stage]
 
     @cached_property
     def parameters(self) -> dict[str, ParameterInfo]:
@@ -206,5 +238,7 @@ class Layout:
         """The values of the symbols that differ by rank; by default, on each layer's fullest rank."""
         parts = self.mesh.tensor
         tables = [own.sizes(own.fullest if rank is None else rank // parts) for own in self.ownerships]
-        tables += [{str(TENSOR_RANK): parts - 1 if rank is None else rank % parts}] if parts > 1 else []
+        for axis, size, stride in ((TENSOR, parts, 1), (CONTEXT, self.mesh.context, parts)):
+            position = size - 1 if rank is None else rank // stride % size
+            tables += [{str(RANK_ON[axis]): position}] if size > 1 else []
         return {name: size for table in tables for name, size in table.items()}

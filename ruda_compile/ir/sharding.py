@@ -8,9 +8,9 @@ from typing import Final, Literal, NamedTuple, TypeAlias
 
 from ruda_compile.ir.sizes import Size, exact_quotient, maximum, product, symbol
 
-TENSOR = "tensor"
-# A symbol, so that all ranks of a tensor group compile the same program.
-TENSOR_RANK = symbol("tensor_rank")
+TENSOR, CONTEXT = "tensor", "context"
+# Symbols, so that all ranks of a group compile the same program.
+RANK_ON = {axis: symbol(f"{axis}_rank") for axis in (TENSOR, CONTEXT)}
 PARTIAL: Final = "partial"
 # A longer pattern is no fused projection.
 _MOST_BLOCKS = 64
@@ -66,24 +66,30 @@ def canonical(split: Split, parts: int) -> Split:
     return Split(split.dim, split.outer * (len(blocks) // period), blocks[:period])
 
 
-def own_units(units: Size, parts: int, rank: Size = TENSOR_RANK) -> Size:
+def own_units(units: Size, parts: int, rank: Size) -> Size:
     return units // parts if units % parts == 0 else (units + rank) // parts
 
 
-def first_unit(units: Size, parts: int, rank: Size = TENSOR_RANK) -> Size:
+def first_unit(units: Size, parts: int, rank: Size) -> Size:
     longer_before = 0 if units % parts == 0 else maximum(rank + units % parts - parts, 0)
     return rank * (units // parts) + longer_before
 
 
-def local_size(blocks: Iterable[Block], parts: int, rank: Size = TENSOR_RANK) -> Size:
+def local_size(blocks: Iterable[Block], parts: int, rank: Size) -> Size:
     return sum(own_units(units, parts, rank) * inner for units, inner in blocks)
 
 
-def local_shape(shape: Shape, placement: Placement, parts: int, rank: Size = TENSOR_RANK) -> Shape:
+def local_shape(shape: Shape, placement: Placement, parts: int, rank: Size) -> Shape:
     if not isinstance(placement, Split):
         return shape
     dim, outer, blocks = placement
     return (*shape[:dim], outer * local_size(blocks, parts, rank), *shape[dim + 1 :])
+
+
+def within_parts(dim: int, outer: Size, block: Block, parts: int) -> Split:
+    """Splits each of the `parts` into which another axis deals the block."""
+    units, inner = block
+    return Split(dim, outer, tuple((own_units(units, parts, rank), inner) for rank in range(parts)))
 
 
 def rescaled(split: Split, dim: int, larger: Size, smaller: Size = 1) -> Split | None:

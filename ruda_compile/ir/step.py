@@ -98,7 +98,11 @@ class Step:
     the batch's `differentiated_inputs`. After sharding neither function takes parameters, and `backward`
     returns only the latter.
 
-    `without_rule` names the operators that run replicated on the tensor axis for want of a sharding rule.
+    `without_rule` names the operators that run replicated for want of a sharding rule.
+
+    From the `stages` pass on, the functions are those of one `stage` of a pipeline. They return None in place
+    of the tensors that another stage makes, which `result_specs` describes. `uncut` is a digest of the step
+    of all stages.
     """
 
     forward: Function
@@ -117,6 +121,9 @@ class Step:
     differentiated: list[str] = field(default_factory=list)
     differentiated_inputs: list[str] = field(default_factory=list)
     without_rule: list[str] = field(default_factory=list)
+    stage: int = 0
+    result_specs: dict[str, list[Any]] = field(default_factory=dict)
+    uncut: str = ""
     prepare: Function | None = None
     backward: Function | None = None
     results: Any = None

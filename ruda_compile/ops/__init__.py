@@ -15,10 +15,12 @@ from ruda_compile.ops.collectives import (
 )
 from ruda_compile.ops.dense import embedding_gradient, matmul, stack_rows
 from ruda_compile.ops.loss import cross_entropy, linear_cross_entropy, linear_row_losses, rescale
+from ruda_compile.ops.pipelining import begin_segment, receive, send
 from ruda_compile.ops.random import draw_seed, uniform, uniform_at
 from ruda_compile.ops.resharding import (
     all_gather_along,
     all_reduce,
+    all_to_all_along,
     class_range,
     own_part,
     padded_part,

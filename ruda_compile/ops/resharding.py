@@ -35,6 +35,12 @@ def all_reduce(addend: Tensor, axis: str) -> Tensor:
     needs_ranks()
 
 
+@effect
+def all_to_all_along(part: Tensor, axis: str, split: Any, shape: list[int], wanted: Any) -> Tensor:
+    """From one split to the `wanted` one, of another dimension."""
+    needs_ranks()
+
+
 @Op
 def own_part(full: Tensor, axis: str, split: Any, shape: list[int]) -> Tensor:
     """From replicated to split, with no communication."""

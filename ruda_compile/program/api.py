@@ -106,12 +106,13 @@ def compile(
         require_equal(control, facts)
         for doubt in start.doubts if control.rank == 0 else ():
             warnings.warn(doubt, stacklevel=2)
-        if compiler.layout.mesh.tensor > 1:
-            # Its graph decides how the parameters are split.
+        if compiler.layout.mesh.tensor * compiler.layout.mesh.pipeline > 1:
+            # Its graph decides how the parameters are split, and dealt to the stages.
             example = of_rank_0(control, "compile", partial(checked_batch, example))
         control.agree("compile", trace)
         splits = {f"split of {name}": repr(split) for name, split in compiler.layout.splits.items()}
-        require_equal(control, {"passes": ", ".join(compiler.example_plan.pass_names)} | splits)
+        passes = ", ".join(compiler.example_plan.pass_names)
+        require_equal(control, {"passes": passes, "stages": repr(compiler.layout.chunks)} | splits)
         with control.guarding():
             ranks = join_mesh(control, compiler.layout.mesh, device, compiler.target.library)
             parameters = dict(compiler.model.named_parameters())

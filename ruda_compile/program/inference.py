@@ -11,6 +11,7 @@ from ruda_compile.compiler.compiler import Compiler
 from ruda_compile.compiler.inference_calls import PlannedCall
 from ruda_compile.compiler.plan import Planned
 from ruda_compile.runtime.accumulation import Coordinator
+from ruda_compile.runtime.jobs import Job
 
 
 class Inference:
@@ -72,10 +73,10 @@ class Inference:
         opened = self._coordinator.open(action, checked, planned, gradients=False, loss=False)
         control = self._coordinator.control
         with control.guarding(), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            results = [current.forward(opened.buffers, None) for current in opened.micro_batches]
+            opened.run_jobs([Job(each, each.forward(opened.buffers, None)) for each in opened.micro_batches])
             opened.buffers.commit([current.updates for current in opened.micro_batches])
             opened.communication.finish()
             control.settle(self._device)
-        own = [each for each, current in zip(results, opened.micro_batches, strict=True) if current.is_own]
+        own = [current.results for current in opened.micro_batches if current.is_own]
         with torch.no_grad():
             return (call := made[rank]) and call.result(own, self._device), bool(opened.micro_batches)

@@ -61,15 +61,11 @@ class Program(ShardedState):
         """The forward alone. `loss.mean().backward()` then adds to `.grad`; under `no_grad` it evaluates."""
         training = torch.is_grad_enabled()
         opened = self._open("forward" if training else "forward under no_grad", batch, training)
-        sums, micro_batches = opened.no_sums(), []
         with torch.no_grad(), self._running():
-            for current, parts in opened.forwards():
-                micro_batches.append(current)
-                if parts:
-                    sums += torch.stack(parts)
+            sums = opened.run(backward=False)
         own: Sequence[Tensor] = sums.to(self._compiler.loss_dtype).unbind()
         if training:
-            own = Pending(self._shards, micro_batches, self._running).attach(own)
+            own = Pending(self._shards, opened.micro_batches, self._running).attach(own)
         with self._running():
             return opened.loss(own, sums)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ from ruda_compile.runtime.budget import Needs, fit_budget, spend
 from ruda_compile.runtime.buffers import BufferUpdates
 from ruda_compile.runtime.communication import Communication, Residency
 from ruda_compile.runtime.group_plans import Given, GroupPlans
+from ruda_compile.runtime.jobs import Job, run_jobs
 from ruda_compile.runtime.loss import Loss, Totals
 from ruda_compile.runtime.micro_batch import MicroBatch
 from ruda_compile.runtime.settings import Settings, digest_of, require_equal_states, training_states
@@ -57,35 +58,44 @@ class Accumulation:
 
     def step(self) -> Loss:
         """Each micro-batch's forward and backward."""
-        sums = self.no_sums()
-        for current, parts in self.forwards():
-            if parts:
-                sums += torch.stack(parts)
-            current.backward([self._scalar(totals.scale()) for totals in self.totals])
+        sums = self.run(backward=True)
         self.communication.finish()
         return self.loss(sums.to(self.dtype).unbind(), sums)
 
-    def forwards(self) -> Iterator[tuple[MicroBatch, list[Tensor]]]:
-        """Runs each micro-batch's forward, and gives its loss sums. `totals` is final from the first one on.
+    def run(self, backward: bool) -> Tensor:
+        """This rank's loss sums.
 
         Interdependent micro-batches but the last run twice: first for their counts and statistics, and then,
         with the same buffers and random draws, for good.
         """
-        surveyed = self.micro_batches[:-1] if self.interdependent else []
-        for current in surveyed:
-            current.forward(self.buffers, self._scalar(1.0))
-            current.forget()
-        self.sums.closing = True
-        for index, current in enumerate([*self.micro_batches[len(surveyed) :], *surveyed]):
-            parts = current.forward(self.buffers, self._scalar(self.totals[0].scale() or 1.0))
-            if index == 0:
-                self._complete_late_totals()
-            self.communication.closing = index == len(self.micro_batches) - 1
-            yield current, parts
-        self.buffers.commit([current.updates for current in self.micro_batches])
 
-    def no_sums(self) -> Tensor:
-        return torch.zeros(len(self.totals), dtype=torch.float64, device=self._ranks.device)
+        def forward(current: MicroBatch) -> Iterator[None]:
+            return current.forward(self.buffers, self._scalar(self.totals[0].scale() or 1.0))
+
+        def back(current: MicroBatch) -> Iterator[None] | None:
+            return (
+                current.backward(lambda: [self._scalar(own.scale()) for own in self.totals])
+                if backward
+                else None
+            )
+
+        others, jobs = self.micro_batches, []
+        if self.interdependent:
+            *others, last = self.micro_batches
+            self.run_jobs(
+                [Job(own, own.forward(self.buffers, self._scalar(1.0), keep=False)) for own in others]
+            )
+            self.sums.closing = True
+            self.run_jobs([Job(last, forward(last))])
+            self._complete_late_totals()
+            jobs = [Job(last, None, back(last))] if backward else []
+        self.run_jobs([*jobs, *(Job(own, forward(own), back(own)) for own in others)])
+        self.buffers.commit([current.updates for current in self.micro_batches])
+        sums = torch.zeros(len(self.totals), dtype=torch.float64, device=self._ranks.device)
+        return sum((torch.stack(own.results) for own in self.micro_batches if own.results), sums)
+
+    def run_jobs(self, jobs: Sequence[Job]) -> None:
+        run_jobs(jobs, self.communication)
 
     def loss(self, parts: Iterable[Tensor], sums: Tensor) -> Loss:
         """Collective. `parts` are this rank's `sums` as the caller gets them."""
@@ -181,7 +191,7 @@ class Coordinator:
         if self.budget is not None:
             levels = self._services.levels if gradients else 1
             self.level, spare, count = fit_budget(self.control, action, self.budget, levels, needs_at)
-            self.residency = spend(self.shards.layout, spare, count, trainable())
+            self.residency = spend(self.shards.layout, self.shards.ranks.stage, spare, count, trainable())
         batches, messages = self.control.agree(action, announce)
         if group.differing(message[-1] for message in messages):
             # One of them may have cached a more general plan for the same batch.
@@ -193,11 +203,19 @@ class Coordinator:
         self._settings.require_equal(planned(), settings, loss)
         group.require_equal(graphs)
         self._services.note_updated(name for own in updated for names in own for name in names)
-        mixes = [frozenset(digests) for digests in zip_longest(*digests_by_rank)]
-        if any(mix not in self._agreed for mix in mixes):
-            self._agree_on(mixes, batches)
-        servers = self._servers(mixes)
-        schedules = [self._schedules[digest] for mix in mixes for digest in mix if digest]
+        # The ranks of a stage share their collectives, and so one order of them.
+        ranks, size = self.shards.ranks, self.shards.ranks.mesh.stage_ranks
+        by_stage = [
+            [frozenset(digests) for digests in zip_longest(*digests_by_rank[first : first + size])]
+            for first in range(0, len(messages), size)
+        ]
+        mixes, every_mix = by_stage[ranks.stage], [mix for own in by_stage for mix in own]
+        if any(mix not in self._agreed for mix in every_mix):
+            self._agree_on(every_mix, batches)
+        servers = self._servers(mixes, every_mix)
+        schedules = [
+            self._schedules[digest] for digest in sorted(filter(None, frozenset().union(*every_mix)))
+        ]
         terms = {schedule.terms for schedule in schedules} or {self._terms}
         if len(terms) > 1:
             raise UnsupportedError(
@@ -214,24 +232,27 @@ class Coordinator:
         seeds = self.control.all_gather(seed) if draws and group.size > 1 else [seed] * self.control.world
         updates = BufferUpdates(buffers, self.shards.ranks, updated, draws)
         communication, per_micro_batch = (
-            Communication(self.shards, self.residency),
+            Communication(self.shards, self.residency, {name for own in schedules for name in own.gradients}),
             self._services.statistics == "round",
         )
-        sums = StepSums(self.shards.ranks.groups["all"], per_micro_batch)
+        sums = StepSums(ranks.groups[ranks.mesh.stage_group], per_micro_batch)
+        checked = len(by_stage) > 1 and any(schedule.checks_values for schedule in schedules)
         owners = group.owners() + [rank] * (len(mixes) - len(batches))
         micro_batches = [
             MicroBatch(
                 communication,
                 sums,
-                self._agreed[mix][0],
+                replace(self._agreed[mix][0], checks_values=True) if checked else self._agreed[mix][0],
                 servers.get(mix, {}),
                 batch,
                 owner,
-                f"{seeds[owner]} {owner} {index}",
+                f"{seeds[owner]} {owner} {index}" + f" {ranks.stage}" * (len(by_stage) > 1),
             )
             for index, (mix, batch, owner) in enumerate(zip_longest(mixes, batches, owners))
         ]
-        interdependent = any(term.late or (term.statistics and not per_micro_batch) for term in agreed_terms)
+        interdependent = bool(mixes) and any(
+            term.late or (term.statistics and not per_micro_batch) for term in agreed_terms
+        )
         dtype = self._services.loss_dtype
         return Accumulation(
             micro_batches, totals, communication, sums, self.control, interdependent, updates, dtype
@@ -255,7 +276,9 @@ class Coordinator:
         calls = (event for event in agreed.forward if event.kind == "experts")
         return agreed, [event for event in calls if any(event not in member.forward for member in members)]
 
-    def _servers(self, mixes: list[frozenset[str | None]]) -> dict[Any, dict[Event, Executable]]:
+    def _servers(
+        self, mixes: list[frozenset[str | None]], every_mix: list[frozenset[str | None]]
+    ) -> dict[Any, dict[Event, Executable]]:
         def find() -> tuple[dict[Any, dict[Event, Executable]], None]:
             return {
                 mix: {event: self._services.expert_server(event, agreed.gradient_set) for event in served}
@@ -263,7 +286,7 @@ class Coordinator:
             }, None
 
         needed = {mix: self._agreed[mix] for mix in mixes if self._agreed[mix][1]}
-        return self.control.agree("serve", find)[0] if needed else {}
+        return self.control.agree("serve", find)[0] if any(self._agreed[mix][1] for mix in every_mix) else {}
 
 
 def _sum_totals(batches: list[list[tuple[int, float]]]) -> list[tuple[int, float]]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ruda_compile.errors import RudaError
+from ruda_compile.runtime.jobs import Job, run_jobs
 from ruda_compile.runtime.micro_batch import MicroBatch
 from ruda_compile.runtime.settings import digest_of, require_equal_states, training_states
 from ruda_compile.runtime.shards import Shards
@@ -60,23 +62,20 @@ class Pending:
             shards.apart(_hooked(shards) if accumulates_gradients() else self._trained) as gained,
             self._running(),
         ):
-            seeds = self._of_tensor_group(term_gradients)
-            for current in micro_batches:
-                current.communication.closing = current is micro_batches[-1]
-                current.backward(seeds[current.owner % len(seeds)])
+            # Each rank may have scaled its own loss.
+            every = shards.ranks.in_model_group(torch.stack(list(term_gradients)))
+            members = shards.ranks.mesh.model_group(shards.ranks.rank)
+            seeds = {rank: [seed.clone() for seed in own] for rank, own in zip(members, every, strict=True)}
+            jobs = [
+                Job(own, None, own.backward(partial(seeds.__getitem__, own.owner))) for own in micro_batches
+            ]
             if micro_batches:
+                run_jobs(jobs, micro_batches[0].communication)
                 micro_batches[0].communication.finish()
         return [
             *map(gained.get, self._trained),
             *(part for each in micro_batches for part in each.input_gradients),
         ]
-
-    def _of_tensor_group(self, own: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-        """Each rank may have scaled its own loss."""
-        group = self._shards.ranks.groups["tensor"]
-        every = torch.stack(list(own)).repeat(group.size, 1)
-        group.all_gather([every.view(-1)])()
-        return [[seed.clone() for seed in seeds] for seeds in every]
 
     def _check(self) -> tuple[None, int]:
         if self._micro_batches is None:

@@ -38,14 +38,14 @@ def fit_budget(
     )
 
 
-def spend(layout: Layout, spare: int, micro_batches: int, trainable: frozenset[str]) -> Residency:
+def spend(layout: Layout, stage: int, spare: int, micro_batches: int, trainable: frozenset[str]) -> Residency:
     """Keep whole buckets while they fit. Gathers come first: one kept saves two transfers a micro-batch."""
-    gathered, reduced, shards = set(), set(), shard_bytes(layout)
-    for bucket in reversed(layout.buckets):
+    gathered, reduced, shards = set(), set(), shard_bytes(layout, stage)
+    for bucket in reversed(layout.buckets_on(stage)):
         if 0 < (cost := gathered_bytes(layout, bucket)) <= spare:
             gathered.add(bucket.name)
             spare -= cost
-    for bucket in layout.buckets if micro_batches > 1 else ():
+    for bucket in layout.buckets_on(stage) if micro_batches > 1 else ():
         local_shards = layout.group_size(bucket.group)
         cost = local_shards * sum(shards[info.name] for info in bucket.parameters if info.name in trainable)
         if local_shards > 1 and 0 < cost <= spare:

@@ -1,9 +1,10 @@
 """Runs a step's all-gathers and reduce-scatters, as few as the memory budget allows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ruda_compile.analysis.costs import rows_move_less
@@ -21,9 +22,10 @@ class Residency(NamedTuple):
 
 
 class Communication:
-    """`closing` says that the step's last backward has begun."""
+    """`closing` says that the step's last backward has begun. All stages together give the `gradients`."""
 
-    def __init__(self, shards: Shards, residency: Residency) -> None:
+    def __init__(self, shards: Shards, residency: Residency, gradients: Collection[str]) -> None:
+        self._gradients = gradients
         self.shards, self.residency, self.closing = shards, residency, False
         self._gathered: dict[str, Callable[[], tuple[Tensor, ...]]] = {}
         self._held: dict[str, dict[str, Tensor | None]] = {}
@@ -60,8 +62,7 @@ class Communication:
         group = shards.ranks.groups[bucket.group]
         announced = [[len(ids), skipped_id]]
         if group.size > 1:
-            everyone = shards.ranks.control.all_gather(announced[0])
-            announced = [everyone[member] for member in group.members]
+            announced = shards.ranks.control.among(group.members, announced[0], "the rows of an embedding")
         longest = max(count for count, _ in announced)
         if not rows_move_less(height, longest, group.size):
             return self.reduce(
@@ -86,6 +87,16 @@ class Communication:
                 self._add(name, table.view(-1))
 
         return self._started(bucket, finish)
+
+    def add_remote_gradients(self) -> None:
+        """A parameter of another stage has a gradient here too, of which this rank holds nothing."""
+        shards = self.shards
+        for name in self._gradients:
+            if (
+                shards.layout.parameters[name].stage != shards.ranks.stage
+                and shards.parameters[name].grad is None
+            ):
+                shards.add_gradient(name, torch.empty_like(shards.local(name)))
 
     def finish(self) -> None:
         """Reduce what was held back, one bucket ahead of the wait. Then add up the copies of each shard."""

@@ -28,8 +28,9 @@ _live: WeakValueDictionary[tuple[Any, ...], Cut] = WeakValueDictionary()
 class Cut:
     """A parameter is flattened and cut into ranges of ceil(n / ranks) elements.
 
-    Before that it is split over the tensor axis, and a stack of experts is dealt to its owners. Each replica
-    holds all of it. Gradients and optimizer state are cut in the same way.
+    It lies on one stage of a pipeline. Before the cut it is split over the tensor axis, and a stack of
+    experts is dealt to its owners. Each replica holds all of it. Gradients and optimizer state are cut in the
+    same way.
     """
 
     info: ParameterInfo
@@ -48,9 +49,11 @@ class Cut:
     @staticmethod
     def described(name: str, description: tuple[Any, ...], dtype: Any) -> Cut:
         (shape, boundaries, model_shape, experts_last, *other_axes), world, rank = description
-        replicas, parts, split = other_axes or (1, 1, None)
+        replicas, parts, split, *stage = other_axes or (1, 1, None)
         ownership, split = boundaries and Ownership(boundaries), split and Split(*split)
-        info = ParameterInfo(name, shape, dtype, dtype, ownership, model_shape, experts_last, parts, split)
+        info = ParameterInfo(
+            name, shape, dtype, dtype, ownership, model_shape, experts_last, parts, split, *stage
+        )
         if description in _live:
             return replace(_live[description], info=info)
         return Cut(info, world, rank, replicas)
@@ -60,8 +63,8 @@ class Cut:
         """Equal for tensors whose elements are dealt to the ranks in the same way."""
         info = self.info
         own = info.shape, info.ownership and info.ownership.boundaries, info.model_shape, info.experts_last
-        other_axes = self.replicas, info.parts, info.split and tuple(info.split)
-        return own if self.replicas == info.parts == 1 else (*own, *other_axes)
+        other_axes = self.replicas, info.parts, info.split and tuple(info.split), info.stages, info.stage
+        return own if self.replicas == info.parts == info.stages == 1 else (*own, *other_axes)
 
     @cached_property
     def description(self) -> tuple[Any, ...]:
@@ -81,7 +84,9 @@ class Cut:
 
     def span_of(self, rank: int) -> range:
         """That rank's elements of its flattened part of the parameter."""
-        info, degree, shards = self.info, self._degree, self.world // (self.replicas * self.info.parts)
+        info, degree, shards = self.info, self._degree, self._replica_ranks // self.info.parts
+        if rank // (self.replicas * self._replica_ranks) != info.stage:
+            return range(0)
         group, shape = rank // info.parts % shards, info.owned_shape(rank)
         size, index = info.shard_size(rank, shards // degree), group // degree
         first = info.ownership.span(group).start * math.prod(shape[1:]) if info.ownership else 0
@@ -89,7 +94,7 @@ class Cut:
 
     def is_original_on(self, rank: int) -> bool:
         """Whether that rank is the first of those that hold copies of its shard."""
-        return rank < self.world // self.replicas and rank % self.info.copies == 0
+        return rank // self._replica_ranks % self.replicas == 0 and rank % self.info.copies == 0
 
     @cached_property
     def is_original(self) -> bool:
@@ -130,6 +135,13 @@ class Cut:
     def full(self, local: Tensor) -> Tensor:
         """Collective. A new tensor in the model's shape, on the ranks' device."""
         info, ranks = self.info, self.joined()
+        is_held = ranks.stage == info.stage
+        full = self._gathered(local) if is_held else empty((info.numel,), local.dtype, ranks.device)
+        ranks.groups["pipeline"].broadcast([full.view(-1)], info.stage)
+        return info.as_in_model(full).contiguous()
+
+    def _gathered(self, local: Tensor) -> Tensor:
+        info, ranks = self.info, self.joined()
         group = ranks.groups[ranks.mesh.axes(self._degree).data if info.ownership else ranks.mesh.shard_group]
         size, shape = info.shard_size(self.rank, group.size), info.owned_shape(self.rank)
         owned = empty((size * group.size,), local.dtype, ranks.device)
@@ -143,7 +155,12 @@ class Cut:
             owned = group.all_to_all(copies, [shape[0]] * group.size, counts)()
         if info.split:
             owned = all_gather_along(ranks.groups["tensor"], owned, info.split, info.shape)
-        return info.as_in_model(owned).contiguous()
+        return owned
+
+    @property
+    def _replica_ranks(self) -> int:
+        """Those of one replica of one stage."""
+        return self.world // (self.replicas * self.info.stages)
 
     @property
     def _degree(self) -> int:

@@ -1,4 +1,4 @@
-"""The plans of all the micro-batches that a tensor group runs together, in the order of its ranks."""
+"""The plans of all the micro-batches that a model-parallel group runs together, in its ranks' order."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from ruda_compile.compiler.plan import Planned
 from ruda_compile.distributed.control import on_every_rank
 from ruda_compile.distributed.groups import Ranks
 from ruda_compile.errors import MeshError, RudaError
-from ruda_compile.runtime.hand_over import of_tensor_group
+from ruda_compile.runtime.hand_over import of_model_group
 from ruda_compile.runtime.settings import digest_of
 
 Given = TypeVar("Given")
@@ -21,8 +21,9 @@ class GroupPlans(Generic[Given]):
     def __init__(
         self, ranks: Ranks, action: str, given: Callable[[], Given], plan: Callable[[Given], list[Planned]]
     ) -> None:
-        self.size, self._rank, self._plan, self._own = ranks.mesh.tensor, ranks.rank, plan, given
-        self._given = of_tensor_group(ranks, action, given) if self.size > 1 else None
+        self._mesh, self._rank, self._plan, self._own = ranks.mesh, ranks.rank, plan, given
+        self.size = ranks.mesh.model_ranks
+        self._given = of_model_group(ranks, action, given) if self.size > 1 else None
         self._found: list[tuple[int, Planned]] | None = None
 
     def planned(self) -> list[Planned]:
@@ -51,22 +52,27 @@ class GroupPlans(Generic[Given]):
     def differing(self, digests: Iterable[int]) -> int | None:
         """The first rank whose digest is not that of its group's first."""
         every = list(digests)
-        return next((rank for rank, own in enumerate(every) if own != every[rank - rank % self.size]), None)
+        return next((rank for rank, own in enumerate(every) if own != every[self._first(rank)]), None)
 
     def require_equal(self, digests: Iterable[int]) -> None:
         if rank := self.differing(digests):
             raise on_every_rank(
                 MeshError(
-                    f"rank {rank - rank % self.size} and rank {rank} are in one tensor group, but their "
+                    f"rank {self._first(rank)} and rank {rank} are in one model-parallel group, but their "
                     "models compute different things from the same batch. Make the same change on both, or "
                     "pass what is a rank's own in its batch."
                 )
             )
 
+    def _first(self, rank: int) -> int:
+        return self._mesh.model_group(rank)[0]
+
     def _pairs(self) -> list[tuple[int, Planned]]:
         if self._found is None:
             found = []
-            for owner, given in enumerate(self._given or [self._own()], self._rank - self._rank % self.size):
+            for owner, given in zip(
+                self._mesh.model_group(self._rank), self._given or [self._own()], strict=True
+            ):
                 with self._blaming(owner):
                     found += [(owner, planned) for planned in self._plan(given)]
             self._found = found

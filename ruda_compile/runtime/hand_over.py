@@ -1,4 +1,4 @@
-"""The ranks of a tensor group hand each other their batches, since they run all of them together."""
+"""The ranks of a model-parallel group hand each other their batches, since they run all of them together."""
 
 import io
 import pickle
@@ -16,8 +16,8 @@ Given = TypeVar("Given")
 _HOST = torch.device("cpu")
 
 
-def of_tensor_group(ranks: Ranks, action: str, make: Callable[[], Given]) -> list[Given]:
-    """Collective. What `make` gives on each rank of this one's tensor group. Its errors reach every rank.
+def of_model_group(ranks: Ranks, action: str, make: Callable[[], Given]) -> list[Given]:
+    """Collective. What `make` gives on each rank of this one's group. Its errors reach every rank.
 
     A tensor that lies on the device travels there, as a KV cache must.
     """
@@ -27,17 +27,16 @@ def of_tensor_group(ranks: Ranks, action: str, make: Callable[[], Given]) -> lis
         return (given, host, device), [len(host), len(device)]
 
     (own, host, device), sizes = ranks.control.agree(action, pack)
-    group = ranks.groups["tensor"]
+    members = ranks.mesh.model_group(ranks.rank)
     with ranks.control.guarding():
-        hosts = {peer: host.new_empty(sizes[peer][0]) for peer in group.members if peer != ranks.rank}
+        hosts = {peer: host.new_empty(sizes[peer][0]) for peer in members if peer != ranks.rank}
         ranks.control.transfer("hand-over of batches", [(peer, host) for peer in hosts], list(hosts.items()))
-        devices = device.new_empty(group.size, max(sizes[member][1] for member in group.members))
-        if devices.numel():
-            devices[group.index, : len(device)] = device
-            group.all_gather([devices.view(-1)])()
+        padded = device.new_empty(max(sizes[member][1] for member in members))
+        padded[: len(device)] = device
+        devices = ranks.in_model_group(padded) if len(padded) else padded.expand(len(members), 0)
         return [
             _unpacked(hosts[member], theirs) if member in hosts else own
-            for member, theirs in zip(group.members, devices, strict=True)
+            for member, theirs in zip(members, devices, strict=True)
         ]
 
 
@@ -73,7 +72,8 @@ def _packed(value: Any, device: torch.device) -> tuple[Tensor, Tensor]:
         Packer(outline).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise BatchError(
-            f"The ranks of a tensor group run each other's batches, but this one cannot be sent: {error}. "
+            f"The ranks of a model-parallel group run each other's batches, but this one cannot be sent: "
+            f"{error}. "
             "Give it only tensors, plain values, and objects of classes that can be imported."
         ) from error
     head = torch.frombuffer(

@@ -7,18 +7,20 @@ experts and adds zeros. A rank with no samples has no program, and takes part wi
 
 import random
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ruda_compile.analysis.collective_schedule import CollectiveSchedule, Event
+from ruda_compile.analysis.pipeline_schedule import segments_of
 from ruda_compile.compiler.executable import Executable, Prepared, checked_total
 from ruda_compile.runtime.all_to_all import AllToAllContext, AllToAllPlan
 from ruda_compile.runtime.buffers import BufferUpdates
 from ruda_compile.runtime.communication import Communication
-from ruda_compile.runtime.device_checks import agree_on_faults
+from ruda_compile.runtime.messages import Messages
 from ruda_compile.runtime.step_sums import StepSums
 from ruda_compile.support.allocator import to_device
 
@@ -26,7 +28,7 @@ from ruda_compile.support.allocator import to_device
 class MicroBatch(AllToAllContext):
     """`servers` holds a program for each call of an expert layer that this rank may have to serve.
 
-    The ranks of a tensor group all run it, and its results count on its `owner`, the one that brought it.
+    The ranks of a model-parallel group all run it, and its results count on its `owner`, which brought it.
     """
 
     def __init__(
@@ -51,6 +53,12 @@ class MicroBatch(AllToAllContext):
         keys = prepared.executable.differentiated_inputs if prepared and self.is_own else ()
         self.differentiated: list[Tensor] = [prepared.batch[key] for key in keys if prepared]
         self.input_gradients: list[Tensor | None] = [None] * len(keys)
+        self.results: list[Tensor] = []
+        incoming = prepared.executable.messages if prepared else {}
+        self.messages = Messages(ranks, segments_of(self._layout), self.sizes, incoming)
+        self.send, self.receive = self.messages.send, self.messages.receive
+        self._returned: list[Any] = []
+        self._gradients: list[Any] = []
         self._seeds = random.Random()
         self._late: list[Tensor] = []
         self._own = prepared.executable.schedule if prepared else CollectiveSchedule()
@@ -61,11 +69,59 @@ class MicroBatch(AllToAllContext):
         self._served_state: dict[str, list[Any]] = {}
         self._served_gradients: dict[str, Tensor] = {}
 
-    def forward(self, buffers: BufferUpdates, scale: Tensor | None) -> list[Tensor]:
-        """This rank's loss sums or inference results; nothing unless the samples are its own."""
+    def forward(self, buffers: BufferUpdates, scale: Tensor | None, keep: bool = True) -> Iterator[None]:
+        """Nothing runs before it is iterated; see `runtime.jobs`. Without `keep`, no backward can follow."""
+        yield from islice(self._forward(buffers, scale), 1, None)
+        if not keep:
+            self._saved = None
+            self._served_state.clear()
+            self._served_parameters.clear()
+
+    def backward(self, term_gradients: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
+        return islice(self._backward(term_gradients), 1, None)
+
+    def collect_results(self) -> None:
+        """`results` are then this rank's loss sums or inference results, if the samples are its own."""
+        if not self.prepared:
+            return
+        executable, returned, self._returned = self.prepared.executable, self._returned, []
+        count, specs = (
+            len(returned) - len(executable.updated_buffers),
+            executable.result_specs.get("forward", []),
+        )
+        source = self._layout.chunks[-1].stage if self._layout.chunks else 0
+        results = self.messages.deliver(returned[:count], specs[:count], source, self._owners_stage)
+        updates = self.messages.deliver(returned[count:], specs[count:], source, None)
+        self.updates = {
+            name: own.clone() for name, own in zip(executable.updated_buffers, updates, strict=True)
+        }
+        for name in () if self.is_own else executable.summed_buffers:
+            del self.updates[name]
+        if terms := len(self._own.terms):
+            results, self._late = results[:terms], results[terms:]
+        self.results = results if self.is_own else []
+
+    def collect_gradients(self) -> None:
+        """Those of the batch's tensors."""
+        if self.prepared and self._gradients:
+            specs = self.prepared.executable.result_specs.get("backward", [])
+            source = self._layout.chunks[0].stage if self._layout.chunks else 0
+            gradients = self.messages.deliver(self._gradients, specs, source, self._owners_stage)
+            pairs = zip(gradients, self.differentiated, strict=self.is_own)
+            self.input_gradients, self._gradients = [own.to(like, copy=True) for own, like in pairs], []
+
+    def late_totals(self) -> list[tuple[int, float]]:
+        """The count and weight of each term that only the forward could give. Waits for the device."""
+        return [checked_total(*pair) for pair in zip(self._late[::2], self._late[1::2], strict=True)]
+
+    @property
+    def _owners_stage(self) -> int:
+        return self.ranks.mesh.stage_of(self.owner)
+
+    def _forward(self, buffers: BufferUpdates, scale: Tensor | None) -> Iterator[None]:
         self._own_events, self._agreed_events = deque(self._own.forward), deque(self.agreed.forward)
         self._seeds.seed(self._seed)
-        results, self.checks = [], []
+        self.checks = []
         if self.prepared:
             executable, batch = self.prepared.executable, self.prepared.batch
             sources: dict[str, Any] = {
@@ -80,37 +136,29 @@ class MicroBatch(AllToAllContext):
                 if kind in ("batch", "buffer", "outside"):
                     self.read[f"The batch's {key}" if kind == "batch" else key] = value
                 inputs.append(value if value is None or stays_on_host else to_device(value, self.device))
-            results = list(executable.module.forward(self, *inputs))
-            self._saved = results.pop() if "backward" in executable.inputs else None
-            self.updates = {name: results.pop().clone() for name in reversed(executable.updated_buffers)}
-            for name in () if self.is_own else executable.summed_buffers:
-                del self.updates[name]
-            if terms := len(self._own.terms):
-                results, self._late = results[:terms], results[terms:]
-        self._catch_up(None)
-        if self.agreed.checks_values:
-            agree_on_faults(self.communication, self.checks)
-        return results if self.is_own else []
+            self._returned = yield from _results_of(executable.module.forward(self, *inputs))
+            self._saved = self._returned.pop() if "backward" in executable.inputs else None
+        yield from self._rest()
 
-    def forget(self) -> None:
-        """Drop what the forward kept, since it will run again."""
-        self._saved = None
-        self._served_state.clear()
-        self._served_parameters.clear()
-
-    def late_totals(self) -> list[tuple[int, float]]:
-        """The count and weight of each term that only the forward could give. Waits for the device."""
-        return [checked_total(*pair) for pair in zip(self._late[::2], self._late[1::2], strict=True)]
-
-    def backward(self, term_gradients: Sequence[Tensor]) -> None:
+    def _backward(self, term_gradients: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
         self._own_events, self._agreed_events = deque(self._own.backward), deque(self.agreed.backward)
         if self.prepared and self._saved is not None:
-            gradients = self.prepared.executable.module.backward(self, self._saved, *term_gradients)
-            pairs = zip(gradients or (), self.differentiated, strict=self.is_own)
-            self.input_gradients = [gradient.to(like, copy=True) for gradient, like in pairs]
-        self._catch_up(None)
+            backward = self.prepared.executable.module.backward
+            self._gradients = yield from _results_of(backward(self, self._saved, *term_gradients()))
+        yield from self._rest()
+
+    def _rest(self) -> Iterator[None]:
+        """The events that follow this rank's last."""
+        while self._agreed_events:
+            if (event := self._agreed_events.popleft()).kind == "segment":
+                yield
+            else:
+                self._take_part_without_data(event)
 
     # What the generated program calls.
+
+    def begin_segment(self, segment: int) -> None:
+        self._arrive()
 
     def draw_seed(self) -> Tensor:
         return torch.full((), self._seeds.getrandbits(62), dtype=torch.int64, device=self.device)
@@ -131,7 +179,7 @@ class MicroBatch(AllToAllContext):
 
     def step_total(self, sums: Tensor) -> Tensor:
         self._arrive()
-        return self._sums.add(sums, self.is_own)
+        return self._sums.add(sums, (self.owner - self.ranks.rank) % self.ranks.mesh.stage_ranks == 0)
 
     def all_to_all_counts(self, counts: Tensor, variant: str) -> tuple[AllToAllPlan, int, int, int]:
         self._arrive()
@@ -143,10 +191,8 @@ class MicroBatch(AllToAllContext):
         return super().start_all_to_all(rows, plan, phase)
 
     def _arrive(self) -> None:
-        self._catch_up(self._own_events.popleft())
-
-    def _catch_up(self, until: Event | None) -> None:
-        while self._agreed_events and (event := self._agreed_events.popleft()) != until:
+        own = self._own_events.popleft()
+        while (event := self._agreed_events.popleft()) != own:
             self._take_part_without_data(event)
 
     def _take_part_without_data(self, event: Event) -> None:
@@ -195,3 +241,8 @@ class MicroBatch(AllToAllContext):
         bucket = self._layout.bucket_named[name]
         agreed = [info.name for info in bucket.parameters if info.name in self.agreed.gradient_set]
         return self.communication.reduce(bucket, {key: gradients.get(key) for key in agreed})
+
+
+def _results_of(called: Any) -> Generator[None, None, list[Any]]:
+    """The entry function of a pipeline's stage is a generator."""
+    return list((yield from called) if isinstance(called, Generator) else called or ())

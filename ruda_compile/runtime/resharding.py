@@ -45,6 +45,24 @@ class ReshardingContext(Context):
     def all_reduce(self, addend: Tensor, axis: str) -> Tensor:
         return self.ranks.groups[axis].all_reduce(self.empty(addend.shape, addend.dtype).copy_(addend))
 
+    def all_to_all_along(
+        self, part: Tensor, axis: str, split: Any, shape: Sequence[int], wanted: Any
+    ) -> Tensor:
+        group, own = self.ranks.groups[axis], part.contiguous().view(-1)
+        result = self.empty(self._own_part_of(axis, wanted, shape).shape, part.dtype)
+        outgoing, incoming = (
+            parts_of(part.shape, wanted, group.size),
+            parts_of(result.shape, split, group.size),
+        )
+        sent, received = ([each.numel for each in side] for side in (outgoing, incoming))
+        packed = self.empty((len(own), 1), part.dtype)
+        for each, place in zip(outgoing, packed.view(-1).split(sent), strict=True):
+            each.take(own, place)
+        arrived = group.all_to_all(packed, sent, received)()
+        for each, values in zip(incoming, arrived.view(-1).split(received), strict=True):
+            each.put(result.view(-1), values)
+        return result
+
     def own_part(self, full: Tensor | None, axis: str, split: Any, shape: Sequence[int]) -> Tensor | None:
         """A mask that hides nothing is None, and labels may stay on the host."""
         if full is None:

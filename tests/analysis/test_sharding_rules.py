@@ -15,7 +15,7 @@ from ruda_compile.codegen.reference import ReferenceTarget, run_on_rank
 from ruda_compile.distributed.in_process import run_in_process
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import add_input, add_item, add_node
-from ruda_compile.ir.sharding import PARTIAL, TENSOR, TENSOR_RANK, Split, canonical
+from ruda_compile.ir.sharding import PARTIAL, RANK_ON, TENSOR, Split, canonical
 from ruda_compile.ir.specs import TensorSpec, place
 from ruda_compile.ops import packed, sinkhorn, sparse
 from ruda_compile.passes.sharding.lower import lower_function
@@ -188,7 +188,7 @@ def one_call(target, args, kwargs, expected, parts, strategy=None):
     def moved(node, placement):
         spec = node.meta["spec"].placed(TENSOR, placement)
         if placement == PARTIAL:
-            return add_node(graph, share_of, (node, TENSOR_RANK, parts), spec)
+            return add_node(graph, share_of, (node, RANK_ON[TENSOR], parts), spec)
         return (
             node if placement == node.meta["spec"].on(TENSOR) else add_node(graph, ops.reshard, (node,), spec)
         )
@@ -235,7 +235,7 @@ def check_case(target, args, kwargs, parts):
     tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
 
     def on_rank(ranks):
-        context = ReshardingContext({str(TENSOR_RANK): ranks.rank}, ranks)
+        context = ReshardingContext({str(RANK_ON[TENSOR]): ranks.rank}, ranks)
         return [run_on_rank(function, context, *tensors) for function in functions]
 
     for results in run_in_process(rc.Mesh(1, tensor=parts), ReferenceTarget().library, on_rank):

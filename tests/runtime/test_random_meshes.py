@@ -8,17 +8,18 @@ import pytest
 import ruda_compile as rc
 from ruda_compile.inspection.comparison import compare, eager_outcome
 from ruda_compile.inspection.in_process import InProcess
+from ruda_compile.mesh import AXES, SCHEDULES
 from tests.models import causal_model, joined, token_batch
-
-AXES = ("replicas", "data", "expert", "tensor")
 
 
 def random_mesh(draw):
     while (
-        not 1 < math.prod((sizes := {axis: draw.choice([1, 1, 2, 2, 3, 4]) for axis in AXES}).values()) <= 16
+        not 1
+        < math.prod((sizes := {axis: draw.choice([1, 1, 1, 2, 2, 3, 4]) for axis in AXES}).values())
+        <= 16
     ):
         pass
-    return rc.Mesh(**sizes)
+    return rc.Mesh(**sizes, schedule=draw.choice(SCHEDULES))
 
 
 def random_model(draw):
@@ -29,6 +30,7 @@ def random_model(draw):
     return causal_model(
         kind,
         head_dim=4,
+        num_hidden_layers=draw.randint(1, 5),
         hidden_size=4 * key_heads * group,
         num_attention_heads=key_heads * group,
         num_key_value_heads=key_heads,

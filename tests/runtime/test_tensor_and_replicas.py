@@ -149,15 +149,15 @@ class Counting(nn.Module):
         return (errors * kept).sum() / kept.sum() + hidden.mean(0).square().sum()
 
 
-def sums_over_the_step():
+def sums_over_the_step(mesh):
     model, batches = Counting(), [feature_batch(rows, rows) for rows in (4, 1, 3)]
-    program = rc.compile(model, batches[0], mesh=TWO)
+    program = rc.compile(model, batches[0], mesh=mesh)
     assert_matches_eager(program, program.step(batches[dist.get_rank() :: 2]), model, batches)
     torch.testing.assert_close(program.seen, model.seen)
 
 
 def test_a_micro_batch_counts_once_though_two_ranks_run_it(ranks):
-    ranks.run(2, sums_over_the_step)
+    ranks.run(2, sums_over_the_step, TWO)
 
 
 def faults():
@@ -171,7 +171,7 @@ def faults():
     with pytest.raises(BatchError, match="rank 1: A batch is a dict"):
         program.step([7] if rank else batches[0])
     program.model.norm.variance_epsilon = 1e-6 + rank
-    with pytest.raises(MeshError, match="rank 0 and rank 1 are in one tensor group"):
+    with pytest.raises(MeshError, match="rank 0 and rank 1 are in one model-parallel group"):
         program.infer({"input_ids": batches[rank]["input_ids"]})
     program.model.norm.variance_epsilon = 1e-6
     if rank:
@@ -212,7 +212,7 @@ def test_evaluation_and_generation_give_each_rank_its_own_rows(ranks, kind, mesh
     ranks.run(mesh.ranks, evaluate_and_generate, kind, mesh)
 
 
-def four_bits():
+def four_bits(mesh):
     dense = causal_model(
         "llama", hidden_size=128, intermediate_size=384, num_hidden_layers=1, initializer_range=0.05
     )
@@ -221,7 +221,7 @@ def four_bits():
         adapted(each, target_modules="all-linear") for each in (dense_twin(dense, packed, 64), packed)
     )
     batches = [token_batch(2, 5 + at, at) for at in range(2)]
-    program = rc.compile(packed, batches[0], mesh=TWO)
+    program = rc.compile(packed, batches[0], mesh=mesh)
     loss, (expected_loss, expected) = program.step(batches[dist.get_rank()]), eager_step(dense, batches)
     torch.testing.assert_close(loss.global_mean(), expected_loss)
     trained = (
@@ -230,22 +230,24 @@ def four_bits():
     )
     assert_same_gradients(*trained)
     codes = program.named_shards("packed").values()
-    assert 2 * sum(shard.to_local().numel() for shard in codes) == sum(shard.numel() for shard in codes)
+    held = torch.tensor(sum(shard.to_local().numel() for shard in codes))
+    dist.all_reduce(held)
+    assert held == sum(shard.numel() for shard in codes)
 
 
 @slow
 def test_lora_on_split_4_bit_weights(ranks):
-    ranks.run(2, four_bits)
+    ranks.run(2, four_bits, TWO)
 
 
-def in_bf16_and_checkpointed():
+def in_bf16_and_checkpointed(mesh):
     model, batch = causal_model("llama"), token_batch(2, 9)
-    assert_as_close_as_eager_bf16(rc.compile(model, batch, mesh=TWO, precision="bf16"), model, batch)
+    assert_as_close_as_eager_bf16(rc.compile(model, batch, mesh=mesh, precision="bf16"), model, batch)
     model.gradient_checkpointing_enable()
-    program = rc.compile(model, batch, mesh=TWO)
+    program = rc.compile(model, batch, mesh=mesh)
     assert_matches_eager(program, program.step(batch), model, [batch])
 
 
 @slow
 def test_bf16_and_activation_checkpointing(ranks):
-    ranks.run(2, in_bf16_and_checkpointed)
+    ranks.run(2, in_bf16_and_checkpointed, TWO)

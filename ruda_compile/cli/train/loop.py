@@ -190,7 +190,7 @@ class _Trainer:
             f"{len(rows.store):,} tokens, in {len(rows):,} rows of up to {rows.length:,}; {options.steps:,} "
             f"steps of {self._job.batch_size} rows make {epochs:.3g} epochs."
         )
-        if self._job.batch_size < (groups := mesh.ranks // mesh.tensor):
+        if self._job.batch_size < (groups := mesh.ranks // (mesh.tensor * mesh.context)):
             say(f"A step has fewer rows than there are ranks. To keep all busy, use --batch-size {groups}.")
         first = rows.drawn(options.seed, 0, self._job.batch_size)
         example = (self._own_share(rows, first) or [rows.batch(first[:1])])[0]

@@ -1,0 +1,146 @@
+"""Splits each sequence over the context axis, in a step that is already lowered for the tensor axis."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import fx
+
+from ruda_compile import ops
+from ruda_compile.analysis.costs import TOKENS, flops, is_expert_layer, nominal, result_bytes
+from ruda_compile.analysis.sharding_rules import results_of
+from ruda_compile.analysis.strategies import Strategy
+from ruda_compile.ir.batch import is_batch_symbol
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.sharding import (
+    CONTEXT,
+    PARTIAL,
+    RANK_ON,
+    TENSOR,
+    Placement,
+    Split,
+    along,
+    canonical,
+    within_parts,
+)
+from ruda_compile.ir.sizes import Size, exact_quotient, symbol, symbols_in
+from ruda_compile.ir.specs import TensorSpec, is_tensor, place, spec_of
+from ruda_compile.ir.step import Step
+from ruda_compile.passes.sharding.lower import lower_shardings
+from ruda_compile.passes.sharding.propagate import Propagation
+from ruda_compile.passes.sharding.regions import Region, derived_values
+from ruda_compile.passes.sharding.reshard import insert_reshards
+
+_WITH_WEIGHTS = (ops.matmul, ops.linear_cross_entropy, ops.linear_row_losses, ops.class_range)
+_KEY_SLOTS = {ops.attention: 1, ops.attention_backward: 4}
+_TENSOR_RANK = str(RANK_ON[TENSOR])
+
+
+def split_sequences(step: Step) -> None:
+    """Afterwards each rank has some positions of every activation, and partial sums of the gradients.
+
+    Where positions meet, as in attention, a convolution or a scan, an all-to-all trades them for heads or
+    channels. Each rank then has whole sequences, so causal work is balanced, and no mask changes.
+    """
+    if step.layout.mesh.context == 1:
+        return
+    _AlongLength(step).place({})
+    insert_reshards(step, CONTEXT)
+    lower_shardings(step, CONTEXT)
+    for function in filter(is_expert_layer, step.functions()):
+        for node in function.graph.nodes:
+            if flops(node) != 0:
+                place(
+                    node,
+                    CONTEXT,
+                    [along(0, spec_of(node).shape[0]) if node.target is not ops.grouped_outer else PARTIAL],
+                )
+
+
+class _AlongLength(Propagation):
+    def __init__(self, step: Step) -> None:
+        super().__init__(step, CONTEXT)
+        self._batch_sizes.add(_TENSOR_RANK)
+        self._derived: set[fx.Node] = set()
+
+    def _spread(
+        self, function: Function, given: list[fx.Node], results: Sequence[Placement] | None
+    ) -> Region:
+        """No weight is split, so there is nothing to spread."""
+        self._derived |= derived_values(function)
+        return Region(self._strategies, set(), {})
+
+    def _candidates(
+        self, node: fx.Node, operands: list[fx.Node], settled: list[Placement]
+    ) -> Iterator[tuple[int, Split]]:
+        specs = [*(operand.meta["spec"] for operand in operands), *results_of(node)]
+        lengths = {
+            slot: split
+            for slot, spec in enumerate(
+                specs if node in self._derived or node.target in _WITH_WEIGHTS else ()
+            )
+            if isinstance(spec, TensorSpec) and (split := self._along_length(spec))
+        }
+        if node.target in _WITH_WEIGHTS:
+            yield from lengths.items()
+            return
+        if slot := _KEY_SLOTS.get(node.target):  # type: ignore[call-overload]
+            yield slot, canonical(along(2, specs[slot].shape[2]), self._strategies.parts)
+        held = [(slot, own) for slot, own in enumerate(settled) if isinstance(own, Split)]
+        held.sort(
+            key=lambda pair: (-nominal(result_bytes(operands[pair[0]])), lengths.get(pair[0]) != pair[1])
+        )
+        yield from (*held, *lengths.items())
+        for slot, _ in held:
+            yield from ((slot, split) for split in self._across(specs[slot]))
+
+    def _call(self, callee: Function, operands: list[fx.Node], settled: list[Placement]) -> Strategy:
+        """Each rank routes its own tokens. Those of another would reach their experts twice."""
+        if not is_expert_layer(callee):
+            return super()._call(callee, operands, settled)
+
+        def has_tokens(value: fx.Node) -> bool:
+            return is_tensor(value) and spec_of(value).shape[:1] == (TOKENS,)
+
+        rows = next(
+            spec_of(given) for own, given in zip(callee.inputs, operands, strict=True) if has_tokens(own)
+        )
+        split = self._along_length(rows) or canonical(along(0, rows.shape[0]), self._strategies.parts)
+        return Strategy(
+            tuple(split if has_tokens(own) else None for own in callee.inputs),
+            tuple(
+                split if has_tokens(own) else PARTIAL if is_tensor(own) else None for own in callee.outputs
+            ),
+        )
+
+    def _along_length(self, spec: TensorSpec) -> Split | None:
+        """Of a length that the trace has fixed, what follows the samples is taken to be the positions."""
+        parts, tensor = self._strategies.parts, self._strategies.lowered_parts
+        for dim, outer, length in _factored(spec):
+            names = symbols_in(length)
+            if names - {_TENSOR_RANK} and names <= self._batch_sizes:
+                return within_parts(dim, outer, (length, 1), 1 if _TENSOR_RANK in names else tensor)
+        for dim, outer, inner in _factored(spec):
+            if outer != 1 and isinstance(inner, int):
+                following = spec.shape[dim + 1] if len(spec.shape) > dim + 2 else 1
+                if inner >= parts:
+                    return canonical(Split(dim, outer, ((inner, 1),)), parts)
+                if inner == 1 and isinstance(following, int) and following >= parts:
+                    return canonical(along(dim + 1, following), parts)
+                return Split(dim, 1, ((outer, inner),))
+        return None
+
+    def _across(self, spec: TensorSpec) -> list[Split]:
+        """Heads or channels, those that divide first; then the samples."""
+        parts, found = self._strategies.parts, []
+        for dim, outer, inner in _factored(spec):
+            if symbols_in(inner) <= {_TENSOR_RANK} and nominal(inner) >= parts:
+                found.append((inner % parts != 0, dim, canonical(Split(dim, outer, ((inner, 1),)), parts)))
+        by_sample = [Split(dim, 1, ((outer, inner),)) for dim, outer, inner in _factored(spec) if outer != 1]
+        return [*(split for *_, split in sorted(found)), *by_sample]
+
+
+def _factored(spec: TensorSpec) -> Iterator[tuple[int, Size, Size]]:
+    """Each dimension as its samples, or 1, times the rest."""
+    for dim, size in enumerate(spec.shape):
+        outer = next((symbol(name) for name in sorted(symbols_in(size)) if is_batch_symbol(name)), 1)
+        if (inner := exact_quotient(size, outer)) is not None:
+            yield dim, outer, inner

@@ -1,0 +1,1 @@
+"""Passes that cut a step into the stages of a pipeline."""
