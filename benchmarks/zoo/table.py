@@ -23,10 +23,12 @@ CPU ranks (torch {torch}), with uneven rows and padding, at another shape than i
 configuration gave no instance that runs in eager on text alone.
 
 Those that match then run on two ranks of each axis below, [in one process](meshes.md#checking-a-mesh). The
-axis's column gives the share of the matmuls' FLOPs that is really split over it.
+axis's column gives the share of the work that is really split over it: of the matmuls' FLOPs, or for a pipeline,
+of the cost that its stages have in equal parts. Most of these models have two layers, which a pipeline cannot
+balance finely.
 
-| Axis | Match | Of those, 90% or more split |
-| --- | ---: | ---: |
+| Axis | Match | Half or more split | 90% or more split |
+| --- | ---: | ---: | ---: |
 {axes}
 | Architecture | Outcome | Error | {titles} | Experts | Left to ATen, or the cause |
 | --- | --- | --- |{rules} --- | --- |
@@ -51,7 +53,8 @@ def page(results: dict[str, dict[str, Any]]) -> str:
 
 def _summary(axis: str, results: list[dict[str, Any]]) -> str:
     shares = [own["split"] for own in results if own["outcome"] == "matches"]
-    return f"| `{axis}=2` | {len(shares)} of {len(results)} | {sum(share >= 0.9 for share in shares)} |\n"
+    counts = " | ".join(str(sum(share >= least for share in shares)) for least in (0.5, 0.9))
+    return f"| `{axis}=2` | {len(shares)} of {len(results)} | {counts} |\n"
 
 
 def _share(own: dict[str, Any] | None) -> str:

@@ -36,7 +36,7 @@ from ruda_compile.ir.sharding import (
     unrolled,
     within_parts,
 )
-from ruda_compile.ir.sizes import Size
+from ruda_compile.ir.sizes import Size, substitute
 from ruda_compile.ir.specs import TensorSpec, arguments
 from ruda_compile.mesh import Mesh
 
@@ -114,7 +114,8 @@ class Strategies:
 
     def is_spread(self, split: Split) -> bool:
         """Whether every rank gets some of it, or at least may."""
-        return any(not isinstance(units, int) or units >= self.parts for units, _ in split.blocks)
+        fewest = (substitute(units, {str(RANK_ON[TENSOR]): 0}) for units, _ in split.blocks)
+        return any(not isinstance(units, int) or units >= self.parts for units in fewest)
 
     def _rule(self, node: fx.Node) -> Rule | None:
         if node not in self._rules:

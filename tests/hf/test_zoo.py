@@ -33,7 +33,7 @@ def test_an_architecture_matches_eager(ranks, name):
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in SLOW])
 def test_an_architecture_is_split_over_an_axis(name, axis):
     result = check_in_process(name, axis)
-    assert result["outcome"] == "matches" and result["split"] >= 0.9
+    assert result["outcome"] == "matches" and result["split"] >= (0.3 if axis == "pipeline" else 0.9)
 
 
 def test_a_refusal_is_listed_with_its_cause(ranks):

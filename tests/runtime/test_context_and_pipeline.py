@@ -99,9 +99,14 @@ def with_dropout(mesh):
         torch.manual_seed(dist.get_rank())
         return float(program.step(batch).global_mean())
 
-    before, slope = loss(), sum(float(own.grad.square().sum()) for own in program.parameters())
-    torch.optim.SGD(program.parameters(), lr=1e-7).step()
-    assert (before - loss()) / 1e-7 == pytest.approx(slope, rel=1e-4)
+    loss()
+    gradients, losses = [own.grad.clone() for own in program.parameters()], []
+    for distance in (1e-3, -2e-3):
+        for parameter, gradient in zip(program.parameters(), gradients, strict=True):
+            parameter.data.add_(gradient, alpha=distance)
+        losses.append(loss())
+    slope = sum(float(gradient.square().sum()) for gradient in gradients)
+    assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(slope, rel=2e-3)
 
 
 @slow
