@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
+from ruda_compile.ir.levels import LEVELS
 from ruda_compile.ir.step import Step
-from ruda_compile.passes.autodiff.activation_checkpointing import LEVELS, recompute
+from ruda_compile.passes.autodiff.activation_checkpointing import recompute
 from ruda_compile.passes.autodiff.backward import differentiate
 from ruda_compile.passes.autodiff.gradient_sums import fold_gradient_sums
 from ruda_compile.passes.fuse import fuse_function
@@ -13,6 +14,8 @@ from ruda_compile.passes.loss.buffers import complete_buffers
 from ruda_compile.passes.loss.completion import complete_loss
 from ruda_compile.passes.loss.document_isolation import keep_documents_apart
 from ruda_compile.passes.loss.weights import apply_loss_weights
+from ruda_compile.passes.memory.offload import offload_activations
+from ruda_compile.passes.memory.pieces import work_in_pieces
 from ruda_compile.passes.parallel.embedding_rows import reduce_embedding_rows
 from ruda_compile.passes.parallel.experts import distribute_experts
 from ruda_compile.passes.parallel.overlap import overlap_communication
@@ -34,7 +37,7 @@ Pass = Callable[[Step], None]
 
 
 def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
-    """`level` is an index into the policies of activation checkpointing, `LEVELS`."""
+    """`level` is an index into `LEVELS`."""
 
     def fuse(step: Step) -> None:
         for function in step.functions() if target != "reference" else ():
@@ -62,7 +65,9 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
         "reshard": insert_reshards,
         "lower": lower_shardings,
         "context": split_sequences,
-        "weight_gradients": defer_weight_gradients,
+        "pieces": partial(work_in_pieces, level=LEVELS[level]),
+        "offload": partial(offload_activations, level=LEVELS[level]),
+        "weight_gradients": partial(defer_weight_gradients, level=LEVELS[level]),
         "stages": cut_into_stages,
         "shard": shard_parameters,
         "schedule": overlap_communication,

@@ -102,6 +102,11 @@ class Mesh:
         starts = range(rank % self.stage_ranks // size * size, self.ranks, self.stage_ranks)
         return [start + offset for start in starts for offset in range(size)]
 
+    def turn_of(self, rank: int) -> int:
+        """Dealt to the ranks in this order, samples spread evenly over the model-parallel groups."""
+        size, groups = self.context * self.tensor, self.ranks // self.model_ranks
+        return (self.stage_of(rank) * size + rank % size) * groups + rank % self.stage_ranks // size
+
     def stage_of(self, rank: int) -> int:
         return rank // self.stage_ranks
 

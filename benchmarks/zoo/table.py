@@ -23,9 +23,9 @@ CPU ranks (torch {torch}), with uneven rows and padding, at another shape than i
 configuration gave no instance that runs in eager on text alone.
 
 Those that match then run on two ranks of each axis below, [in one process](meshes.md#checking-a-mesh). The
-axis's column gives the share of the work that is really split over it: of the matmuls' FLOPs, or for a pipeline,
-of the cost that its stages have in equal parts. Most of these models have two layers, which a pipeline cannot
-balance finely.
+axis's column gives the share of the work that is really split over it: of the matmuls' FLOPs, or for a
+pipeline, of the cost that its stages have in equal parts. Most of these models have two layers, which a
+pipeline cannot balance finely.
 
 | Axis | Match | Half or more split | 90% or more split |
 | --- | ---: | ---: | ---: |

@@ -4,7 +4,6 @@ import math
 import operator
 import statistics
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import networkx
 import torch
@@ -24,6 +23,7 @@ from ruda_compile.ir.graph import (
     label_of,
     remove_dead_nodes,
 )
+from ruda_compile.ir.levels import LEVELS, Level
 from ruda_compile.ir.simplify import simplify
 from ruda_compile.ir.specs import arguments
 from ruda_compile.ir.step import Step, input_of, is_parameter
@@ -36,25 +36,7 @@ _FREE = (ops.stack_rows, ops.constant)
 _MATMULS = (ops.matmul, ops.grouped_matmul, ops.attention, aten.bmm.default)
 
 
-class CheckpointingPolicy(NamedTuple):
-    """How much arithmetic the first `share` of the blocks may repeat to save memory.
-
-    `price` is the FLOPs that a saved byte is worth, in units of what a block's typical matmul costs.
-    """
-
-    price: float = 0.0
-    share: float = 0.0
-
-
-# From the fastest to the smallest. A memory budget takes the first that fits.
-LEVELS = (
-    CheckpointingPolicy(),
-    *(CheckpointingPolicy(1.1, share) for share in (0.25, 0.5, 0.75, 1.0)),
-    CheckpointingPolicy(1e6, 1.0),
-)
-
-
-def recompute(step: Step, policy: CheckpointingPolicy = LEVELS[0]) -> None:
+def recompute(step: Step, policy: Level = LEVELS[0]) -> None:
     """Afterwards each forward saves what minimises its bytes, at their price, plus the FLOPs repeated.
 
     No parameter or view is saved. Routing, all-to-alls, seeds and buffer updates are never repeated.

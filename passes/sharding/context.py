@@ -114,11 +114,11 @@ class _AlongLength(Propagation):
     def _along_length(self, spec: TensorSpec) -> Split | None:
         """Of a length that the trace has fixed, what follows the samples is taken to be the positions."""
         parts, tensor = self._strategies.parts, self._strategies.lowered_parts
-        for dim, outer, length in _factored(spec):
+        for dim, outer, length in factored(spec):
             names = symbols_in(length)
             if names - {_TENSOR_RANK} and names <= self._batch_sizes:
                 return within_parts(dim, outer, (length, 1), 1 if _TENSOR_RANK in names else tensor)
-        for dim, outer, inner in _factored(spec):
+        for dim, outer, inner in factored(spec):
             if outer != 1 and isinstance(inner, int):
                 following = spec.shape[dim + 1] if len(spec.shape) > dim + 2 else 1
                 if inner >= parts:
@@ -131,14 +131,14 @@ class _AlongLength(Propagation):
     def _across(self, spec: TensorSpec) -> list[Split]:
         """Heads or channels, those that divide first; then the samples."""
         parts, found = self._strategies.parts, []
-        for dim, outer, inner in _factored(spec):
+        for dim, outer, inner in factored(spec):
             if symbols_in(inner) <= {_TENSOR_RANK} and nominal(inner) >= parts:
                 found.append((inner % parts != 0, dim, canonical(Split(dim, outer, ((inner, 1),)), parts)))
-        by_sample = [Split(dim, 1, ((outer, inner),)) for dim, outer, inner in _factored(spec) if outer != 1]
+        by_sample = [Split(dim, 1, ((outer, inner),)) for dim, outer, inner in factored(spec) if outer != 1]
         return [*(split for *_, split in sorted(found)), *by_sample]
 
 
-def _factored(spec: TensorSpec) -> Iterator[tuple[int, Size, Size]]:
+def factored(spec: TensorSpec) -> Iterator[tuple[int, Size, Size]]:
     """Each dimension as its samples, or 1, times the rest."""
     for dim, size in enumerate(spec.shape):
         outer = next((symbol(name) for name in sorted(symbols_in(size)) if is_batch_symbol(name)), 1)

@@ -9,14 +9,18 @@ from ruda_compile.analysis.costs import flops
 from ruda_compile.fusion import is_view
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import add_input, add_item, add_node, ancestors, copy_node, has_effect, in_order
+from ruda_compile.ir.levels import LEVELS, Level
 from ruda_compile.ir.specs import arguments
 from ruda_compile.ir.step import Step, is_parameter
 
 
-def defer_weight_gradients(step: Step) -> None:
-    """Afterwards the products that give only weights' gradients are calls of their own, marked `deferred`."""
+def defer_weight_gradients(step: Step, level: Level = LEVELS[0]) -> None:
+    """Afterwards the products that give only weights' gradients are calls of their own, marked `deferred`.
+
+    Not where the level recomputes, since their operands would then be kept after all.
+    """
     mesh, backward = step.layout.mesh, step.backward
-    if mesh.pipeline == 1 or mesh.schedule != "interleaved" or backward is None:
+    if mesh.pipeline == 1 or mesh.schedule != "interleaved" or backward is None or level.share:
         return
     gradients = set(backward.outputs[: len(step.differentiated)])
     halves: dict[tuple[Function, frozenset[int]], tuple[Function, Function, list[int]] | None] = {}

@@ -25,11 +25,10 @@ class Transfer(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """`value` gives a size its number. `degree` stands in for the expert degree that was traced."""
+    """`value` gives a size its number."""
 
     layout: Layout
     value: Callable[[Size], int]
-    degree: int | None = None
 
     def bytes(self, nodes: Sequence[fx.Node]) -> int:
         return sum(self.value(result_bytes(node)) for node in nodes)
@@ -68,7 +67,7 @@ def _reduce_rows(node: fx.Node, setting: Setting) -> Transfer:
 def _all_to_all(node: fx.Node, setting: Setting) -> Transfer:
     args = arguments(node)
     counts = args[0] if node.target is ops.all_to_all_counts else arguments(args[1].args[0])[0]
-    degree = setting.degree or setting.value(spec_of(counts).shape[0])
+    degree = setting.value(spec_of(counts).shape[0])
     return Transfer("all_to_all", setting.layout.mesh.axes(degree).expert, setting.bytes(args[:1]))
 
 

@@ -28,6 +28,7 @@ _ALIASES = (
     ops.rescale,
     ops.stack_rows,
 )
+_REMEMBERED = 32
 # What these allocate depends on the mesh.
 _SPECIAL = (ops.gather, ops.reduce_scatter, ops.reduce_rows)
 _MATMULS = (ops.matmul, ops.grouped_matmul, ops.grouped_outer, ops.attention, ops.attention_backward)
@@ -40,7 +41,10 @@ class MemoryModel:
     widen 16-bit operands. On `gloo`, a reduction holds every peer's part until it adds them up.
     """
 
-    def __init__(self, step: Step, logit_chunk_bytes: int, on_cpu: bool, gloo: bool) -> None:
+    def __init__(
+        self, step: Step, logit_chunk_bytes: int, on_cpu: bool, gloo: bool, moments_on_host: bool = False
+    ) -> None:
+        self._moments_on_host = moments_on_host
         self.graph = flat_graph(step)
         self._layout, self._differentiated = step.layout, step.differentiated
         self._stage = step.stage
@@ -51,12 +55,27 @@ class MemoryModel:
         self._scratch: dict[fx.Node, Size] = {}
         self._kinds: dict[fx.Node, int] = {}
         self._freed: dict[fx.Node, list[fx.Node]] = {}
+        self._fitted: dict[int, list[Mapping[str, int]]] = {}
         self._find_lifetimes()
         self._peak = lru_cache(maxsize=256)(self._peak_at)
 
     def peak(self, sizes: Mapping[str, int], accumulating: bool = False) -> int:
         """What a memory budget must allow for. While `accumulating`, the gradients already exist."""
         return self._peak(frozenset({**sizes, **self._layout.sizes()}.items()), accumulating)
+
+    def fits(self, sizes: Mapping[str, int], budget: int) -> bool:
+        """While accumulating. A batch that is no larger than one that has fitted is not worked out."""
+        known = self._fitted.setdefault(budget, [])
+        if not any(all(size <= own.get(name, 0) for name, size in sizes.items()) for own in known):
+            if self.peak(sizes, accumulating=True) > budget:
+                return False
+            known[:] = [sizes, *known[:_REMEMBERED]]
+        return True
+
+    def fullest(self, sizes: Mapping[str, int], accumulating: bool) -> tuple[int, ...]:
+        """The bytes of each of `KINDS` at that peak."""
+        scenario = Scenario.of(self.graph, self._layout, sizes, imbalance=ROUTING_IMBALANCE)
+        return max(self.usage(scenario, accumulating), key=sum)
 
     def usage(self, scenario: Scenario, accumulating: bool = False) -> Iterator[tuple[int, ...]]:
         """While each node of `graph` runs, the bytes of each of `KINDS`."""
@@ -75,7 +94,13 @@ class MemoryModel:
         """With no other micro-batch under way."""
         shards = shard_bytes(scenario.layout, self._stage)
         gradients = sum(shards[name] for name in self._differentiated)
-        held = [sum(shards.values()), 2 * gradients, accumulating * gradients, 0, 0, 0]
+        # From the host, the moments come for one parameter at a time.
+        moments = (
+            max(map(shards.__getitem__, self._differentiated), default=0)
+            if self._moments_on_host
+            else gradients
+        )
+        held = [sum(shards.values()), 2 * moments, accumulating * gradients, 0, 0, 0]
         live: dict[fx.Node, int] = {}
         repeated = scenario.repeated_gathers(self.graph)
         for node in self.graph.nodes:
@@ -98,8 +123,7 @@ class MemoryModel:
                 held[self._kinds[owner]] -= live.pop(owner, 0)
 
     def _peak_at(self, sizes: frozenset[tuple[str, int]], accumulating: bool) -> int:
-        scenario = Scenario.of(self.graph, self._layout, dict(sizes), imbalance=ROUTING_IMBALANCE)
-        return max(map(sum, self.usage(scenario, accumulating)))
+        return sum(self.fullest(dict(sizes), accumulating))
 
     def _find_lifetimes(self) -> None:
         owners: dict[fx.Node, list[fx.Node]] = {}
@@ -112,7 +136,8 @@ class MemoryModel:
                 owners[node] = [node, *(read if node.target in ops.STARTS else ())]
                 self._kinds[node] = _GATHERED if node.target is ops.gather else _ACTIVATIONS
                 last_reader[node] = node
-                if not isinstance(node.meta.get("spec"), tuple) and (size := result_bytes(node)) != 0:
+                is_stored = not isinstance(node.meta.get("spec"), tuple) and node.target is not ops.to_host
+                if is_stored and (size := result_bytes(node)) != 0:
                     # A call's several results exist while it runs, beside its inputs.
                     maker = arguments(node)[0] if node.target is operator.getitem else node
                     self._made.setdefault(maker, []).append((node, size))

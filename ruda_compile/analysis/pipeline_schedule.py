@@ -104,6 +104,7 @@ def full_schedule(segments: tuple[Segment, ...], micro_batches: int) -> tuple[Ac
     return schedule(segments, (range(len(segments)),) * micro_batches)
 
 
+@lru_cache(maxsize=256)
 def most_held(segments: tuple[Segment, ...], stage: int) -> float:
     """The most that a stage keeps for its backward at once, as a multiple of what one micro-batch needs."""
     shares = {own.chunk: own.cost for own in segments if own.kind == "backward" and own.stage == stage}

@@ -40,12 +40,10 @@ class Scenario:
     The buckets `gathered_once` stay whole.
     """
 
-    def __init__(
-        self, layout: Layout, sizes: Mapping[str, int], gathered_once: frozenset[str], degree: int | None
-    ) -> None:
+    def __init__(self, layout: Layout, sizes: Mapping[str, int], gathered_once: frozenset[str]) -> None:
         self.layout, self.gathered_once = layout, gathered_once
         self.value = cache(lambda size: int(evaluate(size, sizes.__getitem__)))
-        self._setting = Setting(layout, self.value, degree)
+        self._setting = Setting(layout, self.value)
 
     @staticmethod
     def of(
@@ -54,11 +52,10 @@ class Scenario:
         batch_sizes: Mapping[str, int],
         *,
         imbalance: float = 1,
-        degree: int | None = None,
         routing: Sequence[Sequence[int]] | None = None,
         gathered_once: frozenset[str] = frozenset(),
     ) -> Scenario:
-        """`graph` is a flat graph. `degree` stands in for the expert degree that it was traced with."""
+        """`graph` is a flat graph."""
         sizes = {**layout.sizes(), **batch_sizes}
         exchanges = graph.find_nodes(op="call_function", target=ops.all_to_all_counts)
         if routing is not None and len(routing) != len(exchanges):
@@ -70,11 +67,11 @@ class Scenario:
         loads = {own.owned: sizes[str(own.owned)] * own.degree / own.experts for own in uneven}
         for index, node in enumerate(exchanges):
             tokens, top_k = (evaluate(size, sizes.__getitem__) for size in node.meta["routing"])
-            owners = degree or int(str(spec_of(node.args[0]).shape[0]))
+            owners = int(str(spec_of(node.args[0]).shape[0]))
             load = imbalance * loads.get(node.meta["owned"], 1)
             routed = routing[index] if routing else Routed.spread(tokens, top_k, owners, load)
             sizes.update(zip(map(str, node.meta["spec"][1:]), routed, strict=True))
-        return Scenario(layout, sizes, gathered_once, degree)
+        return Scenario(layout, sizes, gathered_once)
 
     def repeated_gathers(self, graph: fx.Graph) -> set[fx.Node]:
         """The gathers that find their bucket still whole."""

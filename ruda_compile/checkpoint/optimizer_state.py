@@ -104,9 +104,12 @@ def restorer(
 
     def restore(read: Reader) -> None:
         optimizer.state.clear()  # or both states would be in memory at once
+        # torch would move these to the parameter's device.
+        on_host: dict[str, dict[str, Tensor]] = {name: {} for name in states}
         for name, state in states.items():
             for key, code in saved["state"][name]["elementwise"].items():
-                state[key] = read(name, key, DTYPES[code])
+                values = read(name, key, DTYPES[code])
+                (state if values.device == parameters[name].device else on_host[name])[key] = values
             state.update({key: read(name, key, None) for key in saved["state"][name].get("replicated", ())})
         current = optimizer.state_dict()["param_groups"]
         indices = {
@@ -120,6 +123,9 @@ def restorer(
                 "param_groups": [group | changed for group, changed in zip(current, settings, strict=True)],
             }
         )
+        for name, moments in on_host.items():
+            if moments:
+                optimizer.state[parameters[name]].update(moments)
 
     return restore
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from ruda_compile.errors import RudaError, UsageError
-from ruda_compile.mesh import Mesh
+from ruda_compile.mesh import SCHEDULES, Mesh
 from ruda_compile.support.machine import total_memory, usable_cores
 
 DEFAULT_SEQ_LEN = 128
@@ -121,6 +121,9 @@ def add_step_options(
         help="stages that share the blocks (default: 1)",
     )
     parser.add_argument(
+        "--pipeline-schedule", choices=SCHEDULES, help="1f1b keeps less memory (default: interleaved)"
+    )
+    parser.add_argument(
         "--replicas", type=whole_number(1), metavar="R", help="whole copies of the sharded state (default: 1)"
     )
     parser.add_argument(
@@ -153,9 +156,27 @@ def batch_size_of(options: argparse.Namespace) -> int:
     return options.batch_size or (8 if options.model is None else 4)
 
 
+def add_mesh_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--mesh",
+        choices=("auto",),
+        help="choose the axes and the micro-batch size that are not given, for the fastest step that fits",
+    )
+
+
+def given_axes(options: argparse.Namespace) -> dict[str, int]:
+    return {axis: size for name, axis in AXIS_OPTIONS.items() if (size := getattr(options, name))}
+
+
+def options_for(mesh: Mesh) -> dict[str, int | str]:
+    """Those that give this mesh."""
+    axes = {name: getattr(mesh, axis) for name, axis in AXIS_OPTIONS.items()}
+    return {"ranks": mesh.ranks, **axes, "pipeline_schedule": mesh.schedule}
+
+
 def fixed_ranks(options: argparse.Namespace) -> int:
     """The product of the axes that the options give. The data axis takes what is left."""
-    return math.prod(getattr(options, name) or 1 for name in AXIS_OPTIONS)
+    return math.prod(given_axes(options).values())
 
 
 def mesh_of(options: argparse.Namespace, running: int | None = None) -> Mesh:
@@ -178,7 +199,8 @@ def mesh_of(options: argparse.Namespace, running: int | None = None) -> Mesh:
     sizes = {axis: getattr(options, name) or 1 for name, axis in AXIS_OPTIONS.items()}
     if built_in and options.expert_parallel is None:
         sizes["expert"] = math.gcd(ranks // fixed, _BUILT_IN_RANKS)
-    return Mesh(ranks // math.prod(sizes.values()), **sizes)  # type: ignore[arg-type]
+    schedule = options.pipeline_schedule or SCHEDULES[0]
+    return Mesh(ranks // math.prod(sizes.values()), **sizes, schedule=schedule)  # type: ignore[arg-type]
 
 
 def check_local_ranks(ranks: int) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ruda_compile import ops
-from ruda_compile.support.allocator import empty, to_device
+from ruda_compile.support.allocator import empty, to_device, to_host
 
 HOST = torch.device("cpu")
 
@@ -26,6 +26,7 @@ class Check(NamedTuple):
 
 class Context:
     restore = staticmethod(ops.restore.reference)
+    to_host = staticmethod(to_host)
 
     def __init__(self, sizes: Mapping[str, int], device: torch.device) -> None:
         self.sizes, self.device = sizes, device
@@ -43,6 +44,9 @@ class Context:
         if holder not in _placed_constants or _placed_constants[holder].device != self.device:
             _placed_constants[holder] = to_device(holder.tensor, self.device)
         return _placed_constants[holder]
+
+    def from_host(self, value: Tensor) -> Tensor:
+        return to_device(value, self.device)
 
     def padding_mask(self, key_mask: Tensor) -> Tensor | None:
         """Only the host may look at the values; a GPU would have to be waited for."""

@@ -28,19 +28,17 @@ from ruda_compile.compiler.plan_cache import Plans
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.hf.exporting import Export
 from ruda_compile.ir.batch import BatchForm, outline_of, stand_in_for
+from ruda_compile.ir.levels import usable_levels
 from ruda_compile.ir.sizes import symbol
 from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.mesh import Mesh
 from ruda_compile.objectives.losses import CrossEntropyObjective
-from ruda_compile.passes.autodiff.activation_checkpointing import LEVELS
 from ruda_compile.passes.pipeline import EXPERT_LAYER_PASSES
 from ruda_compile.storage.lazy import Lazy
 
 
 class Compiler:
     """Compiles a weightless copy of the model for each new kind of batch. Never communicates."""
-
-    levels = len(LEVELS)
 
     def __init__(
         self,
@@ -70,7 +68,7 @@ class Compiler:
         self.packing = Packing(self.copy, objective)
         self.calls = Calls(self.model, self.packing, self.planned)
         self.layout = plan_layout(self.model, mesh, precision)
-        self.target, self._user_passes = target, passes
+        self.target, self._user_passes, self.levels = target, passes, usable_levels(target.name)
         dtypes = {info.compute_dtype for info in self.layout.parameters.values()}
         self._dtype = next(
             (dtype for dtype in (torch.float64, torch.bfloat16) if dtype in dtypes), torch.float32
@@ -233,10 +231,17 @@ def plan(
     target: str = "cpu",
     precision: str = "fp32",
     objective: Any = None,
+    statistics: str = "window",
     passes: Any = None,
 ) -> Plan:
-    """The training step that `compile` would make for `mesh`, with no ranks running. See `Plan.on_stage`."""
+    """The training step that `compile` would make for rank 0 of `mesh`, with no ranks running."""
     compiler = Compiler(
-        model, mesh.fitted(mesh.ranks), target_named(target), precision, objective=objective, passes=passes
+        model,
+        mesh.fitted(mesh.ranks),
+        target_named(target),
+        precision,
+        objective=objective,
+        statistics=statistics,
+        passes=passes,
     )
     return compiler.new_plan(checked_batch(example), compiler.trainable)

@@ -26,14 +26,15 @@ from ruda_compile.compiler.executable import Executable
 from ruda_compile.compiler.report import Report, make_report
 from ruda_compile.errors import RudaError
 from ruda_compile.ir.batch import BatchForm
+from ruda_compile.ir.layout import Layout
+from ruda_compile.ir.levels import CHECKPOINTED, LEVELS
 from ruda_compile.ir.listing import list_step, operator_names
 from ruda_compile.ir.specs import arguments
 from ruda_compile.ir.step import Step, input_of
-from ruda_compile.passes.autodiff.activation_checkpointing import LEVELS
 from ruda_compile.passes.pipeline import Pass, pipeline
 from ruda_compile.passes.user import with_user_passes
 
-# The passes before this one do not depend on the level of activation checkpointing.
+# The passes before this one do not depend on the level, nor on any axis but that of the experts.
 _FIRST_LEVELLED_PASS = "recompute"
 
 
@@ -61,7 +62,7 @@ def _no_collections() -> Iterator[None]:
 class Plan:
     """Everything is made when first asked for. Only `executable` needs a device or a C++ compiler.
 
-    `sizes` are those of the batch that was traced. `level` is that of activation checkpointing.
+    `sizes` are those of the batch that was traced. `level` is an index into `LEVELS`.
     """
 
     captured: Step
@@ -87,7 +88,7 @@ class Plan:
     @cached_property
     def step(self) -> Step:
         names = self.pass_names
-        if self.level == 0:
+        if self.level == 0 and not self._common:
             step = self._run(self.captured, names)
         else:
             split = names.index(_FIRST_LEVELLED_PASS)
@@ -125,13 +126,30 @@ class Plan:
     @cached_property
     def memory(self) -> MemoryModel:
         on_cpu = self.target.name == "cpu"
-        return MemoryModel(self.step, self.target.library.logit_chunk_bytes, on_cpu, gloo=on_cpu)
+        return MemoryModel(
+            self.step,
+            self.target.library.logit_chunk_bytes,
+            on_cpu,
+            on_cpu,
+            LEVELS[self.level].moments_on_host,
+        )
 
     def recaptured(self, step: Step) -> Plan:
         return replace(self, captured=step, _levels={}, _common=[], _operators={})
 
-    def on_stage(self, stage: int) -> Plan:
-        return self if stage == self.captured.stage else self.recaptured(replace(self.captured, stage=stage))
+    def elsewhere(self, layout: Layout, stage: int = 0, level: int = 0) -> Plan:
+        """For a layout with the same owners of experts. The early passes do not run again."""
+        names = self.pass_names
+        self._common[:] = self._common or [
+            self._run(self.captured, names[: names.index(_FIRST_LEVELLED_PASS)])
+        ]
+        captured, common = (
+            replace(own, layout=layout, stage=stage) for own in (self.captured, *self._common)
+        )
+        operators = dict(self._operators)
+        return replace(
+            self, captured=captured, level=level, _levels={}, _common=[common], _operators=operators
+        )
 
     def at_level(self, level: int) -> Plan:
         level = self._usable(level)
@@ -177,17 +195,20 @@ class Plan:
         return self.target.sources(self._program, self.dtype)
 
     def report(
-        self, gathered_once: frozenset[str] = frozenset(), routing: Sequence[Routed] | None = None
+        self,
+        gathered_once: frozenset[str] = frozenset(),
+        routing: Sequence[Routed] | None = None,
+        accumulating: bool = False,
     ) -> Report:
         """`routing` has an entry for each call of an expert layer; without it, pairs spread evenly."""
         scenario = Scenario.of(
             self.memory.graph, self.step.layout, self.sizes, routing=routing, gathered_once=gathered_once
         )
-        return make_report(self.step, self.memory, scenario, self.sizes, self._operators)
+        return make_report(self.step, self.memory, scenario, self.sizes, self._operators, accumulating)
 
     def _usable(self, level: int) -> int:
         """A model that asks for gradient checkpointing keeps only each block's inputs."""
-        return len(LEVELS) - 1 if self.captured.checkpointed else level
+        return max(level, CHECKPOINTED) if self.captured.checkpointed else level
 
     @cached_property
     def _passes(self) -> dict[str, Pass]:

@@ -154,10 +154,13 @@ def make_report(
     scenario: Scenario,
     batch_sizes: dict[str, int],
     operators: Mapping[str, list[str]],
+    accumulating: bool,
 ) -> Report:
     """`operators` lists what the step calls after each pass."""
     layout, graph = step.layout, memory.graph
-    held, fullest = max(zip(memory.usage(scenario), graph.nodes, strict=True), key=lambda pair: sum(pair[0]))
+    held, fullest = max(
+        zip(memory.usage(scenario, accumulating), graph.nodes, strict=True), key=lambda pair: sum(pair[0])
+    )
     micro_batches = layout.mesh.model_ranks
     explained = [(transfer, why(node) or "") for node, transfer in scenario.transfers(graph).items()]
     explained = explained * micro_batches + once_a_step(layout, step.stage, step.differentiated)

@@ -19,6 +19,7 @@ from ruda_compile.errors import MeshError
 from ruda_compile.inspection.reference import Outcome
 from ruda_compile.mesh import Mesh
 from ruda_compile.runtime.accumulation import Coordinator
+from ruda_compile.runtime.budget import Budget
 from ruda_compile.runtime.shards import Shards, local_gradient
 from ruda_compile.storage.lazy import in_memory
 
@@ -65,7 +66,9 @@ class InProcess:
             for name, value in self._model.named_parameters():
                 shards.fill(name, in_memory(value))
             buffers = {name: value.clone() for name, value in compiler.model.named_buffers()}
-            coordinator = Coordinator(shards, compiler, buffers, memory_budget)
+            coordinator = Coordinator(
+                shards, compiler, buffers, Budget(memory_budget) if memory_budget else None
+            )
             opened = coordinator.open("step", lambda: micro_batches(batches[ranks.rank], True), plan, True)
             with torch.no_grad():
                 keep("the loss", opened.step().global_mean(), ranks.rank)

@@ -52,7 +52,7 @@ function showSummary() {
     "parameter shards": amount(report.parameter_bytes_per_rank, "B"),
     collectives: amount(total(report.collectives.map((entry) => entry.bytes)), "B"),
     matmuls: amount(report.flops, "FLOP"),
-    "estimated step": duration(stepSeconds),
+    "estimated micro-batch": duration(stepSeconds),
   };
   for (const [name, value] of Object.entries(figures)) {
     byId("figures").append(html("div", {}, html("dt", {}, name), html("dd", {}, value)));

@@ -6,6 +6,7 @@ All that comes from the model travels as JSON, and the page's script shows it as
 import base64
 import hashlib
 import operator
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import resources
 from typing import Any
@@ -20,31 +21,46 @@ from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.compiler.plan import Plan
 from ruda_compile.fusion import is_view
 from ruda_compile.inspection import views
-from ruda_compile.inspection.cluster import Cluster
-from ruda_compile.inspection.timeline import Timeline
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.kernel import Kernel
 from ruda_compile.ir.listing import target_name
 from ruda_compile.ir.specs import tensor_specs
 from ruda_compile.kernels.library import KernelLibrary
+from ruda_compile.planning import verdicts
+from ruda_compile.planning.choices import Choice
+from ruda_compile.planning.cluster import Cluster
+from ruda_compile.planning.timeline import Timeline
 from ruda_compile.support.torch_private import OpOverload
 
 
-def render_page(plan: Plan, title: str, cluster: Cluster) -> str:
+def render_page(plan: Plan, title: str, cluster: Cluster, choices: Sequence[Choice] = ()) -> str:
+    """`choices` are the planner's, with that of `plan` first."""
     template, style, script = (
         resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
         for name in ("page.html.j2", "page.css", "page.js")
     )
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    accumulating = any(own.candidate.micro_batches > 1 for own in choices[:1])
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return environment.from_string(template).render(
-        title=title, style=style, script=script, digest=digest, data=_page_data(plan, cluster)
+        verdict=verdicts.verdict(choices[0], cluster) if choices else "",
+        plans=verdicts.table(choices, plan.sizes.get("length", 1)) if choices[1:] else "",
+        title=title,
+        style=style,
+        script=script,
+        digest=digest,
+        data=_page_data(plan, cluster, accumulating),
     )
 
 
-def _page_data(plan: Plan, cluster: Cluster) -> dict[str, Any]:
-    step, graph, report, files = plan.step, plan.memory.graph, plan.report(), plan.source()
+def _page_data(plan: Plan, cluster: Cluster, accumulating: bool) -> dict[str, Any]:
+    step, graph, report, files = (
+        plan.step,
+        plan.memory.graph,
+        plan.report(accumulating=accumulating),
+        plan.source(),
+    )
     functions = [*step.entries, *(function for function in step.functions() if function not in step.entries)]
     places = {
         node: (number, row)
@@ -55,7 +71,7 @@ def _page_data(plan: Plan, cluster: Cluster) -> dict[str, Any]:
     spans = {span.node: span for span in Timeline(graph).spans(scenario, cluster)}
     memory: list[tuple[float, tuple[int, ...]]] = []
     now = 0.0
-    for node, held in zip(graph.nodes, plan.memory.usage(scenario), strict=True):
+    for node, held in zip(graph.nodes, plan.memory.usage(scenario, accumulating), strict=True):
         span = spans.get(node)
         now = span.start if span and span.transfer is None else now
         # Of the nodes at one instant, the fullest stands for all.
@@ -133,7 +149,7 @@ def _node_data(
             [file for file in plan.target.library.sources([name], plan.dtype) if file in files],
         )
     else:
-        kind = "collective" if target in (*COLLECTIVES, ops.wait) else "runtime"
+        kind = "collective" if target in (*COLLECTIVES, ops.wait, ops.receive) else "runtime"
     return {
         "name": name,
         "kind": kind,

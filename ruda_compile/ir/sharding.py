@@ -9,8 +9,10 @@ from typing import Final, Literal, NamedTuple, TypeAlias
 from ruda_compile.ir.sizes import Size, exact_quotient, maximum, product, symbol
 
 TENSOR, CONTEXT = "tensor", "context"
+# No axis of the mesh: one rank runs its parts in turn.
+PIECE = "piece"
 # Symbols, so that all ranks of a group compile the same program.
-RANK_ON = {axis: symbol(f"{axis}_rank") for axis in (TENSOR, CONTEXT)}
+RANK_ON = {axis: symbol(f"{axis}_rank") for axis in (TENSOR, CONTEXT, PIECE)}
 PARTIAL: Final = "partial"
 # A longer pattern is no fused projection.
 _MOST_BLOCKS = 64

@@ -37,5 +37,5 @@ from ruda_compile.ops.routing import (
     topk,
 )
 from ruda_compile.ops.sliding_window import window_starts
-from ruda_compile.ops.state import Constant, constant, restore, save
+from ruda_compile.ops.state import Constant, constant, from_host, restore, save, to_host
 from ruda_compile.ops.terms import loss_term, named_loss, step_total

@@ -40,3 +40,14 @@ def restore(saved: list[Any]) -> tuple[Any, ...]:
     values = tuple(saved)
     saved.clear()
     return values
+
+
+@Op
+def to_host(value: Any) -> Any:
+    """A copy in host memory, which only `from_host` reads."""
+    return value
+
+
+@Op
+def from_host(value: Any) -> Any:
+    return value

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -21,9 +21,13 @@ from ruda_compile.errors import BudgetError, MeshError, RudaError
 from ruda_compile.hf.facts import model_facts
 from ruda_compile.hf.quantizing import packed_as_stored
 from ruda_compile.hf.weights import StartingValues, needs_seed
+from ruda_compile.ir.batch import batch_size
 from ruda_compile.mesh import Mesh
+from ruda_compile.planning.machine import this_cluster
+from ruda_compile.program.automatic import planned_mesh
 from ruda_compile.program.program import Program
 from ruda_compile.program.stale_optimizers import watch_optimizers
+from ruda_compile.runtime.budget import Budget, state_bytes
 from ruda_compile.runtime.hand_over import of_rank_0
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.storage.lazy import forget_wholes, in_memory
@@ -33,7 +37,7 @@ def compile(
     model: nn.Module,
     example: Mapping[str, Any],
     *,
-    mesh: Mesh | None = None,
+    mesh: Mesh | Literal["auto"] | None = None,
     objective: Any = None,
     target: str = "auto",
     precision: str = "fp32",
@@ -47,7 +51,8 @@ def compile(
 
     `model(**example)` must return a loss, or something with `.loss`. The example's sizes do not bind later
     batches, and `model` is not changed. `memory_budget` is in bytes per rank: each step recomputes as little,
-    and keeps as many parameters gathered, as fits into it.
+    and keeps as many parameters gathered, as fits into it. Without one, a step saves only what it must to fit
+    the device. `mesh="auto"` prints and takes the planner's choice for batches like the ranks' examples.
 
     A loss that is not linear in sums over samples, such as a balancing loss, takes them over the whole step,
     which costs an extra forward of each micro-batch but the last. `statistics="round"` saves that, and takes
@@ -62,12 +67,12 @@ def compile(
     control = connect()
 
     def draw_seed() -> tuple[None, int]:
+        _check_options(mesh, memory_budget, timeout)
         needed = isinstance(model, nn.Module) and needs_seed(model, weights)
         return None, int(torch.randint(2**62, (), device="cpu")) if needed else 0
 
     def prepare() -> tuple[tuple[Compiler, torch.device, StartingValues, dict[str, str]], None]:
-        _check_options(mesh, memory_budget, timeout)
-        fitted, chosen = (mesh or Mesh()).fitted(control.world), target_named(target)
+        fitted, chosen = arranged.fitted(control.world), target_named(target)
         device = own_device(chosen.device_type, control)
         source = packed_as_stored(model, weights)
         compiler = Compiler(
@@ -96,12 +101,28 @@ def compile(
         }
         return (compiler, device, start, facts | model_facts(compiler.model)), None
 
+    def automatic_mesh() -> Mesh:
+        def count() -> tuple[tuple[nn.Module, torch.device], int]:
+            device = own_device(target_named(target).device_type, control)
+            return (packed_as_stored(model, weights), device), batch_size(checked_batch(example))
+
+        (source, device), rows = control.agree("compile", count)
+        search = {"samples": max(sum(rows), 1), "fixed": {}, "rows": max(*rows, 1)}
+        options = {"target": target, "precision": precision, "objective": objective, "passes": passes}
+        return planned_mesh(
+            control, source, example, device, search, memory_budget, statistics=statistics, **options
+        )[0]
+
     def trace() -> tuple[None, None]:
         _ = compiler.new_plan(checked_batch(example), compiler.trainable).executable
         return None, None
 
     with control.without_timeout():
         _, (seed, *_) = control.agree("compile", draw_seed)
+        arranged = mesh if isinstance(mesh, Mesh) else Mesh()
+        if any(control.all_gather(mesh == "auto")):
+            require_equal(control, {"mesh": repr(mesh)})
+            arranged = automatic_mesh()
         (compiler, device, start, facts), _ = control.agree("compile", prepare)
         require_equal(control, facts)
         for doubt in start.doubts if control.rank == 0 else ():
@@ -119,7 +140,12 @@ def compile(
             shards = Shards(compiler.layout, ranks, compiler.target.library, parameters)
             if not isinstance(control, SimulatedControl):  # whose gathers give noise anyway
                 _fill(shards, compiler.model, start)
-            program = Program(compiler, shards, None if memory_budget is None else int(memory_budget))
+            # The smallest device's, so that all ranks choose alike.
+            room = min(control.all_gather(this_cluster(device, control.world).usable_memory))
+            budget = Budget(int(memory_budget or room), bool(memory_budget))
+            # A checkpoint may be loaded before any step has shown this.
+            ranks.moments.on_host = device.type == "cuda" and state_bytes(shards) > budget.bytes
+            program = Program(compiler, shards, budget)
     watch_optimizers(dict(model.named_parameters()), shards.parameters)
     control.set_timeout(timeout)
     return program
@@ -130,8 +156,8 @@ def _check_options(mesh: object, memory_budget: object, timeout: object) -> None
         isinstance(memory_budget, int | float) and 0 < memory_budget < math.inf
     ):
         raise BudgetError(f"memory_budget is {memory_budget!r}. Give a positive number of bytes per rank.")
-    if not isinstance(mesh, Mesh | None):
-        raise MeshError(f"mesh must be a ruda_compile.Mesh, such as Mesh(data=2), not {mesh!r}.")
+    if not (isinstance(mesh, Mesh | None) or (isinstance(mesh, str) and mesh == "auto")):
+        raise MeshError(f'mesh must be a ruda_compile.Mesh, such as Mesh(data=2), or "auto", not {mesh!r}.')
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise RudaError(f"timeout is {timeout!r}. Give a positive number of seconds, or math.inf.")
 

@@ -15,10 +15,11 @@ from ruda_compile.kernels.library import AdamWStep
 from ruda_compile.runtime.gradient_norm import GradientNorm
 from ruda_compile.runtime.sharded_tensor import ShardedTensor, shard_like
 from ruda_compile.runtime.shards import local_gradient
-from ruda_compile.support.allocator import lasting_zeros
+from ruda_compile.support.allocator import lasting_zeros, to_device, to_host
 
 # These choose among torch's implementations, which all give the same update.
 _IMPLEMENTATIONS = {"foreach", "fused", "capturable"}
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class AdamW(torch.optim.Optimizer):
@@ -68,6 +69,13 @@ class AdamW(torch.optim.Optimizer):
         except RudaError:
             self.param_groups.pop()
             raise
+        for parameter in self.param_groups[-1]["params"][:1]:
+            parameter.cut.ranks.moments.optimizers.add(self)
+
+    def place_moments(self) -> None:
+        """Move them into the memory that the program's budget has chosen."""
+        for parameter, state in self.state.items():
+            state.update({key: _placed(parameter, state[key]) for key in _MOMENTS if key in state})
 
     @property
     def grad_norm(self) -> float | None:
@@ -112,18 +120,28 @@ class AdamW(torch.optim.Optimizer):
         scalars = AdamWStep(counts, lr, first, second, group["eps"], group["weight_decay"], scale, taken)
         operands = []
         for parameter, state, count in zip(parameters, states, counts, strict=True):
-            mean = state["exp_avg"] = shard_like(parameter, state["exp_avg"])
-            square_mean = state["exp_avg_sq"] = shard_like(parameter, state["exp_avg_sq"])
+            for key in _MOMENTS:
+                state[key] = _placed(parameter, state[key])
             state["step"] = count
-            operands.append((parameter.local, local_gradient(parameter), mean.local, square_mean.local))
+            operands.append(
+                (parameter.local, local_gradient(parameter), [state[key].local for key in _MOMENTS])
+            )
         # A loop of its own: on a CPU each kernel empties the caches, which makes the Python above slow.
-        for index, (parameter, tensors) in enumerate(zip(parameters, operands, strict=True)):
-            parameter.cut.kernels.adamw(*tensors, scalars, index)
+        for index, (parameter, (weights, gradient, kept)) in enumerate(
+            zip(parameters, operands, strict=True)
+        ):
+            moments = [to_device(own, device) for own in kept] if _moments_on_host(parameter) else kept
+            parameter.cut.kernels.adamw(weights, gradient, *moments, scalars, index)
+            for own, place in zip(moments, kept, strict=True) if moments is not kept else ():
+                to_host(own, place)
+        if _moments_on_host(parameters[0]) and device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()  # the host may read them, as to save them
         increment_version([parameter.local for parameter in parameters])
 
     def _start_moments(self, parameters: Sequence[Any]) -> None:
         sizes, dtypes = [len(part.local) for part in parameters], [part.dtype for part in parameters]
-        means, square_means = (lasting_zeros(sizes, dtypes, parameters[0].device) for _ in range(2))
+        device = torch.device("cpu") if _moments_on_host(parameters[0]) else parameters[0].device
+        means, square_means = (lasting_zeros(sizes, dtypes, device) for _ in range(2))
         for parameter, *shards in zip(parameters, means, square_means, strict=True):
             mean, square_mean = (ShardedTensor(shard, parameter.cut) for shard in shards)
             self.state[parameter].update(step=0, exp_avg=mean, exp_avg_sq=square_mean)
@@ -142,6 +160,20 @@ class AdamW(torch.optim.Optimizer):
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+
+def _moments_on_host(parameter: Any) -> bool:
+    return bool(parameter.cut.ranks.moments.on_host)
+
+
+def _placed(parameter: Any, moment: Any) -> ShardedTensor:
+    """Cut as the parameter is, and in the memory that the budget has chosen."""
+    if not _moments_on_host(parameter):
+        return shard_like(parameter, moment)
+    if not (isinstance(moment, ShardedTensor) and moment.cut is parameter.cut and moment.local.is_cpu):
+        moment = ShardedTensor(shard_like(parameter, moment).local.cpu(), parameter.cut)
+    pins = parameter.is_cuda and not moment.local.is_pinned()
+    return ShardedTensor(moment.local.pin_memory(), parameter.cut) if pins else moment
 
 
 def _count(step: Tensor | int, device: torch.device) -> Tensor:

@@ -19,6 +19,7 @@ from ruda_compile.program.module import IN_DDP
 from ruda_compile.program.state import ShardedState
 from ruda_compile.runtime.accumulation import Accumulation, Coordinator
 from ruda_compile.runtime.backward import Pending, through_autograd
+from ruda_compile.runtime.budget import Budget
 from ruda_compile.runtime.buffers import Buffers
 from ruda_compile.runtime.loss import Loss
 from ruda_compile.runtime.shards import Shards
@@ -43,9 +44,9 @@ class Program(ShardedState):
     _coordinator: Coordinator
     _inference: Inference
 
-    def __init__(self, compiler: Compiler, shards: Shards, memory_budget: int | None) -> None:
+    def __init__(self, compiler: Compiler, shards: Shards, budget: Budget | None) -> None:
         super().__init__(compiler, shards)
-        coordinator = Coordinator(shards, compiler, Buffers(compiler.model), memory_budget)
+        coordinator = Coordinator(shards, compiler, Buffers(compiler.model), budget)
         vars(self).update(_coordinator=coordinator, _inference=Inference(compiler, coordinator))
 
     def step(self, window: Batch | Iterable[Batch]) -> Loss:
@@ -114,13 +115,17 @@ class Program(ShardedState):
         chosen = self._coordinator
         return self._compiler.example_plan.at_level(chosen.level).report(chosen.residency.gathered_once)
 
-    def forecast(self, batch: Batch) -> Forecast:
-        """What this micro-batch would take on this rank, as one of several. Nothing runs; not collective."""
+    def forecast(self, batch: Batch, smallest: bool = False) -> Forecast:
+        """What this micro-batch would take on this rank, as one of several. Nothing runs; not collective.
+
+        The `smallest` is with all that a memory budget can save.
+        """
         self._compiler.copy.check()
         peak = count = 0
         for own in self._compiler.plan_loss(checked_batch(batch), self._compiler.trainable):
             prepared = own.plan.executable.prepare(own.batch, own.sizes, Buffers(self), own.outside.inputs)
-            peak = max(peak, own.plan.memory.peak(own.sizes, accumulating=True))
+            plans = (own.plan.at_level(level) for level in range(self._compiler.levels if smallest else 1))
+            peak = max(peak, min(plan.memory.peak(own.sizes, accumulating=True) for plan in plans))
             count += sum(total for total, _ in prepared.totals[:1])
         return Forecast(peak, count)
 

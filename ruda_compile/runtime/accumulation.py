@@ -15,8 +15,9 @@ from ruda_compile.compiler.plan import Planned
 from ruda_compile.distributed.control import Control
 from ruda_compile.distributed.groups import Ranks
 from ruda_compile.errors import UnsupportedError
+from ruda_compile.ir.levels import LEVELS
 from ruda_compile.ir.step import Term
-from ruda_compile.runtime.budget import Needs, fit_budget, spend
+from ruda_compile.runtime.budget import Budget, Needs, fit_budget, spend
 from ruda_compile.runtime.buffers import BufferUpdates
 from ruda_compile.runtime.communication import Communication, Residency
 from ruda_compile.runtime.group_plans import Given, GroupPlans
@@ -125,7 +126,7 @@ class Coordinator:
     """Every rank sees the same messages, so its tables hold the same keys on every rank."""
 
     def __init__(
-        self, shards: Shards, services: Services, buffers: Mapping[str, Tensor], budget: int | None
+        self, shards: Shards, services: Services, buffers: Mapping[str, Tensor], budget: Budget | None
     ) -> None:
         self.shards, self._services, self.budget = shards, services, budget
         self.control = shards.ranks.control
@@ -152,6 +153,7 @@ class Coordinator:
         """
         shards, buffers, rank = self.shards.parameters, self._buffers, self.control.rank
         group = GroupPlans(self.shards.ranks, action, given, plan)
+        budget = self.budget
         planned, compared = group.planned, loss or group.size > 1
 
         def trainable() -> frozenset[str]:
@@ -185,20 +187,33 @@ class Coordinator:
                 BufferUpdates.announcement(executables),
                 gradients and digest_of(training_states(shards)),
                 self._settings.digests(planned() if compared else [], read),
+                # Most steps fit the device as they are, and need no message of their own to find that out.
+                not (gradients and budget)
+                or budget.is_given
+                or all(own.plan.memory.fits(own.sizes, budget.bytes) for own in planned()),
                 group.digest(self.level),
             ]
 
-        if self.budget is not None:
+        def fit(budget: Budget) -> None:
             levels = self._services.levels if gradients else 1
-            self.level, spare, count = fit_budget(self.control, action, self.budget, levels, needs_at)
+            self.level, spare, count = fit_budget(self.control, action, budget, levels, needs_at)
             self.residency = spend(self.shards.layout, self.shards.ranks.stage, spare, count, trainable())
+            if LEVELS[self.level].moments_on_host:
+                self.shards.ranks.moments.move_to_host()
+
+        self.level = 0
+        if budget and budget.is_given:
+            fit(budget)
         batches, messages = self.control.agree(action, announce)
+        if budget and not all(message[-2] for message in messages):
+            fit(budget)
+            batches, messages = self.control.agree(action, announce)
         if group.differing(message[-1] for message in messages):
             # One of them may have cached a more general plan for the same batch.
             self._services.forget_plans()
             group.forget()
             batches, messages = self.control.agree(action, announce)
-        digests_by_rank, by_rank, updated, states, settings, graphs = zip(*messages, strict=True)
+        digests_by_rank, by_rank, updated, states, settings, _, graphs = zip(*messages, strict=True)
         require_equal_states(self.control, shards, states)
         self._settings.require_equal(planned(), settings, loss)
         group.require_equal(graphs)

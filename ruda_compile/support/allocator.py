@@ -136,3 +136,12 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def to_host(tensor: Tensor, place: Tensor | None = None) -> Tensor:
+    """Does not wait for the GPU, so only work that is queued on its stream later may read the result."""
+    if tensor.is_cpu:
+        return tensor
+    if place is None:
+        place = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return place.copy_(tensor, non_blocking=True)

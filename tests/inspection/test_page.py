@@ -7,8 +7,8 @@ from torch import nn
 import ruda_compile as rc
 from ruda_compile.compiler.compiler import plan
 from ruda_compile.compiler.report import amount
-from ruda_compile.inspection.cluster import Cluster
 from ruda_compile.inspection.page import render_page
+from ruda_compile.planning.cluster import Cluster
 from tests.inspection.browser import chromium
 from tests.models import feature_batch
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import ruda_compile as rc
 from ruda_compile.errors import BudgetError
+from ruda_compile.runtime.budget import Budget
 from tests.eager import assert_matches_eager
 from tests.models import causal_model, token_batch
 
@@ -42,7 +43,7 @@ def tight_budget():
     assert_matches_eager(program, program.step(batches[rank]), model, batches)
     assert program.report().flops > roomy.flops
     assert program.report().peak_bytes_per_rank <= smallest < roomy.peak_bytes_per_rank
-    program._coordinator.budget -= 1
+    program._coordinator.budget = Budget(program._coordinator.budget.bytes - 1)
     program.zero_grad()
     with pytest.raises(BudgetError, match=f"would do is {smallest} bytes"):
         program.step(batches[rank])

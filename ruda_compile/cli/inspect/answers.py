@@ -2,26 +2,29 @@
 
 import argparse
 import sys
-from dataclasses import asdict, replace
+import textwrap
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ruda_compile.capture.skeleton import plan_layout, weightless_copy
 from ruda_compile.cli.folders import CodeFolder, write_page
-from ruda_compile.cli.models import checked_seq_len, find_model
-from ruda_compile.cli.options import batch_size_of, mesh_of
+from ruda_compile.cli.inspect.job import train_command, weightless_model
+from ruda_compile.cli.models import checked_seq_len
+from ruda_compile.cli.options import batch_size_of, given_axes, mesh_of
 from ruda_compile.cli.steps import example_batch, load_passes, note, note_unused_expert_axis
-from ruda_compile.compiler import compiler
 from ruda_compile.compiler.plan import Plan
 from ruda_compile.errors import RudaError, UsageError
-from ruda_compile.inspection import mlir, planner, views
-from ruda_compile.inspection.cluster import Cluster
+from ruda_compile.inspection import mlir, views
 from ruda_compile.inspection.page import render_page
 from ruda_compile.inspection.simulation import simulate
-from ruda_compile.mesh import Mesh
-from ruda_compile.passes.autodiff.activation_checkpointing import LEVELS
+from ruda_compile.ir.levels import LEVELS
+from ruda_compile.planning import verdicts
+from ruda_compile.planning.choices import Candidate, Choice
+from ruda_compile.planning.cluster import Cluster
+from ruda_compile.planning.search import Planner
 
+_WIDTH = 110
 _MORE = "See more with --after PASS, --diff PASS, --code, --emit DIR, --html FILE, --mlir DIALECT or --plan."
 
 # The fields for --json, and the same as sections of text.
@@ -33,19 +36,38 @@ class Inspection:
         if (options.recompute or 0) >= len(LEVELS):
             raise UsageError(f"--recompute is {options.recompute}, but the last level is {len(LEVELS) - 1}.")
         self.options, self.cluster, self.mesh = options, cluster, mesh_of(options)
+        self._command = train_command(options)
         self.settings = {
             "target": options.target,
             "precision": options.precision,
             "passes": load_passes(options.passes),
         }
-        self.model = find_model(options.model).build(weights=False)[0].train()
-        length = checked_seq_len(options.seq_len, self.model)
-        fullest_rank_rows = -(-batch_size_of(options) // self.mesh.ranks)
-        self.batch = example_batch(self.model, fullest_rank_rows, length)
+        self.model = weightless_model(options).train()
+        self.length = checked_seq_len(options.seq_len, self.model)
+        self.samples = options.batch_size or max(batch_size_of(options), self.mesh.ranks)
+        self._rows = min(options.micro_batch_size or self.samples, -(-self.samples // self.mesh.ranks))
+        self.batch = example_batch(self.model, self._rows, self.length)
+        self.planner = Planner(self.model, self.batch, cluster, **self.settings)
+
+    @cached_property
+    def choices(self) -> list[Choice]:
+        """The first is the one that the views show."""
+        options = self.options
+        if options.plan or options.mesh:
+            return self.planner.choices(
+                self.mesh.ranks, self.samples, given_axes(options), options.micro_batch_size
+            )
+        given = Candidate(self.mesh, self.samples, self._rows, options.recompute or 0)
+        if options.recompute is not None or options.simulate:
+            return [self.planner.predict(given)]
+        return [
+            self.planner.as_train_would(given, options.micro_batch_size is None and not options.memory_budget)
+        ]
 
     @cached_property
     def plan(self) -> Plan:
-        plan = self._plan_for(self.mesh).at_level(self.options.recompute or 0)
+        best = self.choices[0]
+        plan = self.planner.plan(best.candidate, best.stage)
         note_unused_expert_axis(plan.captured.layout)
         for flag, name in (("--after", self.options.after), ("--diff", self.options.diff)):
             if name not in (None, *plan.pass_names):
@@ -53,19 +75,49 @@ class Inspection:
         return plan
 
     def answer(self) -> Answer:
+        best = self.choices[0]
+        fields, judged = self._verdict()
         if self.options.plan:
-            return self._choices()
-        report = self.plan.report()
-        fields, sections = self._views()
+            return fields, judged
+        report = self.plan.report(accumulating=best.candidate.micro_batches > 1)
+        shown, sections = self._views()
         self._write_files()
         if self.options.simulate:
-            simulation = simulate(self.model, self.batch, mesh=self.mesh, **self.settings)
-            fields["simulation"] = asdict(simulation)
+            batch = example_batch(self.model, best.candidate.rows, self.length)
+            simulation = simulate(self.model, batch, mesh=best.candidate.mesh, **self.settings)
+            shown["simulation"] = asdict(simulation)
             sections.append(str(simulation))
-        return report.as_dict() | fields, sections or [str(report), _MORE]
+        return report.as_dict() | fields | shown, sections or [str(report), *judged, _MORE]
 
-    def _plan_for(self, mesh: Mesh) -> Plan:
-        return compiler.plan(self.model, self.batch, mesh=mesh, **self.settings)
+    def _verdict(self) -> Answer:
+        best, searched = self.choices[0], self.options.plan or self.options.mesh
+        fields: dict[str, Any] = {
+            "fits": best.fits,
+            "choices": [own.as_dict() for own in self.choices],
+            "tokens_per_rank": self.samples * self.length // self.mesh.ranks,
+            "cluster": asdict(self.cluster),
+            "assumptions": self.cluster.assumptions(),
+        }
+        sections = [_filled(verdicts.verdict(best, self.cluster))]
+        if not searched:
+            return fields, sections if best.fits else [*sections, "--plan looks for a mesh that fits."]
+        shown = self.choices
+        if not best.fits:
+            larger = self.planner.smallest_cluster(self.mesh.ranks, self.samples, given_axes(self.options))
+            fields["smallest_cluster"] = larger and larger.as_dict() | {"ranks": larger.candidate.mesh.ranks}
+            if larger is None:
+                return fields, [*sections, "Nor does it fit on 64 times as many."]
+            nodes = larger.candidate.mesh.ranks // self.cluster.gpus_per_node
+            sections.append(f"The smallest cluster that fits has {nodes} node{'s' * (nodes > 1)}:")
+            shown = [larger]
+        fields["command"] = self._command(shown[0].candidate, self.length)
+        assumed = (_filled(f"- {text}", "  ") for text in fields["assumptions"])
+        return fields, [
+            *sections,
+            verdicts.table(shown, self.length),
+            f"To run the first, add --data to this, under torchrun on several nodes:\n{fields['command']}",
+            "\n".join(["These are predictions. They assume:", *assumed]),
+        ]
 
     def _views(self) -> Answer:
         options, plan = self.options, self.plan
@@ -105,34 +157,14 @@ class Inspection:
         if options.emit is not None:
             _emit(self.plan.source() | self._mlir, CodeFolder(options.emit))
         if options.html is not None:
-            write_page(options.html, render_page(self.plan, _title(options.model), self.cluster))
+            write_page(
+                options.html, render_page(self.plan, _title(options.model), self.cluster, self.choices)
+            )
             print(f"Wrote {options.html}", file=sys.stderr)
 
-    def _choices(self) -> Answer:
-        precision, ranks = self.options.precision, self.mesh.shards
-        skeleton = weightless_copy(self.model, precision)
-        asked = plan_layout(skeleton, self.mesh, precision)
-        note_unused_expert_axis(asked)
-        experts = min((bucket.ownership.experts for bucket in asked.buckets if bucket.ownership), default=1)
-        degrees = [degree for degree in range(1, experts + 1) if ranks % degree == 0]
-        layouts = (
-            [asked]
-            if self.options.expert_parallel
-            else [
-                plan_layout(skeleton, replace(self.mesh, data=ranks // degree, expert=degree), precision)
-                for degree in degrees
-            ]
-        )
-        print(f"Comparing {len(layouts) * len(LEVELS)} steps...", file=sys.stderr)
-        choices = planner.ranked_choices(layouts, lambda layout: self._plan_for(layout.mesh), self.cluster)
-        tokens = self.batch["input_ids"].numel()
-        fields = {
-            "choices": list(map(asdict, choices)),
-            "tokens_per_rank": tokens,
-            "cluster": asdict(self.cluster),
-            "assumptions": planner.assumptions(self.cluster),
-        }
-        return fields, [planner.describe(choices, tokens, self.cluster, self.mesh)]
+
+def _filled(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, _WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def _title(model: str | None) -> str:

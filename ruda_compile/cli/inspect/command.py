@@ -4,14 +4,17 @@ import argparse
 import json
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ruda_compile.cli.folders import CodeFolder, check_page_path
-from ruda_compile.cli.options import add_step_options, mesh_of, positive, whole_number
+from ruda_compile.cli.options import add_mesh_option, add_step_options, mesh_of, positive, whole_number
 from ruda_compile.cli.steps import add_pass_option
-from ruda_compile.errors import UsageError
-from ruda_compile.inspection.cluster import Cluster
+from ruda_compile.cli.tasks import TASKS
+from ruda_compile.cli.train.options import add_adapter_options, add_memory_options, budget_of
+from ruda_compile.errors import BudgetError, UsageError
+from ruda_compile.planning.cluster import GPUS, Cluster
 
 # Each option's field of `Cluster`, its unit, and its help.
 _CLUSTER_OPTIONS = {
@@ -26,7 +29,6 @@ _CLUSTER_OPTIONS = {
     "--link-bandwidth": ("link_bandwidth", 1e9, "GB/S", "from one GPU to others in its node"),
     "--network-bandwidth": ("network_bandwidth", 1e9, "GB/S", "from one GPU to other nodes"),
 }
-_FP32_SLOWDOWN = 10
 
 
 def register(commands: Any) -> None:
@@ -38,8 +40,15 @@ def register(commands: Any) -> None:
     add_step_options(parser, default_target="cpu")
     add_pass_option(parser)
     parser.add_argument(
-        "--recompute", type=whole_number(0), metavar="LEVEL", help="from 0, the fastest and the default, to 5"
+        "--recompute",
+        type=whole_number(0),
+        metavar="LEVEL",
+        help="from 0 to 8 (default: the first that fits)",
     )
+    job = parser.add_argument_group("the job, as for train")
+    add_memory_options(job)
+    add_adapter_options(job)
+    job.add_argument("--task", choices=TASKS, help="(default: what the model suggests)")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
 
     views = parser.add_argument_group("views")
@@ -59,13 +68,13 @@ def register(commands: Any) -> None:
     )
 
     planning = parser.add_argument_group("planning; the figures also shape the timeline of --html")
-    planning.add_argument(
-        "--plan", action="store_true", help="rank the meshes and recompute levels for N GPUs"
-    )
-    for flag, (field, unit, name, meaning) in _CLUSTER_OPTIONS.items():
-        default = getattr(Cluster, field) / unit
+    planning.add_argument("--plan", action="store_true", help="list the fastest plans that fit")
+    add_mesh_option(planning)
+    planning.add_argument("--gpu", type=str.upper, choices=GPUS, help=f"(default: {Cluster.name})")
+    planning.add_argument("--nodes", type=whole_number(1), metavar="N", help="in place of --ranks")
+    for flag, (field, _, name, meaning) in _CLUSTER_OPTIONS.items():
         planning.add_argument(
-            flag, dest=field, type=positive, metavar=name, help=f"{meaning} (default: {default:g})"
+            flag, dest=field, type=positive, metavar=name, help=f"{meaning} (default: that of --gpu)"
         )
     planning.add_argument(
         "--gpus-per-node",
@@ -74,10 +83,18 @@ def register(commands: Any) -> None:
         metavar="N",
         help="(default: %(default)s)",
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, target=None)
 
 
 def run(options: argparse.Namespace) -> None:
+    for_gpus = options.plan or options.mesh or options.gpu or options.nodes
+    options.target = options.target or ("triton" if for_gpus and not options.simulate else "cpu")
+    if options.nodes:
+        if options.ranks not in (None, ranks := options.nodes * options.gpus_per_node):
+            raise UsageError(
+                f"--nodes {options.nodes} makes {ranks} ranks, not {options.ranks}. Leave --ranks out."
+            )
+        options.ranks = ranks
     mesh_of(options)
     _check_combination(options)
     if options.emit is not None:
@@ -90,6 +107,8 @@ def run(options: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr):  # whatever a model prints is not part of the answer
         fields, sections = Inspection(options, _cluster(options)).answer()
     print(json.dumps(fields) if options.json else "\n\n".join(text.rstrip("\n") for text in sections))
+    if (options.plan or options.mesh) and not fields["fits"]:
+        raise BudgetError("Nothing fits. Add nodes, lower --seq-len, or use --lora or --precision bf16.")
 
 
 def _check_combination(options: argparse.Namespace) -> None:
@@ -111,6 +130,10 @@ def _cluster(options: argparse.Namespace) -> Cluster:
         for field, unit, _, _ in _CLUSTER_OPTIONS.values()
         if getattr(options, field) is not None
     }
-    if options.precision == "fp32":
-        given.setdefault("flops", Cluster.flops / _FP32_SLOWDOWN)
-    return Cluster(gpus_per_node=options.gpus_per_node, **given)
+    if budget := budget_of(options):
+        given |= {"memory": budget, "usable_share": 1}
+    return replace(
+        GPUS[options.gpu or Cluster.name].in_precision(options.precision),
+        gpus_per_node=options.gpus_per_node,
+        **given,
+    )

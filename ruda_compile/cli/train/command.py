@@ -10,7 +10,7 @@ from typing import Any
 from ruda_compile.cli.data.examples import form_of
 from ruda_compile.cli.data.fields import LABELLED, Fields
 from ruda_compile.cli.data.sources import Source, open_data
-from ruda_compile.cli.options import AXIS_OPTIONS, check_local_ranks, fixed_ranks, mesh_of
+from ruda_compile.cli.options import check_local_ranks, fixed_ranks, mesh_of, options_for
 from ruda_compile.cli.progress import is_first_rank, say
 from ruda_compile.cli.train.options import (
     add_train_options,
@@ -82,7 +82,7 @@ def _start(
     has_bf16 = gpus > 0 and torch.cuda.get_device_capability(0) >= _FIRST_WITH_BF16
     fill_machine_defaults(options, gpus, has_bf16, launches=running is None)
     mesh = mesh_of(options, running)
-    vars(options).update({name: getattr(mesh, axis) for name, axis in AXIS_OPTIONS.items()}, ranks=mesh.ranks)
+    vars(options).update({"ranks": mesh.ranks} if options.mesh else options_for(mesh))
     if running is None:
         torch.set_num_threads(1)  # the ranks are forked from here, and a thread pool would not survive that
 

@@ -18,20 +18,24 @@ import transformers
 
 from ruda_compile import AdamW, CausalLM, Program
 from ruda_compile.cli.data.rows import Batch, Rows
-from ruda_compile.cli.options import flag_of, mesh_of
+from ruda_compile.cli.options import flag_of, given_axes, mesh_of, options_for
 from ruda_compile.cli.progress import Progress, say
 from ruda_compile.cli.tasks import CAUSAL
 from ruda_compile.cli.train.checkpoints import Checkpoints, on_first_rank
 from ruda_compile.cli.train.job import TrainingJob, rows_in
 from ruda_compile.cli.train.memory import Memory, out_of_memory_explained
-from ruda_compile.cli.train.options import learning_rate_at
+from ruda_compile.cli.train.options import budget_of, learning_rate_at
 from ruda_compile.cli.train.results import Result, largest_weight, require_shared
 from ruda_compile.cli.train.resuming import Kept, SavedRun, saved_options
+from ruda_compile.codegen.targets import target_named
 from ruda_compile.distributed.consistency import require_equal
 from ruda_compile.distributed.control import connect, on_every_rank
+from ruda_compile.distributed.groups import own_device
 from ruda_compile.errors import CheckpointError, RudaError, UsageError
 from ruda_compile.hf.conventions import may_not_shift_labels, undecayed
+from ruda_compile.hf.quantizing import packed_as_stored
 from ruda_compile.program import api
+from ruda_compile.program.automatic import planned_mesh
 
 _MOST_SKIPS_IN_A_ROW = 5
 # Of the largest weight. Past an overflow, a norm gives zeros, and the loss is finite again.
@@ -88,6 +92,9 @@ class _Trainer:
         self._require_one_run()
         self._memory.check_state(model)
         self._saves_frozen = not job.can_rebuild_frozen(model)
+        if options.mesh:
+            self._choose_mesh(model.train())
+        self._mesh = mesh_of(options)
         self._program = self._compile(model.train())
         self._fit_micro_batch()
         groups = self._parameter_groups(set() if options.decay_all else undecayed(self._program))
@@ -176,9 +183,25 @@ class _Trainer:
             connect(), facts | {flag_of(name): str(vars(self._options)[name]) for name in _SHARED_OPTIONS}
         )
 
+    def _choose_mesh(self, model: torch.nn.Module) -> None:
+        """For rows that are all as long as the longest."""
+        options, rows, control = self._options, self._data.rows, connect()
+        search = {
+            "samples": self._job.batch_size,
+            "fixed": given_axes(options),
+            "rows": options.micro_batch_size,
+        }
+        device = own_device(target_named(options.target).device_type, control)
+        settings = {"target": options.target, "precision": options.precision}
+        source, example = packed_as_stored(model, self._job.weights), rows.batch(rows.longest(1))
+        with control.without_timeout():
+            mesh, size = planned_mesh(
+                control, source, example, device, search, budget_of(options), **settings
+            )
+        vars(options).update(options_for(mesh), micro_batch_size=size)
+
     def _compile(self, model: torch.nn.Module) -> Program:
-        options, rows = self._options, self._data.rows
-        mesh = mesh_of(options)
+        options, rows, mesh = self._options, self._data.rows, self._mesh
         axes = " x ".join(f"{axis}={size}" for axis, size in mesh.sizes.items())
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         epochs = options.epochs or (self._position + (options.steps - self._done) * options.batch_size) / len(
@@ -202,7 +225,7 @@ class _Trainer:
             target=options.target,
             precision=options.precision,
             weights=self._job.weights,
-            memory_budget=None if options.memory_budget is None else int(options.memory_budget * 2**30),
+            memory_budget=budget_of(options),
             timeout=options.timeout,
         )
         with torch.random.fork_rng([]):  # for the same first weights, if it has to be done again
@@ -229,7 +252,8 @@ class _Trainer:
         return [{"params": groups[decays]} for decays in self._decays]
 
     def _own_share(self, rows: Rows, chosen: np.ndarray) -> list[Batch]:
-        return rows.window(chosen, dist.get_rank(), dist.get_world_size(), self._options.micro_batch_size)
+        turn = self._mesh.turn_of(dist.get_rank())
+        return rows.window(chosen, turn, self._mesh.ranks, self._options.micro_batch_size)
 
     def _step(self, step: int) -> dict[str, Any]:
         options, rows, optimizer = self._options, self._data.rows, self._optimizer

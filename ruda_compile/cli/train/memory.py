@@ -46,8 +46,9 @@ class Memory:
 
     def check_state(self, model: nn.Module) -> None:
         """Collective. Filling the shards of a model that is too large would get the process killed."""
+        trained = _BYTES_A_TRAINED_ELEMENT // (1 if self._gpu is None else 2)  # the host can take the moments
         sizes = (
-            each.numel() * (_BYTES_A_TRAINED_ELEMENT if each.requires_grad else each.element_size())
+            each.numel() * (trained if each.requires_grad else each.element_size())
             for each in model.parameters()
         )
         need = sum(sizes) // self._options.ranks
@@ -63,7 +64,8 @@ class Memory:
             size = most
             while size > 1 and peak(size) > self._room:
                 size = -(-size // 2)
-            return peak(size), size
+            too_large = peak(size) > self._total
+            return program.forecast(rows.batch(rows.longest(size)), smallest=too_large).peak_bytes, size
 
         need, sizes = connect().agree("fitting the batch into memory", fit)
         self._require(
@@ -113,7 +115,8 @@ def out_of_memory_explained(options: argparse.Namespace) -> Iterator[None]:
 
 def _ways_out(options: argparse.Namespace) -> str:
     fewer = "" if options.micro_batch_size == 1 else "lower --micro-batch-size, "
-    return f"For smaller steps, {fewer}lower --seq-len or set --memory-budget. {_smaller_state(options)}"
+    ways = f"{fewer}lower --seq-len, set --memory-budget or try --mesh auto"
+    return f"For smaller steps, {ways}. {_smaller_state(options)}"
 
 
 def _smaller_state(options: argparse.Namespace) -> str:

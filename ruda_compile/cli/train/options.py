@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ruda_compile.cli.data.fields import ROLES, field_option
 from ruda_compile.cli.options import (
+    add_mesh_option,
     add_step_options,
     batch_size_of,
     fixed_ranks,
@@ -53,21 +54,36 @@ _NEEDS = {
 
 def add_train_options(parser: argparse.ArgumentParser) -> None:
     add_step_options(parser, default_target="auto", trains=True)
+    add_mesh_option(parser)
     parser.set_defaults(target=None, precision=None, date=None)
     parser.add_argument("--task", choices=TASKS, help="what to learn (default: what model and data suggest)")
     parser.add_argument(
         "--timeout", type=whole_number(1), metavar="SECONDS", help="for a rank that stalls (default: 1800)"
     )
-    parser.add_argument(
+    add_memory_options(parser)
+    _add_data_options(parser.add_argument_group("data"))
+    _add_optimizer_options(parser.add_argument_group("optimizer"))
+    adapters = parser.add_argument_group("adapters")
+    add_adapter_options(adapters)
+    adapters.add_argument(
+        "--merge", action=argparse.BooleanOptionalAction, help="save a whole model, and not the adapter alone"
+    )
+    _add_output_options(parser.add_argument_group("output"))
+
+
+def add_memory_options(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
         "--memory-budget",
         type=not_negative,
         metavar="GIB",
-        help="for each rank; steps recompute to fit into it",
+        help="for each rank; steps recompute to fit into it, and keep weights gathered in what is left",
     )
-    _add_data_options(parser.add_argument_group("data"))
-    _add_optimizer_options(parser.add_argument_group("optimizer"))
-    _add_adapter_options(parser.add_argument_group("adapters"))
-    _add_output_options(parser.add_argument_group("output"))
+    group.add_argument(
+        "--micro-batch-size",
+        type=whole_number(1),
+        metavar="ROWS",
+        help="rows that a rank runs at once; changes memory, not the result (default: as many as fit)",
+    )
 
 
 def _add_data_options(group: argparse._ActionsContainer) -> None:
@@ -91,12 +107,6 @@ def _add_data_options(group: argparse._ActionsContainer) -> None:
     group.add_argument("--encoding", help="of the data files that are not UTF-8, UTF-16 or UTF-32")
     group.add_argument(
         "--pack", action="store_true", default=None, help="fill each row with several records, kept apart"
-    )
-    group.add_argument(
-        "--micro-batch-size",
-        type=whole_number(1),
-        metavar="ROWS",
-        help="rows that a rank runs at once; changes memory, not the result (default: as many as fit)",
     )
     group.add_argument(
         "--seed",
@@ -140,7 +150,7 @@ def _add_optimizer_options(group: argparse._ActionsContainer) -> None:
     group.add_argument("--decay-all", action="store_true", default=None, help="decay norms and biases too")
 
 
-def _add_adapter_options(group: argparse._ActionsContainer) -> None:
+def add_adapter_options(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--lora", type=whole_number(1), metavar="RANK", help="train only adapters of this rank"
     )
@@ -155,9 +165,6 @@ def _add_adapter_options(group: argparse._ActionsContainer) -> None:
     )
     group.add_argument("--adapter", metavar="DIR", help="go on training this saved adapter")
     group.add_argument("--quantize", choices=("nf4",), help="keep the linear layers frozen, in 4 bits")
-    group.add_argument(
-        "--merge", action=argparse.BooleanOptionalAction, help="save a whole model, and not the adapter alone"
-    )
 
 
 def _add_output_options(group: argparse._ActionsContainer) -> None:
@@ -204,6 +211,10 @@ def fill_defaults(options: argparse.Namespace) -> None:
         raise UsageError("--export-best chooses among checkpoints. Leave --save-every 0 out.")
     if (options.lora_dropout or 0) >= 1:
         raise UsageError(f"--lora-dropout is {options.lora_dropout:g}. Give a chance below 1.")
+
+
+def budget_of(options: argparse.Namespace) -> int | None:
+    return None if options.memory_budget is None else int(options.memory_budget * 2**30)
 
 
 def usable_gpus(options: argparse.Namespace) -> int:

@@ -160,7 +160,8 @@ def _inherit(options: argparse.Namespace, saved: SavedRun) -> None:
     inherited = dict(saved.options)
     ranks = given.get("ranks") or int(os.environ.get("WORLD_SIZE", inherited["ranks"]))
     fixed = math.prod((inherited | given).get(name) or 1 for name in AXIS_OPTIONS)
-    if ranks != inherited["ranks"] or ranks % fixed:
+    inherited["mesh"] = inherited.get("mesh") if ranks != inherited["ranks"] else None
+    if ranks != inherited["ranks"] or ranks % fixed or "mesh" in given:
         inherited |= dict.fromkeys(AXIS_OPTIONS)
     if ranks != inherited["ranks"] or ranks % math.prod(given.get(name, 1) for name in AXIS_OPTIONS):
         inherited["ranks"] = None

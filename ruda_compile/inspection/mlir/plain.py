@@ -45,6 +45,10 @@ class PlainStep(PlainGraph):
             ops.step_total: self._all_reduce,
             ops.all_reduce: self._all_reduce,
             **Reshards(self).handlers,
+            ops.begin_segment: lambda node, segment: None,
+            ops.send: self._send,
+            ops.receive: self._receive,
+            **dict.fromkeys((ops.to_host, ops.from_host), lambda node, value: value),
             ops.record_fault: self._record_fault,
             received_pairs: self._received_pairs,
             ops.wait: lambda node, finish: finish(node),
@@ -132,6 +136,16 @@ class PlainStep(PlainGraph):
 
     def _all_to_all_counts(self, node: fx.Node, counts: fx.Node, *_: object) -> Any:
         return [*self.finish([self._exchange(node, counts)]), *self.fixed(node.meta["spec"][1:])]
+
+    def _send(self, node: fx.Node, source: int, destination: int, values: list[fx.Node]) -> None:
+        sent = {f"to_segment_{destination}_from_{source}_{at}": value for at, value in enumerate(values)}
+        self.results[node.meta["phase"]].update(sent)
+
+    def _receive(self, node: fx.Node, source: int, destination: int) -> list[fx.Node]:
+        specs = enumerate(self.fixed(node.meta["spec"]))
+        return [
+            add_input(self.graph, f"to_segment_{destination}_from_{source}_{at}", spec) for at, spec in specs
+        ]
 
     def _record_fault(self, node: fx.Node, found: fx.Node, *_: object) -> None:
         self._faults.append(found)

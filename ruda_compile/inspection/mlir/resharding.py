@@ -1,5 +1,6 @@
 """The reshards of a plain step, as slices and joins around torch's functional collectives."""
 
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ruda_compile.support.torch_private import functional_collectives as collect
 
 
 class Reshards:
-    """As the last rank of its tensor group, which has the largest parts."""
+    """As the last rank on each axis, which has the largest parts."""
 
     def __init__(self, plain: PlainGraph) -> None:
         self._plain = plain
@@ -25,6 +26,7 @@ class Reshards:
             ops.own_part: lambda node, full, *where: self._shaped(
                 self._taken(full, self._parts(*where)[-1]), node
             ),
+            ops.all_to_all_along: self._all_to_all,
             ops.padded_part: self._padded,
             ops.class_range: lambda node, labels, axis, split, count: (
                 node,
@@ -84,6 +86,21 @@ class Reshards:
             target, plain.reshaped(packed, each * len(parts)), each, axis, "sum", len(parts)
         )
         return self._shaped(plain.finish([started])[0], node)
+
+    def _all_to_all(self, node: fx.Node, own: fx.Node, axis: str, split: Any, _: Any, wanted: Any) -> fx.Node:
+        plain, shape = self._plain, self._plain.fixed(node.meta["spec"]).shape
+        outgoing, incoming = (
+            self._parts(axis, wanted, list(spec_of(own).shape)),
+            self._parts(axis, split, shape),
+        )
+        sent, received = ([part.numel for part in side] for side in (outgoing, incoming))
+        packed = self._joined([plain.reshaped(self._taken(own, part), 1, part.numel) for part in outgoing])
+        target, total = collectives.all_to_all_single.default, sum(received)
+        (every,) = plain.finish(
+            [plain.start(target, plain.reshaped(packed, sum(sent)), total, axis, received, sent)]
+        )
+        values = [self._columns(every, total, *span) for span in pairwise(accumulate(received, initial=0))]
+        return self._shaped(self._assembled(values, incoming), node)
 
     def _padded(self, node: fx.Node, own: fx.Node, *where: Any) -> fx.Node:
         parts, dtype = self._parts(*where), spec_of(own).dtype

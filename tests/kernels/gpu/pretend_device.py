@@ -38,7 +38,9 @@ _TORCH, _TESTS = os.path.dirname(torch.__file__), str(ROOT / "tests")
 _FACTS = {Tensor.device.__get__: GPU, Tensor.is_cuda.__get__: True, Tensor.is_cpu.__get__: False}
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "nonzero", "__repr__"}
 _TAKE_HOST_TENSORS = {"copy_", "__getitem__", "__setitem__", "view_as", "expand_as", "reshape_as"}
-_PROPERTIES = SimpleNamespace(uuid="one for all", multi_processor_count=4, major=8, minor=0)
+_PROPERTIES = SimpleNamespace(
+    name="H100", total_memory=80 * 10**9, uuid="one for all", multi_processor_count=4, major=8, minor=0
+)
 
 
 class PlacementError(RuntimeError):

@@ -6,8 +6,9 @@ import ruda_compile as rc
 from ruda_compile import ops
 from ruda_compile.analysis.verifier import verify
 from ruda_compile.ir.graph import ancestors
+from ruda_compile.ir.levels import LEVELS
 from ruda_compile.ir.step import is_parameter
-from ruda_compile.passes.autodiff.activation_checkpointing import LEVELS, recompute
+from ruda_compile.passes.autodiff.activation_checkpointing import recompute
 from tests.models import causal_model, token_batch
 from tests.passes.support import Custom, assert_same_meaning, calls, rows, step_after, step_before
 
@@ -50,7 +51,7 @@ def test_routing_all_to_alls_and_matmuls_are_never_repeated():
     assert [len(calls(after, op)) for op in costly] == [len(calls(before, op)) for op in costly]
 
 
-@pytest.mark.parametrize("policy", LEVELS[2::3])
+@pytest.mark.parametrize("policy", LEVELS[2:6:3])
 def test_a_price_on_memory_repeats_matmuls_but_never_routing(policy):
     model = causal_model("qwen3_moe")
     step = step_before("recompute", model, token_batch(2, 8))

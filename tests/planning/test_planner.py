@@ -1,14 +1,14 @@
 import pytest
 import torch
+from ruda_compile.inspection.planner import describe, ranked_choices
 
 import ruda_compile as rc
 from ruda_compile import ops
 from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.capture.skeleton import plan_layout, weightless_copy
 from ruda_compile.compiler.compiler import plan
-from ruda_compile.inspection.cluster import Cluster
-from ruda_compile.inspection.planner import describe, ranked_choices
-from ruda_compile.inspection.timeline import Timeline, compute_seconds, step_seconds
+from ruda_compile.planning.cluster import Cluster
+from ruda_compile.planning.timeline import Timeline, compute_seconds, step_seconds
 from tests.models import causal_model, token_batch
 
 

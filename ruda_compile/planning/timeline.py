@@ -10,9 +10,10 @@ from ruda_compile.analysis.collectives import Transfer
 from ruda_compile.analysis.costs import flops, result_bytes
 from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.fusion import is_view
-from ruda_compile.inspection.cluster import Cluster
+from ruda_compile.planning.cluster import Cluster
 
 _FREE = (operator.getitem, ops.stack_rows, ops.rescale, ops.constant, ops.padding_mask)
+_COPIES = (ops.to_host, ops.from_host)
 
 
 class Span(NamedTuple):
@@ -46,11 +47,13 @@ class Timeline:
                 members, stride = len(group), group.step
                 link_free = start + cluster.transfer_seconds(transfer.kind, transfer.bytes, members, stride)
                 spans[node] = Span(node, start, link_free, transfer)
-                now = now if node.target in ops.STARTS else link_free
+                now = now if cluster.overlaps and node.target in (*ops.STARTS, ops.send) else link_free
             elif node.target is ops.wait and (started := spans.get(node.all_input_nodes[0])):
                 now = max(now, started.end)
             elif work := self._work.get(node):
                 seconds = cluster.compute_seconds(scenario.value(work[0]), sum(map(scenario.value, work[1])))
+                if node.target in _COPIES:
+                    seconds = scenario.value(work[1][0]) / cluster.host_bandwidth
                 spans[node] = Span(node, now, now + seconds, None)
                 now += seconds
         return list(spans.values())

@@ -1,0 +1,1 @@
+"""Passes that save memory where activation checkpointing is not enough."""
