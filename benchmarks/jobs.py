@@ -22,8 +22,9 @@ COMPILED = "fsdp2-compile"
 LIGER = "liger"
 DEFAULT_ALLOCATOR = "fsdp2-default-malloc"
 TENSOR_PARALLEL = "transformers-tp"
+PIPELINING = "torch-pipelining"
 GEMM = "gemm"
-SPEED_PEERS = (EAGER, COMPILED, LIGER, TENSOR_PARALLEL)
+SPEED_PEERS = (EAGER, COMPILED, LIGER, TENSOR_PARALLEL, PIPELINING)
 
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 _CACHE_VARIABLES = ("RUDA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
@@ -46,7 +47,7 @@ class Setup:
     target: str = "cpu"
     threads: int | None = 1
     experts: str = "grouped_mm"  # for the peers; 1.4 to 1.6 times as fast as "eager" on the CPU workloads
-    tensor_parallel: bool = False  # all ranks form one tensor group
+    axis: str | None = None  # of all ranks; by default data, or expert for a mixture of experts
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def run_workload(
         target=target or ("cpu" if on_cpu else "auto"),
         threads=1 if on_cpu else None,
         experts=experts,
-        tensor_parallel=tensor_parallel,
+        axis="tensor" if tensor_parallel else None,
     )
     systems = systems or ((RUDA, TENSOR_PARALLEL) if tensor_parallel else DEFAULT_SYSTEMS[device])
     with tempfile.TemporaryDirectory(prefix="ruda-bench-", ignore_cleanup_errors=True) as caches:

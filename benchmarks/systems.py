@@ -56,9 +56,10 @@ class RudaTrainer:
 
         workload = setup.workload
         self._batch = build_batch(workload, dist.get_rank())
+        numbers = range(dist.get_rank(), workload.micro_batches or setup.ranks, setup.ranks)
+        self._window = [build_batch(workload, number) for number in numbers]
         model = build_model(workload, device)
-        mesh = rc.Mesh(data=1, expert=setup.ranks) if workload.is_moe else rc.Mesh(data=setup.ranks)
-        mesh = rc.Mesh(tensor=setup.ranks) if setup.tensor_parallel else mesh
+        mesh = rc.Mesh(**{setup.axis or ("expert" if workload.is_moe else "data"): setup.ranks})
         compile_model = rc.compile  # the first use of the name imports the compiler
         start = time.perf_counter()
         self._program = compile_model(
@@ -68,8 +69,11 @@ class RudaTrainer:
         del model
         self._optimizer = rc.AdamW(self._program, lr=workload.lr, weight_decay=_WEIGHT_DECAY)
 
+    def accumulate(self) -> None:
+        self._loss = self._program.step(self._window)
+
     def step(self) -> None:
-        self._loss = self._program.step(self._batch)
+        self.accumulate()
         self._optimizer.step()
         self._optimizer.zero_grad()
 
@@ -182,6 +186,58 @@ class TensorParallelTrainer:
             self._model(**self._batch).loss.backward()
         calls = (event.name for event in profile.events())
         return {"collectives": dict(Counter(name for name in calls if name.startswith("c10d::")))}
+
+
+class PipeliningTrainer:
+    """torch's 1F1B, on a Llama that is cut by hand into stages with equally many blocks."""
+
+    def __init__(self, setup: Setup, device: torch.device) -> None:
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+        workload, rank, count = setup.workload, dist.get_rank(), setup.workload.micro_batches or setup.ranks
+        self._tokens = torch.cat([build_batch(workload, number)["input_ids"] for number in range(count)])
+        self._is_first, self._is_last, model = (
+            rank == 0,
+            rank == setup.ranks - 1,
+            build_model(workload, device),
+        )
+        each = len(model.model.layers) // setup.ranks
+        model.model.layers = model.model.layers[rank * each : (rank + 1) * each]
+        if not self._is_first:
+            model.model.embed_tokens = None
+        if not self._is_last:
+            model.model.norm, model.lm_head = nn.Identity(), nn.Identity()
+
+        def loss(logits: Tensor, tokens: Tensor) -> Tensor:
+            return F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+
+        self._schedule = Schedule1F1B(PipelineStage(_Stage(model), rank, setup.ranks, device), count, loss)
+        self._optimizer = torch.optim.AdamW(
+            model.parameters(), lr=workload.lr, weight_decay=_WEIGHT_DECAY, fused=True
+        )
+
+    def step(self) -> None:
+        self._losses: list[Tensor] = []
+        options = (
+            {"target": self._tokens, "losses": self._losses, "return_outputs": False} if self._is_last else {}
+        )
+        self._schedule.step(*[self._tokens] * self._is_first, **options)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def last_loss(self) -> float:
+        mean = torch.stack(self._losses).detach().mean() if self._is_last else torch.zeros(())
+        dist.all_reduce(mean)
+        return float(mean)
+
+
+class _Stage(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, given: Tensor) -> Tensor:
+        return self.model(**{"inputs_embeds" if given.is_floating_point() else "input_ids": given}).logits
 
 
 class WithLoss(nn.Module):

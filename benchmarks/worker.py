@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.jobs import GEMM, RUDA, TENSOR_PARALLEL, Setup
+from benchmarks.jobs import GEMM, PIPELINING, RUDA, TENSOR_PARALLEL, Setup
 from ruda_compile.distributed.launch import RankError, launch
 
 # Large enough for each device's best rate.
@@ -24,10 +24,10 @@ _GEMM_REPEATS = 5
 
 class TrainingRank:
     def __init__(self, system: str, setup: Setup, device: torch.device) -> None:
-        from benchmarks.systems import FsdpTrainer, RudaTrainer, TensorParallelTrainer
+        from benchmarks.systems import FsdpTrainer, PipeliningTrainer, RudaTrainer, TensorParallelTrainer
 
         self._device = device
-        trainers = {RUDA: RudaTrainer, TENSOR_PARALLEL: TensorParallelTrainer}
+        trainers = {RUDA: RudaTrainer, TENSOR_PARALLEL: TensorParallelTrainer, PIPELINING: PipeliningTrainer}
         self._trainer: Any = trainers.get(system, partial(FsdpTrainer, system))(setup, device)
         self._peak_before_reset = 0
 

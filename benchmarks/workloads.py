@@ -14,6 +14,7 @@ class Workload:
     steps: int  # timed ones
     lr: float = 1e-4
     packed: bool = False  # the rows are the documents of one row
+    micro_batches: int | None = None  # over all ranks; by default one on each
 
     @property
     def is_moe(self) -> bool:
@@ -200,4 +201,37 @@ DEFAULT_WORKLOADS = {
     "cpu": ("dense", "head-heavy-moe", "expert-heavy-moe"),
     "tensor": ("dense-12-heads", "head-heavy-moe", "expert-heavy-moe"),
     "cuda": ("llama-1b", "qwen3-moe"),
+}
+# Each favours another axis.
+MESH_WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload(
+            "long-sequence",
+            "llama",
+            _decoder(256, 4, (4, 4, 64), 2048) | _dense(768) | {"max_position_embeddings": 4096},
+            rows=1,
+            length=4096,
+            steps=7,
+            micro_batches=1,
+        ),
+        Workload(
+            "eight-micro-batches",
+            "llama",
+            _decoder(256, 12, (4, 2, 64), 2048) | {"intermediate_size": 768, "tie_word_embeddings": False},
+            rows=1,
+            length=256,
+            steps=7,
+            micro_batches=8,
+        ),
+        Workload(
+            "few-tokens",
+            "llama",
+            _decoder(1024, 4, (16, 4, 64), 4096) | _dense(3072),
+            rows=1,
+            length=64,
+            steps=7,
+            micro_batches=2,
+        ),
+    )
 }

@@ -52,24 +52,36 @@ def schedule(segments: tuple[Segment, ...], spans: tuple[range, ...]) -> tuple[A
     A free stage takes a backward before a forward, and either before weights' gradients. A micro-batch enters
     only while few are under way, which bounds the memory. With one chunk a stage, that is 1F1B.
     """
-    waiting, under_way = list(enumerate(spans))[::-1], dict[int, list[int]]()
+    waiting, under_way, most = list(enumerate(spans))[::-1], dict[int, list[int]](), most_under_way(segments)
     free, ends, actions, entry = Counter[int](), dict[tuple[int, int], float](), [], dict[int, float]()
+    needs, chunks = _needs(segments), len(segments) // 2
+    is_1f1b = [own.stage for own in segments] == [*range(chunks), *reversed(range(chunks))]
+
+    def choices(number: int, left: list[int]) -> Iterator[tuple[float, tuple[int, int], int, int]]:
+        following = next((own for own in left if segments[own].kind != "weights"), None)
+        for index in left if following is None else left[: left.index(following) + 1]:
+            kind, chunk, stage, _ = segments[index]
+            needed = [(number, own) for own in needs[index] if own in spans[number]]
+            # Each stage then keeps one micro-batch less than the stage before it.
+            earlier, its_backward = number - (chunks - index), len(segments) - 1 - index
+            if is_1f1b and index < chunks and earlier >= 0 and its_backward in spans[earlier]:
+                needed.append((earlier, its_backward))
+            if all(own in ends for own in needed):
+                can_wait = kind == "weights" and (following is None or index not in needs[following])
+                urgency = (1, -chunk) if kind == "forward" else (2 * can_wait, 0)
+                yield (
+                    max([free[stage], entry[number], *map(ends.__getitem__, needed)]),
+                    urgency,
+                    number,
+                    index,
+                )
+
     now: float = 0
     while waiting or under_way:
-        while waiting and len(under_way) < most_under_way(segments):
+        while waiting and len(under_way) < most:
             number, span = waiting.pop()
             under_way[number], entry[number] = list(span), now
-        choices = []
-        for number, left in under_way.items():
-            for index in left:
-                needed = [(number, own) for own in _needs(segments, index) if own in spans[number]]
-                needed += _displaced(segments, spans, number, index)
-                if all(own in ends for own in needed):
-                    start = max([free[segments[index].stage], entry[number], *map(ends.__getitem__, needed)])
-                    choices.append((start, _rank(segments, index, left), number, index))
-                if segments[index].kind != "weights":
-                    break
-        start, _, number, index = min(choices)
+        start, _, number, index = min(own for pair in under_way.items() for own in choices(*pair))
         end = ends[number, index] = free[segments[index].stage] = start + segments[index].cost  # type: ignore[assignment]
         actions.append(Action(number, index, start, end))
         under_way[number].remove(index)
@@ -87,11 +99,9 @@ def most_under_way(segments: Sequence[Segment]) -> int:
 
 
 def verify_schedule(segments: tuple[Segment, ...], spans: Sequence[range], actions: Sequence[Action]) -> None:
-    done: set[tuple[int, int]] = set()
+    done, needs = set[tuple[int, int]](), _needs(segments)
     for number, index, _, _ in actions:
-        missing = [
-            own for own in _needs(segments, index) if own in spans[number] and (number, own) not in done
-        ]
+        missing = [own for own in needs[index] if own in spans[number] and (number, own) not in done]
         if missing or (number, index) in done:
             what = f"before segment {missing[0]}" if missing else "twice"
             raise GraphError(f"The pipeline's schedule runs segment {index} of micro-batch {number} {what}.")
@@ -110,39 +120,17 @@ def most_held(segments: tuple[Segment, ...], stage: int) -> float:
     shares = {own.chunk: own.cost for own in segments if own.kind == "backward" and own.stage == stage}
     last = {own.chunk: index for index, own in enumerate(segments)}
     held = most = 0.0
-    for action in full_schedule(segments, 3 * most_under_way(segments)):
+    for action in full_schedule(segments, 2 * most_under_way(segments)):
         kind, chunk, _, _ = segments[action.segment]
         held += shares.get(chunk, 0) * ((kind == "forward") - (action.segment == last[chunk]))
         most = max(most, held)
     return max(most / (sum(shares.values()) or 1), 1)
 
 
-@lru_cache(maxsize=4096)
-def _needs(segments: tuple[Segment, ...], index: int) -> tuple[int, ...]:
-    """The segment whose results it goes on from, and the one before it in its stage's program."""
-
-    def earlier() -> Iterator[tuple[int, Segment]]:
-        return reversed(list(enumerate(segments[:index])))
-
-    source = next((at for at, own in earlier() if own.kind != "weights"), None)
-    before = next((at for at, own in earlier() if own.stage == segments[index].stage), None)
-    return tuple(own for own in (source, before) if own is not None)
-
-
-def _displaced(
-    segments: tuple[Segment, ...], spans: Sequence[range], number: int, index: int
-) -> list[tuple[int, int]]:
-    """In 1F1B, each stage keeps one micro-batch less than the stage before it."""
-    chunks = len(segments) // 2
-    if index >= chunks or [own.stage for own in segments] != [*range(chunks), *reversed(range(chunks))]:
-        return []
-    earlier, backward = number - (chunks - index), len(segments) - 1 - index
-    return [(earlier, backward)] if earlier >= 0 and backward in spans[earlier] else []
-
-
-def _rank(segments: tuple[Segment, ...], index: int, left: list[int]) -> tuple[int, int]:
-    kind, chunk, _, _ = segments[index]
-    if kind != "weights":
-        return (0, 0) if kind == "backward" else (1, -chunk)
-    following = next((own for own in left if segments[own].kind != "weights"), None)
-    return (0 if following is not None and index in _needs(segments, following) else 2), 0
+def _needs(segments: Sequence[Segment]) -> list[set[int]]:
+    """For each: the segment whose results it goes on from, and the one before it in its stage's program."""
+    found, source, latest = [], None, dict[int, int]()
+    for index, segment in enumerate(segments):
+        found.append({own for own in (source, latest.get(segment.stage)) if own is not None})
+        source, latest[segment.stage] = source if segment.kind == "weights" else index, index
+    return found

@@ -10,7 +10,10 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
+
+_REMEMBERED = 4096
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,10 @@ class Expr:
         return isinstance(other, Expr) and self.terms == other.terms
 
     def __add__(self, other: Size) -> Size:
-        return from_terms((*self.terms, *terms_of(other)))
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Size) -> Size:
-        return from_terms(
-            (tuple(sorted(a + b, key=str)), x * y) for a, x in self.terms for b, y in terms_of(other)
-        )
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -201,6 +202,19 @@ def format_size(size: Size, format_atom: Callable[[Atom], str]) -> str:
         sign = ("-" if coefficient < 0 else "") if not text else (" - " if coefficient < 0 else " + ")
         text += sign + " * ".join(factors)
     return text or "0"
+
+
+# Graphs repeat a few sizes many times.
+@lru_cache(maxsize=_REMEMBERED, typed=True)
+def _sum(left: Expr, right: Size) -> Size:
+    return from_terms((*left.terms, *terms_of(right)))
+
+
+@lru_cache(maxsize=_REMEMBERED, typed=True)
+def _product(left: Expr, right: Size) -> Size:
+    return from_terms(
+        (tuple(sorted(a + b, key=str)), x * y) for a, x in left.terms for b, y in terms_of(right)
+    )
 
 
 def _from_atom(atom: Atom) -> Expr:

@@ -30,8 +30,9 @@ class Timeline:
 
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
+        sizes = {node: result_bytes(node) for node in graph.nodes}
         self._work = {
-            node: (flops(node), [result_bytes(part) for part in (node, *node.all_input_nodes)])
+            node: (flops(node), [sizes[part] for part in (node, *node.all_input_nodes)])
             for node in graph.nodes
             if node.meta.get("phase") in ("forward", "backward")
             and not (node.target in _FREE or is_view(node) or getattr(node.target, "has_effect", False))

@@ -44,6 +44,8 @@ def run(kind, mesh, source, destination):
                 rc.Mesh(1, 2, tensor=2),
                 rc.Mesh(2, replicas=2),
                 rc.Mesh(1, tensor=3),
+                rc.Mesh(1, context=2, pipeline=2),
+                rc.Mesh(1, 2, pipeline=2, schedule="1f1b"),
                 rc.Mesh(2, tensor=2),
                 rc.Mesh(1),
             ],
@@ -94,6 +96,19 @@ def test_format_1_opens_on_the_new_axes(ranks):
     assert ranks.run(2, open_format_1, rc.Mesh(replicas=2)) == [35, 35]
 
 
+def test_format_2_still_opens():
+    """Mesh(data=2, tensor=2) wrote it, counting as in format 1. Never rewrite it."""
+    program = rc.compile(Noisy(), feature_batch(3))
+    optimizer = OPTIMIZERS["ours"](program)
+    program.load(FORMAT_1.with_name("format_2"), optimizer)
+    for shard in program.parameters():
+        counting = torch.arange(shard.numel()).to(shard.dtype).view(shard.shape)
+        assert_identical(shard.full_tensor(), counting)
+        if shard in optimizer.state:
+            assert_identical(optimizer.state[shard]["exp_avg_sq"].full_tensor(), counting + 200)
+    assert program.body[0].weight in optimizer.state
+
+
 def through_other_files(folder, mesh):
     model = causal_model("phi3", **FUSED)
     expected = dict(model.state_dict())
@@ -122,7 +137,11 @@ def through_other_files(folder, mesh):
 
 @pytest.mark.parametrize(
     "mesh",
-    [rc.Mesh(1, tensor=2), pytest.param(rc.Mesh(2, replicas=2, tensor=2), marks=pytest.mark.slow)],
+    [
+        rc.Mesh(1, tensor=2),
+        pytest.param(rc.Mesh(2, replicas=2, tensor=2), marks=pytest.mark.slow),
+        pytest.param(rc.Mesh(1, context=2, pipeline=2), marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_split_weights_pass_through_transformers_and_torchs_files(ranks, tmp_path, mesh):

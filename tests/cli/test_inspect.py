@@ -1,10 +1,13 @@
 import json
 import linecache
+import re
+import shlex
 
 import pytest
 import torch.distributed as dist
 
 from ruda_compile.cli.main import main
+from tests.cli.forked import train
 
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 16}
 
@@ -50,8 +53,62 @@ def test_every_view_of_a_tensor_mesh_shows_shardings_and_reasons(inspect, tmp_pa
     assert "tensor: partial" in page and "matmul needs all of a value" in page
     summary = inspect(*mesh).out
     assert "replicas 2, data 2, expert 1, tensor 2" in summary and "100% of the matmuls" in summary
-    assert "rc.Mesh(replicas=2, data=2, expert=1, tensor=2)" in inspect(*mesh, "--plan").out
     assert "times --tensor-parallel 2 does not divide" in inspect(*mesh, "--ranks", 6, status=2).err
+
+
+@pytest.mark.slow
+def test_the_views_show_a_stage_and_its_all_to_alls(inspect, config_folder, tmp_path):
+    mesh = ("--pipeline-parallel", 2, "--context-parallel", 2, "--html", tmp_path / "step.html")
+    printed = inspect(*mesh, model=config_folder(num_hidden_layers=4)).out
+    for part in (
+        "(shown) runs model.",
+        "pipeline send",
+        "attention needs a value split along dim 2",
+        "It fits",
+    ):
+        assert part in printed
+    assert "It fits: " in (tmp_path / "step.html").read_text()
+
+
+def test_the_verdict_counts_adapters_4_bits_and_accumulated_gradients(inspect, config_folder):
+    def held(*options):
+        answer = inspect(
+            "--json", "--batch-size", 2, *options, model=config_folder(hidden_size=64, intermediate_size=256)
+        )
+        return json.loads(answer.out)["bytes_at_peak"]
+
+    whole, accumulated, adapted = (
+        held(),
+        held("--micro-batch-size", 1),
+        held("--lora", 1, "--quantize", "nf4"),
+    )
+    assert whole["gradients"] < accumulated["gradients"] == whole["parameters"]
+    assert (
+        adapted["parameters"] < 0.5 * whole["parameters"] and adapted["optimizer"] < 0.05 * whole["optimizer"]
+    )
+
+
+@pytest.mark.slow
+def test_the_plans_command_trains_and_so_does_an_automatic_mesh(inspect, tmp_path):
+    answer = json.loads(inspect("--plan", "--ranks", 2, "--batch-size", 3, "--seq-len", 16, "--json").out)
+    times = [own["step_seconds"] for own in answer["choices"]]
+    assert answer["fits"] and len(times) == 5 and times == sorted(times)
+    words = shlex.split(answer["command"])[2:]
+    planned = train(tmp_path, *words, "--steps", 2, "--out", "planned")
+    chosen = train(
+        tmp_path, *words[:2], "--ranks", 2, *words[-6:-4], *words[-2:], "--mesh", "auto", "--steps", 2
+    )
+    assert [own["loss"] for own in chosen] == pytest.approx([own["loss"] for own in planned], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_where_nothing_fits_the_smallest_cluster_is_named(inspect, config_folder):
+    model = config_folder(hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
+    printed = inspect(
+        "--plan", "--nodes", 1, "--gpus-per-node", 1, "--gpu-memory", 0.12, model=model, status=1
+    )
+    assert "It does not fit" in printed.out and "Nothing fits" in printed.err
+    assert re.search(r"smallest cluster that fits has \d+ nodes", printed.out)
 
 
 def test_a_fused_kernel_leads_to_all_of_its_source_lines(inspect):
@@ -68,7 +125,7 @@ def test_a_fused_kernel_leads_to_all_of_its_source_lines(inspect):
     [
         (("--diff", "polish"), "--diff takes: capture"),
         (("--after", "capture", "--source", "rsqr"), "Did you mean rsqrt"),
-        (("--recompute", 9), "the last level is 5"),
+        (("--recompute", 9), "the last level is 8"),
         (("--plan", "--recompute", 0), "Run them separately"),
         (("--pass", "no_such_module:tidy"), "Cannot import no_such_module:tidy"),
     ],

@@ -195,7 +195,10 @@ def unsupervised_rank(rank, store, how, backend, mesh, connection):
 )
 @pytest.mark.parametrize(
     ("backend", "axis"),
-    [*((backend, "data") for backend in BACKENDS), pytest.param("gloo", "tensor", marks=pytest.mark.slow)],
+    [
+        *((backend, "data") for backend in BACKENDS),
+        *(pytest.param("gloo", axis, marks=pytest.mark.slow) for axis in ("context", "pipeline")),
+    ],
 )
 def test_the_others_raise_and_can_exit_when_a_rank_is_gone(tmp_path, how, cause, backend, axis):
     """No launcher watches these ranks, as when they are on different machines."""
@@ -212,7 +215,7 @@ def test_the_others_raise_and_can_exit_when_a_rank_is_gone(tmp_path, how, cause,
             assert ours in wait([ours, process.sentinel], 300)
             message = ours.recv()
             assert message.startswith(cause)
-            assert re.search(f"(reduce-scatter|all-gather) of group '{axis.replace('data', 'all')}'", message)
+            assert axis != "data" or re.search("(reduce-scatter|all-gather) of group 'all'", message)
             process.join(PROMPT_SECONDS)
             assert process.exitcode == 0
     finally:

@@ -95,7 +95,13 @@ def test_an_exported_moe_step_gives_eagers_loss_and_gradients():
 
 
 @pytest.mark.parametrize(
-    "mesh", [rc.Mesh(2, 2), pytest.param(rc.Mesh(1, 2, tensor=2), marks=pytest.mark.slow)], ids=str
+    "mesh",
+    [
+        rc.Mesh(2, 2),
+        pytest.param(rc.Mesh(1, 2, tensor=2), marks=pytest.mark.slow),
+        pytest.param(rc.Mesh(1, context=2), marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_the_torch_dialect_keeps_every_collective_of_the_report(mesh):
     planned = plan(causal_model("qwen3_moe", num_hidden_layers=1), token_batch(2, 8), mesh=mesh)
@@ -116,12 +122,26 @@ def test_the_torch_dialect_keeps_every_collective_of_the_report(mesh):
     assert moved == predicted
 
 
+@pytest.mark.slow
+def test_a_stage_returns_what_it_sends_and_takes_what_it_receives():
+    planned = plan(causal_model("llama"), token_batch(2, 8), mesh=rc.Mesh(1, pipeline=2, schedule="1f1b"))
+    files = export(planned, "torch").files
+    assert (
+        "//   to_segment_1_from_0_0" in files["forward.mlir"]
+        and "%to_segment_3_from_2_0" in files["backward.mlir"]
+    )
+
+
+@pytest.mark.slow
 def test_the_export_shows_shardings_and_the_reason_for_each_collective():
     planned = plan(causal_model("llama", num_hidden_layers=1), token_batch(2, 8), mesh=rc.Mesh(1, tensor=2))
     for text in export(planned, "torch").files.values():
         assert "{tensor: dim 1}" in text and "{tensor: partial}" in text
-        calls = [line for line in text.splitlines() if re.search(r"call @(all_gather|reduce_scatter)", line)]
-        assert calls and all("because" in line for line in calls)
+        assert (
+            text.count("// Because")
+            == len(re.findall(r"call @(all_gather|reduce_scatter|all_reduce)", text))
+            > 0
+        )
 
 
 class Sorting(nn.Module):

@@ -42,11 +42,16 @@ def test_a_step_runs_as_one_of_1024_ranks_and_calls_torch_as_predicted(monkeypat
 
 
 @pytest.mark.slow
-def test_a_step_on_all_axes_moves_what_is_predicted():
+@pytest.mark.parametrize(
+    "mesh",
+    [rc.Mesh(8, 2, replicas=4, tensor=2), rc.Mesh(4, context=2, pipeline=2)],
+    ids=lambda mesh: mesh.call,
+)
+def test_a_step_on_all_axes_moves_what_is_predicted(mesh):
     with torch.device("meta"):
         model = causal_model("qwen3_moe", vocab_size=1 << 16)
 
-    found = simulate(model, token_batch(2, 8), mesh=rc.Mesh(8, 2, replicas=4, tensor=2), target="cpu")
+    found = simulate(model, token_batch(2, 8), mesh=mesh, target="cpu")
 
     assert [own.bytes for own in found.collectives] == pytest.approx(
         [own.bytes for own in found.predicted_collectives], rel=2e-3

@@ -19,7 +19,7 @@ def token_batches():
     return [token_batch(rows, length, rows, padding) for rows, length, padding in SHAPES]
 
 
-def prefer(kind, mesh):
+def prefer(kind, mesh, axis=None):
     models = PolicyAndReference(causal_model(kind))
     with torch.no_grad():
         models.policy.lm_head.weight.mul_(1.3)
@@ -42,7 +42,9 @@ def prefer(kind, mesh):
             [likelihood(model, own, "chosen") - likelihood(model, own, "rejected") for own in batches]
         )
 
-    program = rc.compile(models, batches[0], mesh=rc.Mesh(*mesh), objective=dpo)
+    program = rc.compile(
+        models, batches[0], mesh=rc.Mesh(*mesh, **{axis or "replicas": 1 + bool(axis)}), objective=dpo
+    )
     loss = program.step(own_share(batches))
     assert loss.global_count == 5
     expected = -functional.logsigmoid(BETA * (margin(models.policy) - margin(models.reference))).mean()
@@ -52,6 +54,12 @@ def prefer(kind, mesh):
 @pytest.mark.parametrize(("kind", "mesh"), on_meshes(("llama", (2, 1), True), ("qwen3_moe", (2, 2), False)))
 def test_dpo_is_counted_by_pair(ranks, kind, mesh):
     run_on(ranks, prefer, kind, mesh)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", ["tensor", "context", "pipeline"])
+def test_dpo_is_exact_on_the_model_parallel_axes(ranks, axis):
+    ranks.run(2, prefer, "llama", (1, 1), axis)
 
 
 def distil(mesh):

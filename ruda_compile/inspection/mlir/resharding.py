@@ -88,9 +88,12 @@ class Reshards:
         return self._shaped(plain.finish([started])[0], node)
 
     def _all_to_all(self, node: fx.Node, own: fx.Node, axis: str, split: Any, _: Any, wanted: Any) -> fx.Node:
-        plain, shape = self._plain, self._plain.fixed(node.meta["spec"]).shape
+        plain, (before, shape) = (
+            self._plain,
+            (self._plain.fixed(each.meta["spec"]).shape for each in (own, node)),
+        )
         outgoing, incoming = (
-            self._parts(axis, wanted, list(spec_of(own).shape)),
+            self._parts(axis, wanted, before),
             self._parts(axis, split, shape),
         )
         sent, received = ([part.numel for part in side] for side in (outgoing, incoming))

@@ -56,7 +56,13 @@ def test_interrupting_saves_and_killing_loses_only_the_steps_since_the_last_save
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("first", "second"), [([], ["--ranks", 3]), (["--tensor-parallel", 2], ["--replicas", 2])], ids=str
+    ("first", "second"),
+    [
+        ([], ["--ranks", 3]),
+        (["--tensor-parallel", 2], ["--replicas", 2]),
+        (["--pipeline-parallel", 2], ["--context-parallel", 2]),
+    ],
+    ids=str,
 )
 def test_a_terminated_run_goes_on_with_another_mesh(tmp_path, first, second):
     options = [*RUN, "--lr", 3e-4, "--steps", 40]
