@@ -1,4 +1,4 @@
-"""Times every axis of the mesh on two CPU ranks, beside one rank, torch's pipelining and the planner's choice."""
+"""Times every axis on two CPU ranks, beside one rank, torch's pipelining and the planner's choice."""
 
 import argparse
 import statistics

@@ -35,8 +35,8 @@ class Counted:
 
 @contextmanager
 def counted_communication(program: Program) -> Iterator[Counted]:
-    """Lists the tensors that this rank hands to each collective, and how its expert layers routed."""
-    counted, depth = Counted(), 0
+    """Lists the tensors that this rank hands to each collective, and how its first micro-batch routed."""
+    counted, depth, first = Counted(), 0, list[object]()
     all_to_all_counts, send = AllToAllContext.all_to_all_counts, Messages.send
 
     def transfer(kind: str, group: str, start: Callable[..., Any], tensors: Any, *splits: Any) -> Any:
@@ -52,7 +52,9 @@ def counted_communication(program: Program) -> Iterator[Counted]:
 
     def route(*args: Any) -> Any:
         result = all_to_all_counts(*args)
-        counted.routing.append(Routed(*result[1:]))
+        first[:] = first or args[:1]
+        if args[0] is first[0]:
+            counted.routing.append(Routed(*result[1:]))
         return result
 
     def sending(messages: Messages, source: int, destination: int, values: list[Tensor]) -> None:

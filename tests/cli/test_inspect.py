@@ -103,9 +103,9 @@ def test_the_plans_command_trains_and_so_does_an_automatic_mesh(inspect, tmp_pat
 
 @pytest.mark.slow
 def test_where_nothing_fits_the_smallest_cluster_is_named(inspect, config_folder):
-    model = config_folder(hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
+    model = config_folder(hidden_size=512, intermediate_size=2048, num_hidden_layers=2)
     printed = inspect(
-        "--plan", "--nodes", 1, "--gpus-per-node", 1, "--gpu-memory", 0.12, model=model, status=1
+        "--plan", "--nodes", 1, "--gpus-per-node", 1, "--gpu-memory", 0.07, model=model, status=1
     )
     assert "It does not fit" in printed.out and "Nothing fits" in printed.err
     assert re.search(r"smallest cluster that fits has \d+ nodes", printed.out)
