@@ -10,13 +10,18 @@ from ruda_compile.ops.checks import fault_text
 from ruda_compile.runtime.communication import Communication
 
 
-def agree_on_faults(communication: Communication, checks: Sequence[Check]) -> None:
-    """Collective, and waits for the device. The first fault is named, since later ones may follow from it."""
+def agree_on_faults(communication: Communication, checks: Sequence[tuple[int, Check]]) -> None:
+    """Collective, and waits for the device. The first fault is named, since later ones may follow from it.
+
+    Each check comes with the rank that brought its micro-batch.
+    """
 
     def raise_the_first() -> tuple[None, None]:
-        found = torch.stack([check.found for check in checks]).tolist() if checks else []
+        found = torch.stack([check.found for _, check in checks]).tolist() if checks else []
         if any(found):
-            raise BatchError(fault_text(*checks[found.index(True)][1:]))
+            owner, check = checks[found.index(True)]
+            whose = "" if owner == ranks.rank else f"in the batch of rank {owner}: "
+            raise BatchError(whose + fault_text(*check[1:]))
         return None, None
 
     ranks = communication.shards.ranks

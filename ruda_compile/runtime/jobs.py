@@ -20,8 +20,14 @@ class Job(NamedTuple):
 
 def run_jobs(jobs: Sequence[Job], communication: Communication) -> None:
     """Collective. Afterwards each micro-batch has its results, on the rank that brought it."""
-    if communication.shards.layout.chunks:
-        _run_on_stages(jobs, communication)
+    if (shards := communication.shards).layout.chunks:
+        # The stages learn of a fault on the device only at the end, and must then drop what they have added.
+        checked = any(job.forward and job.backward and job.micro_batch.agreed.checks_values for job in jobs)
+        with shards.apart(shards.parameters if checked else ()) as gained:
+            _run_on_stages(jobs, communication)
+        for name, gradient in gained.items():
+            if gradient is not None:
+                shards.add_gradient(name, gradient.local)  # type: ignore[attr-defined]
         return
     for job in jobs:
         for _ in job.forward or ():
@@ -63,7 +69,9 @@ def _run_on_stages(jobs: Sequence[Job], communication: Communication) -> None:
 def _end_forwards(jobs: Sequence[Job], communication: Communication) -> None:
     ran = [job.micro_batch for job in jobs if job.forward]
     if any(current.agreed.checks_values for current in ran):
-        agree_on_faults(communication, [check for current in ran for check in current.checks])
+        agree_on_faults(
+            communication, [(current.owner, check) for current in ran for check in current.checks]
+        )
     for current in ran:
         current.collect_results()
 

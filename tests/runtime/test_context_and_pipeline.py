@@ -79,14 +79,13 @@ def test_lora_4_bits_bf16_and_activation_checkpointing(ranks, check, mesh):
 def an_index_out_of_range(mesh):
     model, good = checks.Picking(checks.gathering), checks.batch(0, 3, 2)
     program = rc.compile(model, good, mesh=mesh)
-    with pytest.raises(BatchError, match="outside 0 to 3"):
-        program.step(checks.batch(0, 4) if dist.get_rank() else good)
-    program.zero_grad()
+    with pytest.raises(BatchError, match=r"rank 1: .* outside 0 to 3"):
+        program.step(checks.batch(0, 4) if dist.get_rank() else [])
     assert_matches_eager(program, program.step(good), model, [good] * 2)
 
 
 @both
-def test_a_fault_on_the_device_raises_on_all_and_the_next_step_works(ranks, mesh):
+def test_a_fault_on_the_device_names_its_batch_and_adds_no_gradient(ranks, mesh):
     ranks.run(2, an_index_out_of_range, mesh)
 
 
