@@ -12,6 +12,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks.zoo.check import AXES, check, check_in_process
 from benchmarks.zoo.table import page
 from benchmarks.zoo.tiny import architectures
@@ -34,6 +36,7 @@ def main() -> int:
         "--real-ranks", action="store_true", help=f"for the axes {', '.join(AXES)} too; several times slower"
     )
     options = parser.parse_args()
+    torch.set_num_threads(1)  # the ranks are forked from here, and a thread pool would not survive that
     results = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
 
     def fill(entries: dict[str, Any], key: str, name: str, axis: str | None) -> None:
@@ -57,15 +60,16 @@ def main() -> int:
 
 def _checked(name: str, axis: str | None, in_process: bool) -> dict[str, Any]:
     try:
-        ranks = 1 if in_process else 2
-        return launch(_check_in_time, ranks, name, axis, in_process, threads=1, disposable=True)[0]
+        if in_process and axis:
+            return check_in_process(name, axis)
+        return launch(_check_in_time, 2, name, axis, threads=1, disposable=True)[0]
     except Exception as error:
         return {"outcome": "crashes", "note": str(error)[-1500:]}
 
 
-def _check_in_time(name: str, axis: Any, in_process: bool) -> dict[str, Any]:
+def _check_in_time(name: str, axis: str | None) -> dict[str, Any]:
     signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_EACH)
-    return (check_in_process if in_process else check)(name, axis)
+    return check(name, axis)
 
 
 if __name__ == "__main__":

@@ -142,7 +142,7 @@ def rule_of(node: fx.Node) -> Rule | None:
         rule = _along(node, worked_dims(node)) if kind in _SUMS | _MOVES | _ALONG_DIMS else None
     if rule is not None and kind in (ops.attention, ops.attention_backward):
         rule = _for_attention(node, rule)
-    return rule and _fitted(rule, slot_shapes(node))
+    return rule and _fitted(rule, node)
 
 
 def linear_slots(node: fx.Node) -> list[frozenset[int]]:
@@ -171,14 +171,19 @@ def _last(dims: Sequence[str], count: int) -> Dims:
     return tuple(dims[len(dims) - count :])
 
 
-def _fitted(rule: Rule, shapes: Sequence[tuple[Size, ...]]) -> Rule | None:
+def _fitted(rule: Rule, node: fx.Node) -> Rule | None:
     """Leaves out the dimensions that broadcast, and the factors whose sizes only guards make equal."""
+    shapes, kind = slot_shapes(node), kind_of(node)
     if list(map(len, rule.slots)) != list(map(len, shapes)):
         return None
     sizes: dict[str, set[Size]] = {}
-    for dims, shape in zip(rule.slots, shapes, strict=True):
+    # Only operands broadcast, and not those of a join. A sum may keep a dimension as 1.
+    first_exact = (
+        0 if kind in (aten.cat, aten.slice_scatter) else len(shapes if kind in _SUMS else operands_of(node))
+    )
+    for slot, (dims, shape) in enumerate(zip(rule.slots, shapes, strict=True)):
         for factor, size in zip(dims, shape, strict=True):
-            sizes.setdefault(factor, set()).update({size} - {1})
+            sizes.setdefault(factor, set()).update({size} - ({1} if slot < first_exact else set()))
     unequal = {factor for factor, own in sizes.items() if len(own) > 1} - {MIXED, MOVED, *rule.extents}
     slots = (
         tuple(

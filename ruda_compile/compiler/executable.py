@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy
+import torch
 from torch import Tensor
 
 from ruda_compile.analysis.collective_schedule import CollectiveSchedule
@@ -30,6 +31,8 @@ class Executable:
     summed_buffers: list[str]
     differentiated: list[str]
     differentiated_inputs: list[str]
+    # Those of the `scale`, and of the loss terms' gradients. A loss may be narrower or wider than its model.
+    seed_dtypes: dict[str, list[torch.dtype]]
     result_specs: dict[str, list[Any]]
     # The specs of what it receives, by the segments that send it and that read it.
     messages: dict[tuple[int, ...], tuple[TensorSpec, ...]]

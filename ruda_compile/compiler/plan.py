@@ -29,8 +29,8 @@ from ruda_compile.ir.batch import BatchForm
 from ruda_compile.ir.layout import Layout
 from ruda_compile.ir.levels import CHECKPOINTED, LEVELS
 from ruda_compile.ir.listing import list_step, operator_names
-from ruda_compile.ir.specs import arguments
-from ruda_compile.ir.step import Step, input_of
+from ruda_compile.ir.specs import arguments, is_tensor, spec_of
+from ruda_compile.ir.step import Input, Step, input_of
 from ruda_compile.passes.pipeline import Pass, pipeline
 from ruda_compile.passes.user import with_user_passes
 
@@ -110,6 +110,10 @@ class Plan:
             step.summed_buffers,
             step.differentiated,
             step.differentiated_inputs,
+            {
+                entry.name: [spec_of(node).dtype for node in entry.inputs if _is_seed(node)]
+                for entry in step.entries
+            },
             step.result_specs,
             {
                 arguments(node): node.meta["spec"]
@@ -229,6 +233,10 @@ class Plan:
                     self._passes[name](step)
             self._operators[name] = operator_names(step)
         return step
+
+
+def _is_seed(node: fx.Node) -> bool:
+    return is_tensor(node) and input_of(node) in (None, Input("scale"))
 
 
 class Planned(NamedTuple):

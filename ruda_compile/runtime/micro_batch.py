@@ -130,9 +130,11 @@ class MicroBatch(AllToAllContext):
                 "outside": self.prepared.outside,
                 "prepared": self.prepared.values,
             }
+            if scale is not None and (dtypes := executable.seed_dtypes["forward"]):
+                sources["scale"] = {None: scale.to(dtypes[0])}
             inputs = []
             for kind, key, stays_on_host in filter(None, executable.inputs["forward"]):
-                value: Any = scale if kind == "scale" else sources[kind][key]
+                value = sources[kind][key]
                 if kind in ("batch", "buffer", "outside"):
                     self.read[f"The batch's {key}" if kind == "batch" else key] = value
                 inputs.append(value if value is None or stays_on_host else to_device(value, self.device))
@@ -143,8 +145,9 @@ class MicroBatch(AllToAllContext):
     def _backward(self, term_gradients: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
         self._own_events, self._agreed_events = deque(self._own.backward), deque(self.agreed.backward)
         if self.prepared and self._saved is not None:
-            backward = self.prepared.executable.module.backward
-            self._gradients = yield from _results_of(backward(self, self._saved, *term_gradients()))
+            executable = self.prepared.executable
+            seeds = map(Tensor.to, term_gradients(), executable.seed_dtypes["backward"])
+            self._gradients = yield from _results_of(executable.module.backward(self, self._saved, *seeds))
         yield from self._rest()
 
     def _rest(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ SLOW = (
     "causal/opt",
     "causal/qwen3_5_text",
     "seq2seq/marian",
+    "seq2seq/pegasus_x",
     "seq2seq/t5gemma2",
 )
 

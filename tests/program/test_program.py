@@ -126,6 +126,39 @@ def test_a_batch_without_a_mask_or_with_its_own_positions():
         assert_matches_eager(program, program.step(given), model, [given])
 
 
+@pytest.mark.parametrize(
+    ("model_dtype", "loss_dtype"), [(torch.float64, torch.float32), (torch.float32, torch.float64)]
+)
+def test_a_loss_may_have_another_dtype_than_its_model(model_dtype, loss_dtype):
+    def objective(model, batch):
+        return (model.predict(batch["x"]) - batch["y"]).to(loss_dtype).square().mean()
+
+    model, batch = (
+        Regressor().to(model_dtype),
+        {key: own.to(model_dtype) for key, own in feature_batch(4).items()},
+    )
+    program = rc.compile(model, batch, objective=objective)
+    objective(model, batch).backward()
+    for run in (lambda: program.step(batch), lambda: program(batch).mean().backward()):
+        run()
+        torch.testing.assert_close(
+            program.full_gradients(),
+            {name: own.grad for name, own in model.named_parameters()},
+            rtol=1e-4,
+            atol=1e-6,
+        )
+        program.zero_grad()
+
+
+def test_a_float64_language_model_whose_loss_is_float32_matches_eager():
+    model, batch = causal_model("gpt2", n_layer=1).double(), token_batch(2, 7)
+    program = rc.compile(model, batch)
+    program.step(batch)
+    model(**batch).loss.backward()
+    expected = {name: own.grad for name, own in model.named_parameters()}
+    torch.testing.assert_close(program.full_gradients(), expected, rtol=1e-4, atol=1e-6)
+
+
 def test_float64_stays_float64():
     model = Regressor().double()
     batch = {key: value.double() for key, value in feature_batch(4).items()}
