@@ -34,7 +34,7 @@ def compare(workload: Workload) -> bool:
     axes = ["data", "replicas", "tensor", "context", "pipeline", *["expert"] * workload.is_moe]
     setups = {axis: (RUDA, Setup(workload, axis=axis)) for axis in axes}
     setups["one rank"] = RUDA, Setup(workload, ranks=1)
-    if not workload.is_moe and (workload.micro_batches or 0) > 1:
+    if workload.config.get("tie_word_embeddings") is False:  # the peer's cut would untie them
         setups[PIPELINING] = PIPELINING, Setup(workload)
     with ExitStack() as stack:
         jobs = {}

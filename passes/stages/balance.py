@@ -25,6 +25,7 @@ def balanced_layout(step: Step, values: Values) -> Layout:
     So a tied head runs on the embedding's stage, and no weight has two copies.
     """
     mesh, sizes = step.layout.mesh, step.layout.sizes() | step.hints
+    sizes |= {name: size for name, size in step.example_sizes.items() if size}
     nodes = [node for node in values.forward if node in values.pinned]
     together = networkx.utils.UnionFind()
     for node in nodes:

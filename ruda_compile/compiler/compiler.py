@@ -173,7 +173,8 @@ class Compiler:
         with default_modes():
             step, form, guards = capture(self.model, self.layout, batch, trainable, task, self.copy.known)
         self.copy.updated_buffers.update(step.updated_buffers)
-        sizes, step.stage = BatchForm.of(batch)[1], self._stage
+        sizes = step.example_sizes = BatchForm.of(batch)[1]
+        step.stage = self._stage
         made = Plan(step, form, sizes, self.target, self._dtype, user_passes=self._user_passes, guards=guards)
         if not all(guard.holds({**step.hints, **sizes}) for guard in made.step.guards[len(step.guards) :]):
             # A gradient formula depends on the batch size, for which capture chose a generic value.

@@ -100,9 +100,9 @@ class Step:
 
     `without_rule` names the operators that run replicated for want of a sharding rule.
 
-    From the `stages` pass on, the functions are those of one `stage` of a pipeline. They return None in place
-    of the tensors that another stage makes, which `result_specs` describes. `uncut` is a digest of the step
-    of all stages.
+    The `example_sizes` are those for which a pipeline is balanced. From the `stages` pass on, the functions
+    are those of one `stage` of a pipeline. They return None in place of the tensors that another stage makes,
+    which `result_specs` describes. `uncut` is a digest of the step of all stages.
     """
 
     forward: Function
@@ -121,6 +121,7 @@ class Step:
     differentiated: list[str] = field(default_factory=list)
     differentiated_inputs: list[str] = field(default_factory=list)
     without_rule: list[str] = field(default_factory=list)
+    example_sizes: dict[str, int] = field(default_factory=dict)
     stage: int = 0
     result_specs: dict[str, list[Any]] = field(default_factory=dict)
     uncut: str = ""

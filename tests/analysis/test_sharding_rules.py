@@ -118,6 +118,7 @@ CASES = [
     (aten.expand.default, (real(6, 1), [4, 6, 5])),
     (aten.full.default, ([4, 6], 2.0)),
     (ops.uniform, (torch.tensor(7), [4, 6, 5])),
+    (ops.uniform_at, (torch.tensor(7), ids(99, 4, 6))),
     (ops.rescale, (X, real())),
     (packed.rounded, (X, torch.bfloat16)),
     (aten.permute.default, (X, [2, 0, 1])),
@@ -256,7 +257,9 @@ def test_every_operator_with_a_rule_is_checked():
     rules = sharding_rules
     tables = rules._EINSUMS, rules._BUILDERS, rules._POINTWISE, rules._SUMS, rules._MOVES, rules._ALONG_DIMS
     checked = {getattr(case[0], "overloadpacket", case[0]) for case in CASES}
-    assert {kind for table in (*tables, rules._LINEAR) for kind in table} - checked == {ops.all_to_all}
+    # These need ranks of their own, which the tests of meshes with two axes give them.
+    collectives = {ops.all_to_all, ops.all_reduce, ops.class_range, *rules.RESHARDS}
+    assert {kind for table in (*tables, rules._LINEAR) for kind in table} - checked == collectives
 
 
 def test_the_check_finds_a_wrong_rule(monkeypatch):

@@ -4,6 +4,7 @@ from torch import nn
 
 import ruda_compile as rc
 from ruda_compile import ops
+from ruda_compile.compiler.compiler import plan
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.inspection.in_process import InProcess
 from ruda_compile.ir.specs import arguments, spec_of
@@ -25,6 +26,13 @@ def test_a_large_head_takes_the_place_of_blocks():
     )
     assert stages_of(small, mesh)[0][1:7] == [0, 0, 0, 1, 1, 1]
     assert stages_of(large, mesh)[0][1:7] == [0, 0, 0, 0, 0, 1]
+
+
+def test_the_cut_is_balanced_for_the_examples_length():
+    model = causal_model("llama", num_hidden_layers=6, vocab_size=1300, tie_word_embeddings=False)
+    mesh = rc.Mesh(1, pipeline=2, schedule="1f1b")
+    short, long = (plan(model, token_batch(1, length), mesh=mesh).step.layout for length in (8, 50_000))
+    assert [len(layout.buckets_on(0)) - 1 for layout in (short, long)] == [5, 3]
 
 
 def test_a_tied_head_returns_to_its_embedding_and_interleaving_visits_stages_twice():
