@@ -76,6 +76,12 @@ def own_device(device_type: str, control: Control) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def local_ranks(control: Control) -> int:
+    """Collective. How many run on this rank's node."""
+    nodes = control.all_gather(socket.gethostname())
+    return 1 if isinstance(control, SimulatedControl) else nodes.count(nodes[control.rank])
+
+
 def join_mesh(control: Control, mesh: Mesh, device: torch.device, kernels: KernelLibrary) -> Ranks:
     """Collective."""
     backend = "fake" if isinstance(control, SimulatedControl) else _backend(control, device)

@@ -77,9 +77,10 @@ class Choice:
 
 def sizes_at(plan: Plan, rows: int) -> dict[str, int]:
     """The example's sizes, with so many samples."""
-    first = next((size for name, size in plan.sizes.items() if is_batch_symbol(name)), 1) or 1
+    first = next((size for name, size in plan.sizes.items() if is_batch_symbol(name)), 0)
     return {
-        name: size * rows // first if is_batch_symbol(name) else size for name, size in plan.sizes.items()
+        name: (size * rows // first if first else rows) if is_batch_symbol(name) else size
+        for name, size in plan.sizes.items()
     }
 
 

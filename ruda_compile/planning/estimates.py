@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ruda_compile import ops
-from ruda_compile.analysis.costs import ROUTING_IMBALANCE, result_bytes, shard_bytes
+from ruda_compile.analysis.costs import ROUTING_IMBALANCE, nominal, result_bytes, shard_bytes
 from ruda_compile.analysis.pipeline_schedule import Segment, most_held, segments_of
 from ruda_compile.analysis.scenario import Routed, Scenario
 from ruda_compile.compiler.plan import Plan
@@ -47,9 +47,9 @@ class Estimates:
             self._bytes[info.ownership is not None][1] += stored[info.name] * (info.name in trained)
         layers = [node for node in whole.memory.graph.nodes if node.target is ops.sort_pairs]
         self._expert_layers = len(layers)
-        self._top_k = max((int(str(spec_of(arguments(node)[0]).shape[-1])) for node in layers), default=0)
+        self._top_k = max((nominal(spec_of(arguments(node)[0]).shape[-1]) for node in layers), default=0)
         attended = whole.memory.graph.find_nodes(op="call_function", target=ops.attention)
-        self.heads = min((int(str(spec_of(arguments(node)[0]).shape[2])) for node in attended), default=None)
+        self.heads = min((nominal(spec_of(arguments(node)[0]).shape[2]) for node in attended), default=None)
         self.experts = min((own.experts for own in step.layout.ownerships), default=1)
         self.blocks = max(len(self._blocks), len(step.layout.buckets) - 2, 1)
 

@@ -1,6 +1,5 @@
 """The cluster that this job runs on."""
 
-import os
 from dataclasses import replace
 
 import torch
@@ -9,9 +8,8 @@ from ruda_compile.planning.cluster import GPUS, Cluster, of_cores
 from ruda_compile.support.machine import total_memory, usable_cores
 
 
-def this_cluster(device: torch.device, ranks: int) -> Cluster:
-    """A GPU that the table lacks gets an H100's rates, which still ranks the meshes."""
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+def this_cluster(device: torch.device, local: int) -> Cluster:
+    """With `local` ranks on each node. A GPU that the table lacks gets an H100's rates."""
     if device.type == "cpu":
         return of_cores(max(usable_cores() // local, 1), total_memory() // local, local)
     facts, sharers = torch.cuda.get_device_properties(device), -(-local // torch.cuda.device_count())

@@ -16,7 +16,7 @@ from ruda_compile.compiler.compiler import Compiler
 from ruda_compile.compiler.plan import default_modes
 from ruda_compile.distributed.consistency import differing, require_equal
 from ruda_compile.distributed.control import SimulatedControl, connect
-from ruda_compile.distributed.groups import join_mesh, own_device
+from ruda_compile.distributed.groups import join_mesh, local_ranks, own_device
 from ruda_compile.errors import BudgetError, MeshError, RudaError
 from ruda_compile.hf.facts import model_facts
 from ruda_compile.hf.quantizing import packed_as_stored
@@ -141,7 +141,7 @@ def compile(
             if not isinstance(control, SimulatedControl):  # whose gathers give noise anyway
                 _fill(shards, compiler.model, start)
             # The smallest device's, so that all ranks choose alike.
-            room = min(control.all_gather(this_cluster(device, control.world).usable_memory))
+            room = min(control.all_gather(this_cluster(device, local_ranks(control)).usable_memory))
             budget = Budget(int(memory_budget or room), bool(memory_budget))
             # A checkpoint may be loaded before any step has shown this.
             ranks.moments.on_host = device.type == "cuda" and state_bytes(shards) > budget.bytes

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ruda_compile.distributed.control import Control
+from ruda_compile.distributed.groups import local_ranks
 from ruda_compile.mesh import AXES, Mesh
 from ruda_compile.planning.machine import this_cluster
 from ruda_compile.planning.search import Planner
@@ -28,11 +29,12 @@ def planned_mesh(
 
     `search` has arguments for `Planner.choices`, and `options` those of the planner.
     """
+    local = local_ranks(control)
 
     def choose() -> tuple[None, Any]:
         if control.rank:
             return None, None
-        cluster = this_cluster(device, control.world).in_precision(options["precision"])
+        cluster = this_cluster(device, local).in_precision(options["precision"])
         cluster = replace(cluster, memory=memory_budget, usable_share=1) if memory_budget else cluster
         (best,) = Planner(model, example, cluster, **options).choices(control.world, **search, wanted=1)
         print(f"ruda-compile: {verdict(best, cluster)}", file=sys.stderr)
