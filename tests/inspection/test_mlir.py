@@ -119,12 +119,17 @@ def test_the_torch_dialect_keeps_every_collective_of_the_report(mesh):
     for entry in planned.report().collectives:
         predicted[entry.kind] += entry.bytes
     del predicted["all_reduce"]  # of the loss, which the runtime does after the backward
-    assert moved == predicted
+    # The report is of one micro-batch from each rank of the group.
+    assert {kind: mesh.model_ranks * size for kind, size in moved.items()} == predicted
 
 
 @pytest.mark.slow
 def test_a_stage_returns_what_it_sends_and_takes_what_it_receives():
-    planned = plan(causal_model("llama"), token_batch(2, 8), mesh=rc.Mesh(1, pipeline=2, schedule="1f1b"))
+    planned = plan(
+        causal_model("llama", tie_word_embeddings=False),
+        token_batch(2, 8),
+        mesh=rc.Mesh(1, pipeline=2, schedule="1f1b"),
+    )
     files = export(planned, "torch").files
     assert (
         "//   to_segment_1_from_0_0" in files["forward.mlir"]

@@ -51,7 +51,8 @@ def test_a_step_on_all_axes_moves_what_is_predicted(mesh):
     with torch.device("meta"):
         model = causal_model("qwen3_moe", vocab_size=1 << 16)
 
-    found = simulate(model, token_batch(2, 8), mesh=mesh, target="cpu")
+    tokens = token_batch(2, 8)["input_ids"]
+    found = simulate(model, {"input_ids": tokens, "labels": tokens}, mesh=mesh, target="cpu")
 
     assert [own.bytes for own in found.collectives] == pytest.approx(
         [own.bytes for own in found.predicted_collectives], rel=2e-3
