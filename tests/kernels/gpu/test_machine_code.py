@@ -96,7 +96,8 @@ def run_split_loss(library, dtype):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_loss_of_a_split_head_compiles_with_no_spills(library, architecture):
-    assert len(compiled(architecture, run_split_loss, library, torch.bfloat16)) == 2
+    codes = compiled(architecture, run_split_loss, library, torch.bfloat16)
+    assert {(code.name, code.spill_bytes) for code in codes} == {("split_cross_entropy_rows", 0)}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
