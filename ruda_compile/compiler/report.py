@@ -108,7 +108,9 @@ class Report:
             held = " to ".join(dict.fromkeys(names[:1] + names[-1:])) or "weights that it has read before"
             rows["pipeline axis"].append(f"stage {stage}{' (shown)' * (stage == self.stage)} runs {held}")
         if self.without_rule:
-            rows["replicated"] = [f"{name} has no sharding rule" for name in self.without_rule]
+            rows["replicated"] = [
+                f"{name} has no sharding rule, and runs replicated" for name in self.without_rule
+            ]
         if self.extra_forward:
             reasons = [f"{name} {reason}" for name, reason in self.extra_forward.items()]
             rows["extra forward"] = ["of each micro-batch but the last in a step, because", *reasons]
