@@ -189,7 +189,7 @@ def _restorer(
     def moment(name: str, key: str, dtype: torch.dtype | None) -> Tensor:
         if dtype is None:
             return checkpoint.open(0)[0][f"optimizer/{key}/{name}"].full()
-        moments, cut = shards.ranks.moments, shards.cuts[name]
+        moments, cut = shards.moments, shards.cuts[name]
         place = "cpu" if moments.on_host and optimizer in moments.optimizers else device
         piece = torch.empty(len(cut.span), dtype=dtype, device=place)
         return ShardedTensor(checkpoint.fill(piece, f"optimizer/{key}", cut), cut)

@@ -4,10 +4,9 @@ import os
 import socket
 import warnings
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
-from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -23,19 +22,6 @@ from ruda_compile.mesh import Mesh
 _TRANSPORTS: dict[str, type[Transport]] = {"gloo": PointToPoint, "nccl": Collectives, "fake": Simulated}
 
 
-class Moments:
-    """Where a program's `optimizers` keep their state. Once a budget has moved it to the host, it stays."""
-
-    def __init__(self) -> None:
-        self.on_host = False
-        self.optimizers: WeakSet[Any] = WeakSet()
-
-    def move_to_host(self) -> None:
-        self.on_host = True
-        for optimizer in self.optimizers:
-            optimizer.place_moments()
-
-
 @dataclass(frozen=True)
 class Ranks:
     """`groups` has a transport for this rank's group in each of the mesh's partitions."""
@@ -44,7 +30,6 @@ class Ranks:
     device: torch.device
     groups: dict[str, Transport]
     mesh: Mesh
-    moments: Moments = field(default_factory=Moments)
 
     @property
     def rank(self) -> int:

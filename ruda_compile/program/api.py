@@ -144,7 +144,7 @@ def compile(
             room = min(control.all_gather(this_cluster(device, local_ranks(control)).usable_memory))
             budget = Budget(int(memory_budget or room), bool(memory_budget))
             # A checkpoint may be loaded before any step has shown this.
-            ranks.moments.on_host = device.type == "cuda" and state_bytes(shards) > budget.bytes
+            shards.moments.on_host = device.type == "cuda" and state_bytes(shards) > budget.bytes
             program = Program(compiler, shards, budget)
     watch_optimizers(dict(model.named_parameters()), shards.parameters)
     control.set_timeout(timeout)

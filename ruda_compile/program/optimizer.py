@@ -70,7 +70,7 @@ class AdamW(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         for parameter in self.param_groups[-1]["params"][:1]:
-            parameter.cut.ranks.moments.optimizers.add(self)
+            parameter.cut.moments.optimizers.add(self)
 
     def place_moments(self) -> None:
         """Move them into the memory that the program's budget has chosen."""
@@ -163,7 +163,7 @@ class AdamW(torch.optim.Optimizer):
 
 
 def _moments_on_host(parameter: Any) -> bool:
-    return bool(parameter.cut.ranks.moments.on_host)
+    return bool(parameter.cut.moments.on_host)
 
 
 def _placed(parameter: Any, moment: Any) -> ShardedTensor:

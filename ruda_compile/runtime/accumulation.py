@@ -199,7 +199,7 @@ class Coordinator:
             self.level, spare, count = fit_budget(self.control, action, budget, levels, needs_at)
             self.residency = spend(self.shards.layout, self.shards.ranks.stage, spare, count, trainable())
             if LEVELS[self.level].moments_on_host:
-                self.shards.ranks.moments.move_to_host()
+                self.shards.moments.move_to_host()
 
         self.level = 0
         if budget and budget.is_given:

@@ -17,6 +17,7 @@ from ruda_compile.ir.layout import Ownership, ParameterInfo
 from ruda_compile.ir.parts import Part
 from ruda_compile.ir.sharding import Split
 from ruda_compile.kernels.library import KernelLibrary
+from ruda_compile.runtime.moments import Moments
 from ruda_compile.runtime.resharding import all_gather_along
 from ruda_compile.support.allocator import empty
 
@@ -39,10 +40,11 @@ class Cut:
     replicas: int = 1
     ranks: Ranks | None = field(default=None, compare=False)
     kernels: KernelLibrary | None = field(default=None, compare=False)
+    moments: Moments | None = field(default=None, compare=False)
 
     @staticmethod
-    def on(ranks: Ranks, kernels: KernelLibrary, info: ParameterInfo) -> Cut:
-        cut = Cut(info, ranks.control.world, ranks.rank, ranks.mesh.replicas, ranks, kernels)
+    def on(ranks: Ranks, kernels: KernelLibrary, moments: Moments, info: ParameterInfo) -> Cut:
+        cut = Cut(info, ranks.control.world, ranks.rank, ranks.mesh.replicas, ranks, kernels, moments)
         _live[cut.description] = cut
         return cut
 

@@ -13,6 +13,7 @@ from ruda_compile.distributed.groups import Ranks
 from ruda_compile.ir.layout import Bucket, Layout
 from ruda_compile.kernels.library import KernelLibrary
 from ruda_compile.runtime.cuts import Cut
+from ruda_compile.runtime.moments import Moments
 from ruda_compile.runtime.sharded_tensor import ShardedTensor, shard_like
 from ruda_compile.storage import pieces
 from ruda_compile.storage.lazy import Lazy, in_memory
@@ -25,7 +26,10 @@ class Shards:
     ) -> None:
         """The shards start as zeros. `weightless` gives their order, and which are trainable."""
         self.layout, self.ranks, self.kernels = layout, ranks, kernels
-        self.cuts = {name: Cut.on(ranks, kernels, layout.parameters[name]) for name in weightless}
+        self.moments = Moments()
+        self.cuts = {
+            name: Cut.on(ranks, kernels, self.moments, layout.parameters[name]) for name in weightless
+        }
         shards = {name: shard for bucket in layout.buckets for name, shard in self._allocate(bucket).items()}
         self.parameters: dict[str, Any] = {
             name: nn.Parameter(ShardedTensor(shards[name], self.cuts[name]), full.requires_grad)
