@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ruda_compile.passes.user import Pass
     from ruda_compile.program.api import compile
     from ruda_compile.program.balancing import update_correction_bias
+    from ruda_compile.program.muon import Muon
     from ruda_compile.program.optimizer import AdamW
     from ruda_compile.program.program import Program
     from ruda_compile.runtime.loss import Loss
@@ -25,6 +26,7 @@ __all__ = [
     "Loss",
     "LossTerms",
     "Mesh",
+    "Muon",
     "Pass",
     "Program",
     "RudaError",
@@ -42,6 +44,7 @@ _LAZY = {
     "compile": "program.api",
     "Loss": "runtime.loss",
     "AdamW": "program.optimizer",
+    "Muon": "program.muon",
     "Program": "program.program",
     **dict.fromkeys(("ShardedTensor", "load_shard"), "runtime.sharded_tensor"),
     "pool": "objectives.pooling",

@@ -14,17 +14,23 @@ from torch.optim import Optimizer
 from ruda_compile.checkpoint.loading import load_checkpoint
 from ruda_compile.checkpoint.saving import as_folder, save_checkpoint
 from ruda_compile.checkpoint.streaming import on_rank_0
+from ruda_compile.compiler.compiler import Compiler
 from ruda_compile.errors import RudaError
 from ruda_compile.ir.layout import is_adapter
+from ruda_compile.program.hidden_matrices import mark_hidden_matrices
 from ruda_compile.program.module import ShardedModule
 from ruda_compile.runtime.buffers import Buffers
 from ruda_compile.runtime.gradient_norm import GradientNorm
-from ruda_compile.runtime.shards import local_gradient
+from ruda_compile.runtime.shards import Shards, local_gradient
 from ruda_compile.storage.lazy import Lazy, in_memory
 
 
 class ShardedState(ShardedModule):
     """The part of a `Program` that needs no generated step."""
+
+    def __init__(self, compiler: Compiler, shards: Shards) -> None:
+        super().__init__(compiler, shards)
+        mark_hidden_matrices(compiler.model, shards.parameters)
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """Whole tensors on every rank's host, named as in `model.state_dict()`."""
