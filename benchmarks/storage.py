@@ -1,4 +1,4 @@
-"""Measures how far loading and saving raise a rank's peak memory, against its share of the model."""
+"""Measures how far loading and saving raise a rank's peak memory, and how long they hold training up."""
 
 import argparse
 import ctypes
@@ -28,6 +28,7 @@ MODELS = {
     "toy": WORKLOADS["toy-moe"],
 }
 _PEER = "from_pretrained on each rank"
+_BLOCKING, _BACKGROUND = "save, with AdamW", "save, with wait=False"
 _MIB = 2**20
 
 
@@ -75,8 +76,11 @@ def _measure_rank(workload: Workload, folder: Path) -> dict[str, tuple[int, floa
         shard.grad = torch.ones_like(shard)
     optimizer.step()
     optimizer.zero_grad()
-    with _measured(results, "save, with AdamW"):
+    with _measured(results, _BLOCKING):
         program.save(folder / "checkpoint", optimizer)
+    with _measured(results, _BACKGROUND):
+        saving = program.save(folder / "checkpoint", optimizer, wait=False)
+    saving.wait()
     with _measured(results, "load, with AdamW"):
         program.load(folder / "checkpoint", optimizer)
     with _measured(results, "save_pretrained"):
@@ -88,19 +92,23 @@ def _measure_rank(workload: Workload, folder: Path) -> dict[str, tuple[int, floa
 
 
 def measure(name: str, ranks: int) -> list[Row]:
-    """The limit is 1.25 times a rank's share of the fp32 model, plus its largest tensor."""
+    """The limit is 1.25 times a rank's share of the fp32 model, plus its largest tensor.
+
+    A save in the background holds a copy by design. Its `hold_up` is its time over that of a blocking save.
+    """
     sizes = [parameter.nbytes for parameter in _model(MODELS[name], "meta").parameters()]
     limit = 1.25 * sum(sizes) / ranks + max(sizes)
     with tempfile.TemporaryDirectory() as folder:
         launch(_write_source, 1, MODELS[name], Path(folder, "source"))
         by_rank = launch(_measure_rank, ranks, MODELS[name], Path(folder))
     facts = {"model": name, "ranks": ranks, "model_bytes": sum(sizes), "largest_tensor_bytes": max(sizes)}
-    rows = []
+    rows = {}
     for operation in by_rank[0]:
         rise, seconds = map(max, zip(*(results[operation] for results in by_rank), strict=True))
         figures = {"rise_bytes": rise, "limit_bytes": limit, "ratio": rise / limit, "seconds": seconds}
-        rows.append({**facts, "operation": operation, **figures})
-    return rows
+        rows[operation] = {**facts, "operation": operation, **figures}
+    rows[_BACKGROUND]["hold_up"] = rows[_BACKGROUND]["seconds"] / rows[_BLOCKING]["seconds"]
+    return list(rows.values())
 
 
 def _format(rows: Sequence[Row]) -> str:
@@ -111,7 +119,7 @@ def _format(rows: Sequence[Row]) -> str:
     )
     lines = (
         f"  {row['operation']:30}{row['rise_bytes'] / _MIB:8,.0f} MiB{row['ratio']:7.2f}x the limit"
-        f"{row['seconds']:7.1f} s"
+        f"{row['seconds']:7.2f} s" + (f", {row['hold_up']:.2f}x a blocking save" if "hold_up" in row else "")
         for row in rows
     )
     return "\n".join([title, *lines])

@@ -17,6 +17,8 @@ FORMAT, VERSION = "ruda-compile checkpoint", 2
 MANIFEST = "manifest.json"
 _DRAFT = "manifest.json.draft"
 _SHARD = re.compile(r"shard-[0-9a-f]{12}-\d{5,}-of-\d{5,}\.safetensors")
+RECEIPT = ".receipt"  # after a shard's name, while it is saved in the background
+_OF_A_SAVE = re.compile(f"{_SHARD.pattern}({re.escape(RECEIPT)})?")
 
 
 @dataclass
@@ -75,7 +77,7 @@ def claim(folder: Path) -> None:
     with disk_errors("write to", folder):
         folder.mkdir(parents=True, exist_ok=True)
         names = os.listdir(folder)
-    ours = any(map(_SHARD.fullmatch, names))
+    ours = any(map(_OF_A_SAVE.fullmatch, names))
     if MANIFEST in names:
         with disk_errors("read", folder / MANIFEST), suppress(ValueError, AttributeError, RecursionError):
             ours = bool(_fields(folder / MANIFEST))
@@ -106,8 +108,8 @@ def sweep(folder: Path) -> None:
     with suppress(CheckpointError, OSError):
         shards = read_manifest(folder).shards if has_checkpoint(folder) else []
         for name in set(os.listdir(folder)) - {shard["file"] for shard in shards}:
-            if name == _DRAFT or _SHARD.fullmatch(name):
-                (folder / name).unlink()
+            if name == _DRAFT or _OF_A_SAVE.fullmatch(name):
+                (folder / name).unlink(missing_ok=True)
 
 
 def _fields(file: Path) -> dict[str, Any]:

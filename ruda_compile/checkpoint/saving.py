@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,13 +14,14 @@ from torch.optim import Optimizer
 from ruda_compile.checkpoint import extras, optimizer_state, random_state
 from ruda_compile.checkpoint.checksums import checksum, own_sums
 from ruda_compile.checkpoint.manifest import Manifest, claim, commit, shard_name, sweep
+from ruda_compile.distributed.control import Control
 from ruda_compile.errors import CheckpointError
 from ruda_compile.runtime.cuts import Cut
 from ruda_compile.runtime.shards import Shards
-from ruda_compile.storage.lazy import Lazy, in_memory
+from ruda_compile.storage.lazy import in_memory
 from ruda_compile.storage.tensor_files import dtype_code, write_tensors
 
-_UNSHARED = "Every rank must save to the same folder, on a file system that they share."
+UNSHARED = "Every rank must save to the same folder, on a file system that they share."
 
 
 def as_folder(path: Any) -> Path:
@@ -29,15 +30,28 @@ def as_folder(path: Any) -> Path:
     return Path(path).expanduser()
 
 
-def save_checkpoint(
+class Save(NamedTuple):
+    """A save that the ranks have agreed on. `files` has each rank's, and only rank 0 has the `manifest`.
+
+    `tensors` are this rank's live ones, and not copies.
+    """
+
+    folder: Path
+    files: list[str]
+    manifest: Manifest | None
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+
+def begin_save(
     shards: Shards,
     buffers: Mapping[str, Tensor],
     path: Any,
     optimizer: Optimizer | None,
     extra: Any,
     frozen: bool,
-) -> None:
-    """Collective."""
+) -> Save:
+    """Collective. Makes every check, and writes nothing yet."""
     control = shards.ranks.control
     # A parameter that was frozen only lately has been trained, which its optimizer state shows.
     stepped = {name for name, each in shards.parameters.items() if optimizer and optimizer.state.get(each)}
@@ -53,45 +67,60 @@ def save_checkpoint(
 
     folder, announced = control.agree("save", announce)
 
-    def prepare() -> tuple[Manifest | None, str | None]:
-        if control.rank:
-            return None, None
-        manifest = _manifest(shards, buffers, announced, extra)
-        claim(folder)
-        return manifest, secrets.token_hex(6)
-
-    manifest, (save_id, *_) = control.agree("save", prepare)
-    file = folder / shard_name(save_id, control.rank, control.world)
-
-    def write() -> tuple[None, dict[str, Any]]:
-        if not folder.is_dir():
-            raise CheckpointError(f"There is no folder {folder} here. {_UNSHARED}")
-        tensors = {f"buffer/{name}": in_memory(buffer) for name, buffer in buffers.items()}
+    def prepare() -> tuple[tuple[Manifest | None, dict[str, Tensor]], str | None]:
+        tensors = {f"buffer/{name}": buffer for name, buffer in buffers.items()}
         tensors |= _pieces(shards, saved, optimizer, announced[control.rank]["optimizer"])
         own["random"] = random_state.snapshot(shards.ranks.device)
-        digest = write_tensors(file, tensors, {"rank": json.dumps(own)})
-        return None, {"file": file.name, "bytes": file.stat().st_size, "sha256": digest}
+        if control.rank:
+            return (None, tensors), None
+        manifest = _manifest(shards, buffers, announced, json.loads(json.dumps(extra)))
+        claim(folder)
+        return (manifest, tensors), secrets.token_hex(6)
 
+    (manifest, tensors), (save_id, *_) = control.agree("save", prepare)
+    files = [shard_name(save_id, rank, control.world) for rank in range(control.world)]
+    return Save(folder, files, manifest, tensors, {"rank": json.dumps(own)})
+
+
+def complete_save(control: Control, save: Save) -> None:
+    """Collective. Returns when the checkpoint is whole."""
     try:
-        _, written = control.agree("save", write)
+        _, written = control.agree("save", lambda: (None, write_shard(save, control.rank)))
     except BaseException:
         with suppress(OSError):
-            file.unlink()
+            (save.folder / save.files[control.rank]).unlink()
         raise
 
     def finish() -> tuple[None, None]:
-        if manifest is not None:
-            manifest.shards = written
-            try:
-                for rank, shard in enumerate(written):
-                    if not (folder / shard["file"]).is_file():
-                        raise CheckpointError(f"The file of rank {rank} is not in {folder}. {_UNSHARED}")
-                commit(folder, manifest)
-            finally:
-                sweep(folder)
+        if save.manifest is not None:
+            commit_shards(save.folder, save.manifest, written)
         return None, None
 
     control.agree("save", finish)
+
+
+def require_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise CheckpointError(f"There is no folder {folder} here. {UNSHARED}")
+
+
+def write_shard(save: Save, rank: int) -> dict[str, Any]:
+    """Returns the file's entry in the manifest."""
+    require_folder(save.folder)
+    file = save.folder / save.files[rank]
+    digest = write_tensors(file, {key: in_memory(each) for key, each in save.tensors.items()}, save.metadata)
+    return {"file": file.name, "bytes": file.stat().st_size, "sha256": digest}
+
+
+def commit_shards(folder: Path, manifest: Manifest, written: list[dict[str, Any]]) -> None:
+    manifest.shards = written
+    try:
+        for rank, shard in enumerate(written):
+            if not (folder / shard["file"]).is_file():
+                raise CheckpointError(f"The file of rank {rank} is not in {folder}. {UNSHARED}")
+        commit(folder, manifest)
+    finally:
+        sweep(folder)
 
 
 def checkpoint_bytes(program: nn.Module, frozen: bool, ranks: int) -> int:
@@ -111,7 +140,9 @@ def _saved_names(parameters: Mapping[str, Tensor], frozen: bool) -> set[str]:
     }
 
 
-def _pieces(shards: Shards, saved: set[str], optimizer: Optimizer | None, described: Any) -> dict[str, Lazy]:
+def _pieces(
+    shards: Shards, saved: set[str], optimizer: Optimizer | None, described: Any
+) -> dict[str, Tensor]:
     pieces: dict[str, Tensor] = {}
     for name, parameter in shards.parameters.items():
         is_holder = parameter.cut.span and parameter.cut.is_original
@@ -123,7 +154,7 @@ def _pieces(shards: Shards, saved: set[str], optimizer: Optimizer | None, descri
                 pieces[f"optimizer/{key}/{name}"] = state[key].local
             for key in kinds.get("replicated", ()) if shards.ranks.rank == 0 else ():
                 pieces[f"optimizer/{key}/{name}"] = state[key]
-    return {key: in_memory(piece) for key, piece in pieces.items()}
+    return pieces
 
 
 def _pieces_of(cut: Cut) -> dict[str, Any]:

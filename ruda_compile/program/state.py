@@ -11,8 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ruda_compile.checkpoint.background import (
+    PendingSave,
+    finish_pending_save,
+    has_pending_save,
+    save_in_background,
+)
 from ruda_compile.checkpoint.loading import load_checkpoint
-from ruda_compile.checkpoint.saving import as_folder, save_checkpoint
+from ruda_compile.checkpoint.saving import as_folder, begin_save, complete_save
 from ruda_compile.checkpoint.streaming import on_rank_0
 from ruda_compile.compiler.compiler import Compiler
 from ruda_compile.errors import RudaError
@@ -81,18 +87,26 @@ class ShardedState(ShardedModule):
         extra: Any = None,
         *,
         frozen: bool = True,
-    ) -> None:
+        wait: bool = True,
+    ) -> PendingSave | None:
         """Write a checkpoint that loads on any mesh. It replaces the folder's last one whole, or not at all.
 
         `extra` is anything that JSON can hold, such as the position in the data. It may differ by rank.
         Without `frozen`, frozen parameters are left out, and `load` refuses a program in which they differ.
+
+        Without `wait`, this returns once the state is copied to host memory, and threads write it. The
+        result's `wait()` finishes that, as does the next `save` or `load`, or a normal exit.
         """
-        self._meet("save")
-        save_checkpoint(self._shards, Buffers(self), path, optimizer, extra, frozen)
+        self._meet_after_saves("save" if wait else "save with wait=False")
+        save = begin_save(self._shards, Buffers(self), path, optimizer, extra, frozen)
+        if not wait:
+            return save_in_background(self._shards.ranks, save)
+        complete_save(self._shards.ranks.control, save)
+        return None
 
     def load(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> Any:
         """Restore what `save` wrote, and return its `extra`. A refused checkpoint changes nothing."""
-        self._meet("load")
+        self._meet_after_saves("load")
         return load_checkpoint(self._shards, Buffers(self), path, optimizer)
 
     def save_pretrained(
@@ -138,6 +152,10 @@ class ShardedState(ShardedModule):
             return None, message
 
         return self._shards.ranks.control.agree(action, check)[1]
+
+    def _meet_after_saves(self, action: str) -> None:
+        if any(self._meet(action, has_pending_save())):
+            finish_pending_save(self._shards.ranks.control)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
