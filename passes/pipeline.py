@@ -20,11 +20,13 @@ from ruda_compile.passes.parallel.embedding_rows import reduce_embedding_rows
 from ruda_compile.passes.parallel.experts import distribute_experts
 from ruda_compile.passes.parallel.overlap import overlap_communication
 from ruda_compile.passes.parallel.shard import shard_parameters
+from ruda_compile.passes.patterns.block_masks import make_masks_in_blocks
 from ruda_compile.passes.patterns.causal_masks import fold_causal_masks
 from ruda_compile.passes.patterns.linear_cross_entropy import fuse_linear_cross_entropy
 from ruda_compile.passes.patterns.projections import merge_projections
 from ruda_compile.passes.patterns.sinkhorn import fold_sinkhorn
 from ruda_compile.passes.patterns.sinks import fold_sink_attention
+from ruda_compile.passes.patterns.written_attention import fold_written_attention
 from ruda_compile.passes.sharding.context import split_sequences
 from ruda_compile.passes.sharding.key_heads import repeat_key_heads
 from ruda_compile.passes.sharding.lower import lower_shardings
@@ -50,7 +52,9 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
         "buffers": complete_buffers,
         "loss": complete_loss,
         "batch_checks": check_batch_on_host,
+        "block_masks": make_masks_in_blocks,
         "sinks": fold_sink_attention,
+        "written_attention": fold_written_attention,
         "causal_masks": fold_causal_masks,
         "sinkhorn": fold_sinkhorn,
         "documents": keep_documents_apart,

@@ -16,6 +16,7 @@ from ruda_compile.ir.listing import target_name
 from ruda_compile.ir.sizes import evaluate, product, symbols_in
 from ruda_compile.ir.specs import arguments, spec_of
 from ruda_compile.ir.step import Step, batch_input, input_of
+from ruda_compile.ops.sinks import sink_attention
 from ruda_compile.support.torch_private import OpOverload
 
 aten = torch.ops.aten
@@ -24,7 +25,7 @@ _TOKEN_BY_TOKEN = {
     operator.getitem,
     ops.routed_experts,
     ops.padding_mask,
-    ops.window_starts,
+    ops.window_edges,
     ops.uniform,
     ops.checked,
 }
@@ -66,8 +67,9 @@ def _keeps_positions_apart(node: fx.Node, rows: set[str], length: set[str]) -> b
     target, args = node.target, arguments(node)
     if isinstance(target, Function) or target in _TOKEN_BY_TOKEN:
         return True
-    if target is ops.attention:
-        return args[3] is None and len(args) > 7 and args[7] is not None
+    if target in (ops.attention, sink_attention):
+        bias, _, causal, _, *options = args[3 + (target is sink_attention) :]
+        return bias is None and causal and any(options[:1])
     if target is ops.cross_entropy:
         return _is_next_label(args[1], args[2])
     if not isinstance(target, OpOverload):

@@ -1,4 +1,4 @@
-"""Lets attention apply causality and share key heads by itself."""
+"""Lets attention apply its mask and share key heads by itself."""
 
 from typing import Any
 
@@ -7,60 +7,29 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.ir.function import Function
-from ruda_compile.ir.graph import add_input, add_node, copy_function, remove_dead_nodes
+from ruda_compile.ir.graph import add_node, remove_dead_nodes
 from ruda_compile.ir.specs import TensorSpec, arguments, spec_of
 from ruda_compile.ir.step import Step, is_parameter
+from ruda_compile.ops.finite_masks import average_where_blind
 from ruda_compile.ops.sinks import sink_attention
+from ruda_compile.passes.patterns.block_masks import is_mask
 
 aten = torch.ops.aten
 
 
 def fold_causal_masks(step: Step) -> None:
-    """Afterwards no attention reads a dense causal mask, or keys that were only repeated for each head.
-
-    A block that was given such a mask takes the padding and the starts instead, and builds the mask only if
-    it needs it.
-    """
-    rebuilt: dict[Any, Function] = {}
-    for call in list(step.forward.calls()):
-        _move_masks_inside(call, rebuilt)
+    """Afterwards no attention reads a dense `attention_mask`, or keys that were repeated for each head."""
     for function in step.functions():
-        for node in function.graph.find_nodes(op="call_function", target=ops.attention):
-            _fold_mask(node)
-            _fold_repeated_heads(node)
-        for node in function.graph.find_nodes(op="call_function", target=sink_attention):
-            _fold_repeated_heads(node)
+        for target, first in ((ops.attention, 0), (sink_attention, 1)):
+            for node in function.graph.find_nodes(op="call_function", target=target):
+                _fold_repeated_heads(node, first)
+                _fold_mask(node, first)
         remove_dead_nodes(function.graph)
     _drop_unused_arguments(step.forward)
 
 
 def _is(node: Any, target: Any) -> bool:
     return isinstance(node, fx.Node) and node.target is target
-
-
-def _move_masks_inside(call: fx.Node, rebuilt: dict[Any, Function]) -> None:
-    masks = {position: arg for position, arg in enumerate(arguments(call)) if _is(arg, ops.causal_mask)}
-    if not masks:
-        return
-    forms = [
-        (position, *fx.map_arg(mask.args, lambda part: part.meta["spec"])) for position, mask in masks.items()
-    ]
-    key = (call.target, *forms)
-    if key not in rebuilt:
-        rebuilt[key] = function = copy_function(call.target)  # type: ignore[arg-type]
-        inputs = function.inputs
-        for position, mask in masks.items():
-            parts = [
-                part and add_input(function.graph, name, spec_of(part))
-                for name, part in zip(("key_mask", "padding", "starts"), mask.args[2:], strict=False)
-            ]
-            with function.graph.inserting_after(function.inputs[-1]):
-                inside = add_node(function.graph, ops.causal_mask, (*mask.args[:2], *parts), spec_of(mask))
-            inputs[position].replace_all_uses_with(inside)
-            function.graph.erase_node(inputs[position])
-    kept = [arg for position, arg in enumerate(call.args) if position not in masks]
-    call.target = rebuilt[key]
-    call.args = (*kept, *(part for mask in masks.values() for part in mask.args[2:] if part))
 
 
 def _drop_unused_arguments(caller: Function) -> None:
@@ -77,19 +46,35 @@ def _drop_unused_arguments(caller: Function) -> None:
     remove_dead_nodes(caller.graph)
 
 
-def _fold_mask(attention: fx.Node) -> None:
-    inputs, (bias, key_mask, _causal, scale, *starts) = attention.args[:3], arguments(attention)[3:]
-    if not _is(bias, aten.where.self) or key_mask or any(starts):
+def _fold_mask(attention: fx.Node, first: int) -> None:
+    query, key, value, mask, given, flagged, scale, *options = arguments(attention)[first:]
+    is_finite = is_mask(mask)
+    if _is(mask, aten.where.self):
+        mask, *fills = mask.args
+        if [fill.args[1] if _is(fill, aten.full.default) else None for fill in fills] != [0, -torch.inf]:
+            return
+    if not is_mask(mask) or given or any(options[:2]):
         return
-    mask, *fills = bias.args
-    fills = [fill.args[1] if _is(fill, aten.full.default) else None for fill in fills]
-    lengths = {spec_of(part).shape[1] for part in inputs}
-    if _is(mask, ops.causal_mask) and fills == [0, -torch.inf] and lengths == {mask.args[1]}:
-        attention.args = (*inputs, None, mask.args[3], True, scale, *filter(None, mask.args[4:]))
+    shape, dtype, causal, key_mask, padding, starts, stops = arguments(mask)
+    if (
+        list(shape) != [spec_of(query).shape[0], 1, spec_of(query).shape[1], spec_of(key).shape[1]]
+        or (flagged and not causal)
+        or dtype == torch.float16  # whose lowest number does not drown a score
+    ):
+        return
+    rest = [starts, stops, *(options[2:] or [None])]
+    used = max((at + 1 for at, own in enumerate(rest) if own is not None), default=0)
+    attention.args = (*attention.args[: first + 3], None, padding, causal, scale, *rest[:used])
+    if is_finite and key_mask and attention.target is ops.attention:
+        for result in [user for user in attention.users if user.args[1] == 0]:
+            args = result, query, key, value, key_mask, causal, scale, *rest
+            with attention.graph.inserting_after(result):
+                filled = add_node(attention.graph, average_where_blind, args, spec_of(result), attention)
+            result.replace_all_uses_with(filled, lambda user: user.target is not average_where_blind)
 
 
-def _fold_repeated_heads(attention: fx.Node) -> None:
-    query, key, value, *rest = arguments(attention)
+def _fold_repeated_heads(attention: fx.Node, first: int) -> None:
+    key, value, *rest = arguments(attention)[first + 1 :]
     shared = [_before_repeat(part) for part in (key, value)]
     if shared[0] is None or shared[1] is None or spec_of(shared[0]).shape[:4] != spec_of(shared[1]).shape[:4]:
         return
@@ -103,7 +88,7 @@ def _fold_repeated_heads(attention: fx.Node) -> None:
             )
             spec = TensorSpec((batch, length, groups, width), dtype)
             parts.append(add_node(graph, aten.permute.default, (part, [0, 2, 1, 3]), spec, attention))
-    attention.args = (query, *parts, *rest)
+    attention.args = (*attention.args[: first + 1], *parts, *rest)
 
 
 def _before_repeat(node: fx.Node) -> fx.Node | None:

@@ -26,6 +26,7 @@ from ruda_compile.ir.specs import TensorSpec, is_tensor, place, spec_of
 from ruda_compile.ir.step import Step
 from ruda_compile.passes.sharding.lower import lower_shardings
 from ruda_compile.passes.sharding.propagate import Propagation
+from ruda_compile.passes.sharding.queries import split_by_queries
 from ruda_compile.passes.sharding.regions import Region, derived_values
 from ruda_compile.passes.sharding.reshard import insert_reshards
 
@@ -38,7 +39,8 @@ def split_sequences(step: Step) -> None:
     """Afterwards each rank has some positions of every activation, and partial sums of the gradients.
 
     Where positions meet, as in attention, a convolution or a scan, an all-to-all trades them for heads or
-    channels. Each rank then has whole sequences, so causal work is balanced, and no mask changes.
+    channels. Each rank then has whole sequences, so causal work is balanced, and no mask changes. Attention
+    with too few heads gathers its keys instead, and each rank takes queries from all along the sequence.
     """
     if step.layout.mesh.context == 1:
         return
@@ -60,6 +62,7 @@ class _AlongLength(Propagation):
         super().__init__(step, CONTEXT)
         self._batch_sizes.add(_TENSOR_RANK)
         self._derived: set[fx.Node] = set()
+        self._by_queries = split_by_queries(step)
 
     def _spread(
         self, function: Function, given: list[fx.Node], results: Sequence[Placement] | None
@@ -82,6 +85,8 @@ class _AlongLength(Propagation):
         if node.target in _WITH_WEIGHTS:
             yield from lengths.items()
             return
+        if node in self._by_queries:
+            yield self._by_queries[node]
         if slot := _KEY_SLOTS.get(node.target):  # type: ignore[call-overload]
             yield slot, canonical(along(2, specs[slot].shape[2]), self._strategies.parts)
         held = [(slot, own) for slot, own in enumerate(settled) if isinstance(own, Split)]

@@ -4,6 +4,7 @@ import torch
 from torch import fx
 
 from ruda_compile import ops
+from ruda_compile.analysis.costs import heads_suffice
 from ruda_compile.ir.graph import add_item, add_node
 from ruda_compile.ir.sizes import Size
 from ruda_compile.ir.specs import TensorSpec, arguments, spec_of
@@ -28,7 +29,7 @@ def _repeats(heads: Size, key_heads: Size, mesh: Mesh) -> int:
     if not (isinstance(heads, int) and isinstance(key_heads, int)) or heads < mesh.tensor:
         return 1
     group, both = heads // key_heads, mesh.tensor * mesh.context
-    parts = both if heads >= both else mesh.tensor
+    parts = both if heads_suffice(heads, mesh) else mesh.tensor
     even = (count for count in range(1, group + 1) if group % count == 0 and key_heads * count % parts == 0)
     # Uneven shares of the heads cost a tensor axis less than gathering their keys would.
     return next(even, group if key_heads < parts or parts > mesh.tensor else 1)

@@ -57,9 +57,7 @@ class _Inserter:
         actual, spec = placement_of(value, self._axis), spec_of(value).placed(self._axis, wanted)
         others = set(self._wanted.get(value, ())) - {actual, wanted, PARTIAL}
         # The context axis has no rule for an all-to-all of the tensor axis.
-        gathers = isinstance(actual, Split) and (
-            self._axis == TENSOR or actual.dim == getattr(wanted, "dim", 0)
-        )
+        gathers = isinstance(actual, Split) and self._axis == TENSOR
         if isinstance(wanted, Split) and (gathers or (actual == PARTIAL and others)):
             value = self._placed(value, None, user)
         elif wanted is None and actual != PARTIAL and _is_shared_view(value):
@@ -88,6 +86,8 @@ class _Inserter:
         name = name.split(".")[1] if "." in name else name
         if actual == PARTIAL:
             return f"{name} needs a partial sum completed"
+        if isinstance(wanted, Split) and in_words(wanted) == in_words(actual):
+            return f"{name} needs other entries of {in_words(wanted)}"
         if isinstance(wanted, Split):
             return f"{name} needs a value split along {in_words(wanted)}, not {in_words(actual)}"
         return f"{name} needs all of a value that is {found}"

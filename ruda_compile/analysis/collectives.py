@@ -110,7 +110,7 @@ COLLECTIVES: dict[Any, Collective] = {
     ops.reduce_scatter_along: Collective(_along("reduce_scatter"), "a partial sum is needed complete"),
     ops.all_to_all_along: Collective(
         lambda node, setting: Transfer("all_to_all", arguments(node)[1], setting.bytes(arguments(node)[:1])),
-        "a value is needed split along another dimension",
+        "a value is needed split in another way",
     ),
     ops.send: Collective(
         lambda node, setting: Transfer("send", "pipeline", setting.bytes(arguments(node)[2])),

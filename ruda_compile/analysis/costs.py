@@ -11,6 +11,8 @@ from ruda_compile.ir.layout import Bucket, Layout
 from ruda_compile.ir.sharding import RANK_ON
 from ruda_compile.ir.sizes import Size, evaluate, symbol
 from ruda_compile.ir.specs import TensorSpec, arguments, spec_of, tensor_specs
+from ruda_compile.mesh import Mesh
+from ruda_compile.ops.finite_masks import VANISHING
 
 aten = torch.ops.aten
 
@@ -42,10 +44,18 @@ def flops(node: fx.Node) -> Size:
         return 2 * spec_of(args[0]).shape[0] * spec_of(args[1]).numel * (1 + gradients)
     if node.target in (ops.attention, ops.attention_backward):
         inputs = args if node.target is ops.attention else args[3:]
+        if abs(inputs[6]) < VANISHING**0.5:  # only a few padded queries get any keys
+            return 0
         query, key, values = (spec_of(part).shape for part in inputs[:3])
         products = 2 * query[0] * query[1] * query[2] * key[1] * (query[3] + values[3])
         return products * (1 if node.target is ops.attention else 2) // (2 if inputs[5] else 1)
     return 0
+
+
+def heads_suffice(heads: int, mesh: Mesh) -> bool:
+    """Whether each context rank gets some of a tensor rank's heads, and none a quarter too many."""
+    most = -(-heads // mesh.tensor)
+    return heads // mesh.tensor >= mesh.context and -(-most // mesh.context) * mesh.context <= 1.25 * most
 
 
 def is_expert_layer(function: Function) -> bool:

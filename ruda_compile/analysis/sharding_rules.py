@@ -31,7 +31,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 MIXED, MOVED, BROADCAST = "*", "#", "1"
 Dims = tuple[str, ...]
 
-_ATTENDED = "bth*,b*h*,b*h*,bht*,b*,,,b*"
+_ATTENDED = "bth*,b*h*,b*h*,bht*,b*,,,bt,bt"
 _HEAD = "n*,V*,V,n,*,"
 _EINSUMS: dict[Any, str] = {
     aten.mm: "mk,kn->mn",
@@ -208,9 +208,9 @@ def _written(node: fx.Node, text: str) -> Rule:
 
 
 def _for_attention(node: fx.Node, rule: Rule) -> Rule:
-    _, key, _, _, _, causal, _, *starts = arguments(node)[0 if node.target is ops.attention else 3 :]
+    _, key, _, _, _, causal, _, *options = arguments(node)[0 if node.target is ops.attention else 3 :]
     # What such a query sees follows from its position.
-    positional = {"t": MIXED} if causal or any(starts) else {}
+    positional = {"t": MIXED} if causal and not any(options[1:2]) else {}
     slots = tuple(tuple(positional.get(factor, factor) for factor in dims) for dims in rule.slots)
     key_heads = spec_of(key).shape[2]
     return Rule(slots, extents={} if key_heads == 1 else {"h": key_heads})

@@ -22,7 +22,7 @@ from ruda_compile.capture.slots import Walk
 from ruda_compile.capture.tasks import LossTask, Task
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.hf import models
-from ruda_compile.hf.masks import whole_causal_masks
+from ruda_compile.hf.masks import whole_masks
 from ruda_compile.ir.batch import BatchForm, Number, is_batch_symbol
 from ruda_compile.ir.graph import map_sizes
 from ruda_compile.ir.layout import Layout
@@ -173,7 +173,7 @@ class _Capture:
                 sizes.watching_branches(models.shortcuts()),
                 intercepted_autograd_functions(session.apply_autograd_function),
                 self._mixed_precision(),
-                whole_causal_masks(batch),
+                whole_masks(batch),
                 Intercepts(),
                 session.outsiders.active(),
             ):

@@ -106,3 +106,31 @@ def part_of(shape: tuple[int, ...], split: Any, index: int, parts: int) -> Part:
 
 def parts_of(shape: Sequence[int], split: Any, parts: int) -> list[Part]:
     return [part_of(tuple(shape), split, index, parts) for index in range(parts)]
+
+
+@lru_cache(maxsize=1024)
+def exchanged_parts(
+    shape: tuple[int, ...], split: Any, wanted: Any, index: int, parts: int
+) -> tuple[list[Part], list[Part]]:
+    """In an all-to-all: what each rank gets of this one's part, and what each gives to its `wanted` part."""
+
+    def shares(own: Any, others: Any) -> list[Part]:
+        held = part_of(shape, own, index, parts)
+        if own[0] != others[0]:
+            return parts_of(held.shape, others, parts)
+        return [_common(held, other) for other in parts_of(shape, others, parts)]
+
+    return shares(split, wanted), shares(wanted, split)
+
+
+def _common(held: Part, other: Part) -> Part:
+    """The entries that both have, as a part of `held`'s."""
+    period = math.lcm(held.period, other.period)
+    ours, theirs = (
+        [range(at + run.start, at + run.stop) for at in range(0, period, own.period) for run in own.runs]
+        for own in (held, other)
+    )
+    overlaps = (range(max(a.start, b.start), min(a.stop, b.stop)) for a in ours for b in theirs)
+    runs = tuple(range(held.before(own.start), held.before(own.stop)) for own in overlaps if own)
+    width = max(held.before(period), 1)
+    return Part((held.numel // width, sum(map(len, runs))), width, runs)

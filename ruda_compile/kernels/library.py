@@ -96,6 +96,8 @@ class KernelLibrary(CompressionKernels, ABC):
         causal: bool,
         scale: float,
         starts: Tensor | None = None,
+        stops: Tensor | None = None,
+        cap: float | None = None,
     ) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
@@ -112,6 +114,8 @@ class KernelLibrary(CompressionKernels, ABC):
         causal: bool,
         scale: float,
         starts: Tensor | None = None,
+        stops: Tensor | None = None,
+        cap: float | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
     @abstractmethod

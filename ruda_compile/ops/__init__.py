@@ -1,6 +1,6 @@
 """The semantic operators that graphs use beside ATen's."""
 
-from ruda_compile.ops.attention import attention, attention_backward, causal_mask, padding_mask
+from ruda_compile.ops.attention import attention, attention_backward
 from ruda_compile.ops.base import Op, accumulation_dtype
 from ruda_compile.ops.checks import checked, record_fault
 from ruda_compile.ops.collectives import (
@@ -15,6 +15,7 @@ from ruda_compile.ops.collectives import (
 )
 from ruda_compile.ops.dense import embedding_gradient, matmul, stack_rows
 from ruda_compile.ops.loss import cross_entropy, linear_cross_entropy, linear_row_losses, rescale
+from ruda_compile.ops.masks import attention_mask, padding_mask, window_edges
 from ruda_compile.ops.pipelining import begin_segment, receive, send
 from ruda_compile.ops.random import draw_seed, uniform, uniform_at
 from ruda_compile.ops.resharding import (
@@ -36,6 +37,5 @@ from ruda_compile.ops.routing import (
     sort_pairs,
     topk,
 )
-from ruda_compile.ops.sliding_window import window_starts
 from ruda_compile.ops.state import Constant, constant, from_host, restore, save, to_host
 from ruda_compile.ops.terms import loss_term, named_loss, step_total

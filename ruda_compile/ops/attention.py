@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ruda_compile.ops.base import Op, accumulation_dtype, composite
+from ruda_compile.ops.base import Op, accumulation_dtype
+from ruda_compile.ops.masks import visible_keys
 
 
 @Op
@@ -18,6 +19,8 @@ def attention(
     causal: bool,
     scale: float,
     starts: Tensor | None = None,
+    stops: Tensor | None = None,
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the result [B, T, H, Dv], and the scores' log-sum-exp [B, H, T], which takes no gradient.
 
@@ -25,21 +28,19 @@ def attention(
     h // (H / G). `bias` has four dimensions, broadcasts to [B, H, T, S] and is added to the scores; it may
     hold -inf. `key_mask` [B, S] is true at visible keys. With `causal`, query t sees keys up to t.
     `starts`, int32 [B, T] and non-decreasing along T, is the first key that each query sees: that of its
-    packed document or sliding window. A query that sees nothing gives zeros.
+    packed document or sliding window. `stops` is likewise the key after its last, and takes the place of the
+    causal limit. A query that sees nothing gives zeros. A `cap` turns each score x into cap * tanh(x / cap).
     """
     acc_dtype = accumulation_dtype(query.dtype)
     repeats = query.shape[2] // key.shape[2]
     key, value = (part.to(acc_dtype).repeat_interleave(repeats, dim=2) for part in (key, value))
     scores = torch.einsum("bthd,bshd->bhts", query.to(acc_dtype), key) * scale
+    if cap is not None:
+        scores = cap * (scores / cap).tanh()
     if bias is not None:
         scores = scores + bias
-    if key_mask is not None:
-        scores = scores.masked_fill(~key_mask[:, None, None, :], -torch.inf)
-    if causal:
-        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
-    if starts is not None:
-        earlier = torch.arange(key.shape[1], device=starts.device) < starts[:, None, :, None]
-        scores = scores.masked_fill(earlier, -torch.inf)
+    visible = visible_keys(query.shape[1], key.shape[1], key_mask, causal, starts, stops, query.device)
+    scores = scores.masked_fill(~visible, -torch.inf)
     blind = (scores == -torch.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(blind, 0)
     result = torch.einsum("bhts,bshd->bthd", scores.softmax(-1).masked_fill(blind, 0), value)
@@ -71,6 +72,8 @@ def attention_backward(
     causal: bool,
     scale: float,
     starts: Tensor | None = None,
+    stops: Tensor | None = None,
+    cap: float | None = None,
 ) -> tuple[Tensor, ...]:
     """The gradients of query, key and value.
 
@@ -78,7 +81,7 @@ def attention_backward(
     """
     with torch.enable_grad():
         inputs = [part.detach().requires_grad_() for part in (query, key, value)]
-        again, totals = attention.reference(*inputs, bias, key_mask, causal, scale, starts)
+        again, totals = attention.reference(*inputs, bias, key_mask, causal, scale, starts, stops, cap)
         excess = (gradient * (again.detach().to(totals.dtype) - result)).sum(3).transpose(1, 2)
         gradients = torch.autograd.grad((again, totals), inputs, (gradient, excess))
     return tuple(part.contiguous() for part in gradients)
@@ -87,37 +90,3 @@ def attention_backward(
 @attention_backward.shape
 def _(gradient: Tensor, result: Tensor, statistics: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return tuple(part.new_empty(part.shape) for part in args[:3])
-
-
-@composite
-def causal_mask(
-    batch: int, length: int, key_mask: Tensor | None, padding: Tensor | None, starts: Tensor | None = None
-) -> Tensor:
-    """[B, 1, T, T], true where a query sees a key: from its entry in `starts` [B, T] up to itself, and true
-    in `key_mask` [B, T].
-
-    `padding` is `padding_mask(key_mask)`, which attention takes when this mask is folded into it.
-    """
-    position = torch.arange(length)
-    visible = position[:, None] >= position
-    if key_mask is not None:
-        visible = visible & key_mask[:, None, None, :]
-    if starts is not None:
-        visible = visible & (position >= starts[:, None, :, None])
-    return visible.expand(batch, 1, length, length)
-
-
-@causal_mask.shape
-def _(batch: int, length: int, *_: object) -> Tensor:
-    return torch.empty(batch, 1, length, length, dtype=torch.bool)
-
-
-@Op
-def padding_mask(key_mask: Tensor) -> Tensor | None:
-    """`key_mask`, or None when it hides nothing, which lets attention take its fastest path."""
-    return None if key_mask.all() else key_mask
-
-
-@padding_mask.shape
-def _(key_mask: Tensor) -> Tensor:
-    return key_mask.new_empty(key_mask.shape)

@@ -37,7 +37,7 @@ def all_reduce(addend: Tensor, axis: str) -> Tensor:
 
 @effect
 def all_to_all_along(part: Tensor, axis: str, split: Any, shape: list[int], wanted: Any) -> Tensor:
-    """From one split to the `wanted` one, of another dimension."""
+    """From one split to the `wanted` one."""
     needs_ranks()
 
 

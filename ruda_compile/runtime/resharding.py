@@ -9,7 +9,7 @@ from torch import Tensor
 from ruda_compile.codegen.context import Context
 from ruda_compile.distributed.groups import Ranks
 from ruda_compile.distributed.transport import Transport
-from ruda_compile.ir.parts import Part, parts_of
+from ruda_compile.ir.parts import Part, exchanged_parts, parts_of
 from ruda_compile.ops.loss import ClassRange
 from ruda_compile.support.allocator import empty
 
@@ -50,10 +50,7 @@ class ReshardingContext(Context):
     ) -> Tensor:
         group, own = self.ranks.groups[axis], part.contiguous().view(-1)
         result = self.empty(self._own_part_of(axis, wanted, shape).shape, part.dtype)
-        outgoing, incoming = (
-            parts_of(part.shape, wanted, group.size),
-            parts_of(result.shape, split, group.size),
-        )
+        outgoing, incoming = exchanged_parts(tuple(shape), split, wanted, group.index, group.size)
         sent, received = ([each.numel for each in side] for side in (outgoing, incoming))
         packed = self.empty((len(own), 1), part.dtype)
         for each, place in zip(outgoing, packed.view(-1).split(sent), strict=True):

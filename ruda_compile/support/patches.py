@@ -27,8 +27,9 @@ PATCHED = {
     "torch.nn.modules.transformer": {"_detect_is_causal_mask": "keep it from reading a mask's values"},
     "transformers:PreTrainedModel": {"warn_if_padding_and_no_attention_mask": "probe without token values"},
     "transformers.masking_utils": {
-        "ALL_MASK_ATTENTION_FUNCTIONS sliding_window_causal_mask_function": "keep causal masks as one "
-        "operator",
+        "ALL_MASK_ATTENTION_FUNCTIONS": "keep a mask as one operator",
+        "sliding_window_causal_mask_function sliding_window_bidirectional_mask_function "
+        "chunked_causal_mask_function": "know a mask's spans",
         "find_packed_sequence_indices": "skip or detect the search for packed documents",
     },
     "transformers.models.*": {"select_indexer_tokens select_compression_indices": "keep the samples apart"},

@@ -35,14 +35,15 @@ def ids(high, *shape):
     return torch.randint(high, shape, generator=_generator)
 
 
-def attention_arguments(key_heads, causal, starts=False):
+def attention_arguments(key_heads, causal, edges=0):
     parts = real(3, 5, 6, 2), real(3, 5, key_heads, 2), real(3, 5, key_heads, 4)
-    first = [torch.tensor([[0, 0, 2, 2, 3]] * 3, dtype=torch.int32)] if starts else []
-    return *parts, real(3, 6, 5, 5), (ids(4, 3, 5) > 0), causal, 0.5, *first
+    spans = torch.tensor([[[0, 0, 2, 2, 3]] * 3, [[1, 3, 3, 5, 5]] * 3], dtype=torch.int32)
+    return *parts, real(3, 6, 5, 5), (ids(4, 3, 5) > 0), causal, 0.5, *spans[:edges]
 
 
 def attention_cases():
-    for given in itertools.starmap(attention_arguments, [(3, False), (6, True), (1, False), (2, True, True)]):
+    cases = [(3, False), (6, True), (1, False), (2, True, 1), (2, False, 1), (2, True, 2)]
+    for given in itertools.starmap(attention_arguments, cases):
         yield ops.attention, given
         yield ops.attention_backward, (real(3, 5, 6, 4), *ops.attention(*given), *given)
 

@@ -10,7 +10,7 @@ from ruda_compile import ops
 from ruda_compile.analysis.collectives import why
 from ruda_compile.inspection.mlir import split_loss
 from ruda_compile.inspection.mlir.building import PlainGraph, aten
-from ruda_compile.ir.parts import Part, parts_of
+from ruda_compile.ir.parts import Part, exchanged_parts, parts_of
 from ruda_compile.ir.specs import TensorSpec, spec_of
 from ruda_compile.support.torch_private import functional_collectives as collectives
 
@@ -87,17 +87,15 @@ class Reshards:
         )
         return self._shaped(plain.finish([started])[0], node)
 
-    def _all_to_all(self, node: fx.Node, own: fx.Node, axis: str, split: Any, _: Any, wanted: Any) -> fx.Node:
-        plain, (before, shape) = (
-            self._plain,
-            (self._plain.fixed(each.meta["spec"]).shape for each in (own, node)),
-        )
-        outgoing, incoming = (
-            self._parts(axis, wanted, before),
-            self._parts(axis, split, shape),
-        )
+    def _all_to_all(
+        self, node: fx.Node, own: fx.Node, axis: str, split: Any, shape: list[int], wanted: Any
+    ) -> fx.Node:
+        plain, ranks = self._plain, self._plain.layout.group_size(axis)
+        outgoing, incoming = exchanged_parts(tuple(shape), split, wanted, ranks - 1, ranks)
         sent, received = ([part.numel for part in side] for side in (outgoing, incoming))
-        packed = self._joined([plain.reshaped(self._taken(own, part), 1, part.numel) for part in outgoing])
+        packed = self._joined(
+            [plain.reshaped(self._taken(own, part), 1, part.numel) for part in outgoing if part.runs]
+        )
         target, total = collectives.all_to_all_single.default, sum(received)
         (every,) = plain.finish(
             [plain.start(target, plain.reshaped(packed, sum(sent)), total, axis, received, sent)]

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -72,37 +73,13 @@ class CpuLibrary(CpuCompression, KernelLibrary):
     def grouped_outer(self, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
         return self._matmuls.grouped_outer(left, right, offsets)
 
-    def attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        bias: Tensor | None,
-        key_mask: Tensor | None,
-        causal: bool,
-        scale: float,
-        starts: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        if is_decoding(query, key, causal, starts):
-            return attend_by_group(self.attention, query, key, value, bias, key_mask, scale)
-        return Attention(self._units, query, key, value, bias, key_mask, causal, scale, starts).forward()
+    def attention(self, *args: Any) -> tuple[Tensor, Tensor]:
+        if is_decoding(*args):
+            return attend_by_group(self.attention, *args[:7])
+        return Attention(self._units, *args).forward()
 
-    def attention_backward(
-        self,
-        gradient: Tensor,
-        result: Tensor,
-        statistics: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        bias: Tensor | None,
-        key_mask: Tensor | None,
-        causal: bool,
-        scale: float,
-        starts: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        problem = Attention(self._units, query, key, value, bias, key_mask, causal, scale, starts)
-        return problem.backward(gradient, result, statistics)
+    def attention_backward(self, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return Attention(self._units, *args[3:]).backward(*args[:3])
 
     def embedding_gradient(
         self,

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from ruda_compile import ops
 from ruda_compile.kernels.gpu.decoding import attend_by_group, is_decoding
 from ruda_compile.kernels.gpu.triton_attention import HEAD_WIDTHS, masked_attention, masked_attention_backward
+from ruda_compile.ops.masks import visible_keys
 from ruda_compile.support import torch_private
 
 _SHORTEST_FOR_CUDNN = 256
@@ -55,17 +56,21 @@ class GpuAttention:
         causal: bool,
         scale: float,
         starts: Tensor | None = None,
+        stops: Tensor | None = None,
+        cap: float | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if not (query.numel() and key.numel() and value.numel()) or query.is_cpu:
-            return ops.attention.reference(query, key, value, bias, key_mask, causal, scale, starts)
-        if is_decoding(query, key, causal, starts):
-            return attend_by_group(self.forward, query, key, value, bias, key_mask, scale)
+        args = query, key, value, bias, key_mask, causal, scale, starts, stops, cap
+        if _is_for_reference(query, key, value, bias, cap):
+            return ops.attention.reference(*args)
+        if is_decoding(*args):
+            return attend_by_group(self.forward, *args[:7])
         query, key, value = map(_aligned, (query, key, value))
-        kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts)
+        kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts, stops, cap)
         if kernel == "generated":
-            return masked_attention(query, key, value, key_mask, causal, scale, starts)
+            return masked_attention(query, key, value, *args[4:])
         if kernel == "efficient":
-            return _efficient(query, key, value, _with_starts(bias, starts, key), key_mask, causal, scale)
+            bias = _with_spans(bias, starts, stops, query, key)
+            return _efficient(query, key, value, bias, key_mask, causal and stops is None, scale)
         inputs = _swapped(query, key, value)
         if kernel == "cudnn":
             result, statistics, *_ = torch_private.cudnn_attention(
@@ -88,17 +93,21 @@ class GpuAttention:
         causal: bool,
         scale: float,
         starts: Tensor | None = None,
+        stops: Tensor | None = None,
+        cap: float | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        if not (query.numel() and key.numel() and value.numel()) or query.is_cpu:
+        options = key_mask, causal, scale, starts, stops, cap
+        if _is_for_reference(query, key, value, bias, cap):
             saved = gradient, result, statistics, query, key, value
-            return ops.attention_backward.reference(*saved, bias, key_mask, causal, scale, starts)
+            return ops.attention_backward.reference(*saved, bias, *options)
         gradient, result, query, key, value = map(_aligned, (gradient, result, query, key, value))
         saved = gradient, result, statistics.contiguous(), query, key, value
-        kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts)
+        kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts, stops, cap)
         if kernel == "generated":
-            return masked_attention_backward(*saved, key_mask, causal, scale, starts)
+            return masked_attention_backward(*saved, *options)
         if kernel == "efficient":
-            return _efficient_backward(*saved, _with_starts(bias, starts, key), key_mask, causal, scale)
+            bias = _with_spans(bias, starts, stops, query, key)
+            return _efficient_backward(*saved, bias, key_mask, causal and stops is None, scale)
         inputs = _swapped(gradient.contiguous(), query, key, value, result.contiguous())
         lengths, seeds = (None, None, query.shape[1], key.shape[1]), _unused_seeds(query.device)
         rest: Sequence[Any]
@@ -120,12 +129,13 @@ class GpuAttention:
         key_mask: Tensor | None,
         causal: bool,
         starts: Tensor | None = None,
+        stops: Tensor | None = None,
+        cap: float | None = None,
     ) -> str:
         (batch, queries, heads, width), keys = query.shape, key.shape[1]
-        if starts is not None:
+        if starts is not None or stops is not None or cap is not None:
             # Only the generated kernel skips what lies outside the spans. A bias is quadratic as it is.
-            fits = bias is None and query.itemsize <= 4 and max(width, value.shape[3]) <= HEAD_WIDTHS[-1]
-            return "generated" if fits and _has_triton() else "efficient"
+            return "generated" if _suits_generated(query, value, bias) else "efficient"
         if query.itemsize != 2 or bias is not None or value.shape[3] != width:
             return "efficient"
         if key_mask is not None:
@@ -143,6 +153,19 @@ class GpuAttention:
             if self._shapes[layer].admits((batch, queries, keys)) and _suits_cudnn(query, key, value, causal):
                 return "cudnn"
         return "flash"
+
+
+def _is_for_reference(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, cap: float | None
+) -> bool:
+    """No vendor's kernel has a soft cap."""
+    is_empty = not (query.numel() and key.numel() and value.numel())
+    return is_empty or query.is_cpu or (cap is not None and not _suits_generated(query, value, bias))
+
+
+def _suits_generated(query: Tensor, value: Tensor, bias: Tensor | None) -> bool:
+    widest = max(query.shape[3], value.shape[3])
+    return bias is None and query.itemsize <= 4 and widest <= HEAD_WIDTHS[-1] and _has_triton()
 
 
 @cache
@@ -185,10 +208,12 @@ def _padded(tensor: Tensor, multiple: int, fill: float = 0.0) -> Tensor:
     return pad(tensor, (0, missing), value=fill).contiguous() if missing else tensor
 
 
-def _with_starts(bias: Tensor | None, starts: Tensor | None, key: Tensor) -> Tensor | None:
-    if starts is None:
+def _with_spans(
+    bias: Tensor | None, starts: Tensor | None, stops: Tensor | None, query: Tensor, key: Tensor
+) -> Tensor | None:
+    if starts is None and stops is None:
         return bias
-    seen = torch.arange(key.shape[1], device=starts.device) >= starts[:, None, :, None]
+    seen = visible_keys(query.shape[1], key.shape[1], None, False, starts, stops, key.device)
     return torch.where(seen, key.new_zeros(()) if bias is None else bias, -torch.inf)
 
 

@@ -1,4 +1,4 @@
-"""Generated attention for padding, packed documents and windows, which the vendors' fast kernels lack."""
+"""Generated attention for padding, documents, windows and soft caps, which the vendors' kernels lack."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -53,14 +53,16 @@ def masked_attention(
     causal: bool,
     scale: float,
     starts: Tensor | None = None,
+    stops: Tensor | None = None,
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Heads start at multiples of 8 elements, and are no wider than the last of `HEAD_WIDTHS`."""
     (batch, length, heads, _), value_width = query.shape, value.shape[3]
     query, key, value = _widened(query, key, value)
     result = query.new_empty(query.shape)
     statistics = query.new_empty((batch, heads, length), dtype=torch.float32)
-    shared = _shared_arguments(query, key, value, key_mask, starts, scale)
-    _launch("attention", query, key, causal, result, statistics, *shared)
+    shared = _shared_arguments(query, key, value, key_mask, (starts, stops), scale, cap)
+    _launch("attention", query, key, causal and stops is None, result, statistics, *shared)
     return result[..., :value_width].contiguous(), statistics
 
 
@@ -75,6 +77,8 @@ def masked_attention_backward(
     causal: bool,
     scale: float,
     starts: Tensor | None = None,
+    stops: Tensor | None = None,
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (batch, length, heads, width), value_width = query.shape, value.shape[3]
     gradient, result, query, key, value = _widened(gradient, result, query, key, value)
@@ -82,9 +86,9 @@ def masked_attention_backward(
     padded = ceil_div(length, _PADDING) * _PADDING
     terms = query.new_empty((batch, heads, 2, padded), dtype=torch.float32), padded // 8
     saved = statistics.contiguous(), result.contiguous()
-    shared = *_strided(gradient), *_shared_arguments(query, key, value, key_mask, starts, scale)
-    _launch("query_gradient", query, key, causal, d_query, *terms, *saved, *shared)
-    _launch("key_value_gradients", query, key, causal, d_key, d_value, *terms, *shared)
+    shared = *_strided(gradient), *_shared_arguments(query, key, value, key_mask, (starts, stops), scale, cap)
+    _launch("query_gradient", query, key, causal and stops is None, d_query, *terms, *saved, *shared)
+    _launch("key_value_gradients", query, key, causal and stops is None, d_key, d_value, *terms, *shared)
     d_query, d_key = (part[..., :width].contiguous() for part in (d_query, d_key))
     return d_query, d_key, d_value[..., :value_width].contiguous()
 
@@ -103,18 +107,33 @@ def _strided(tensor: Tensor) -> Sequence[Any]:
 
 
 def _shared_arguments(
-    query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None, starts: Tensor | None, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_mask: Tensor | None,
+    spans: Sequence[Tensor | None],
+    scale: float,
+    cap: float | None,
 ) -> Sequence[Any]:
     batch, keys = key.shape[:2]
     padded = ceil_div(keys, _PADDING) * _PADDING
     key_bias = query.new_empty((batch, padded), dtype=torch.float32)
     extents = query.new_empty((batch, 2), dtype=torch.int32)
     visible = None if key_mask is None else key_mask.expand(batch, keys).contiguous().view(torch.uint8)
-    if starts is not None:
-        starts = starts.int().expand(query.shape[:2]).contiguous()
+    spans = [None if own is None else own.int().expand(query.shape[:2]).contiguous() for own in spans]
     _kernel("describe_mask", False).launch((batch,), key_bias, extents, visible, padded // 8, keys)
     inputs = *_strided(query), *_strided(key), *_strided(value)
-    return *inputs, key_bias, extents, starts, padded // 8, float(scale), query.shape[1], keys
+    return (
+        *inputs,
+        key_bias,
+        extents,
+        *spans,
+        padded // 8,
+        float(scale),
+        cap and float(cap),
+        query.shape[1],
+        keys,
+    )
 
 
 def _launch(name: str, query: Tensor, key: Tensor, causal: bool, *args: Any) -> None:

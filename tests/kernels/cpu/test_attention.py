@@ -92,6 +92,21 @@ def test_packed_documents_and_sliding_windows(library, dtype, masks):
     check(library, *inputs((len(starts), 300, 300, 2, 1, 22, 22), dtype), bias, key_mask, True, 0.2, starts)
 
 
+@pytest.mark.parametrize("causal", [True, False])
+def test_some_queries_with_their_own_first_and_last_keys(library, dtype, causal):
+    position = torch.cat([torch.arange(40), torch.arange(150, 300)]).int()
+    starts = torch.stack([position * 0, position - 50, position * 0 + 300])
+    stops = torch.stack([position + 1, position + 120, position * 0])
+    parts = inputs((3, 190, 300, 2, 1, 22, 22), dtype)
+    check(library, *parts, None, torch.rand(3, 300) < 0.9, causal, 0.2, starts, stops)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_soft_cap(library, dtype, biased):
+    bias = torch.randn(1, 2, 130, 130).to(dtype) if biased else None
+    check(library, *inputs((2, 130, 130, 2, 1, 22, 22), dtype), bias, None, True, 0.7, None, None, 2.0)
+
+
 def test_each_packed_document_is_attended_as_if_alone_and_reads_no_other(library):
     query, key, value = inputs((1, 170, 170, 2, 1, 22, 22), torch.float32)
     key[:, :70] = value[:, :70] = torch.nan

@@ -14,11 +14,11 @@ from tests.kernels.gpu.checks import assert_matches, random
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-6}
 
 
-def without_bias(function):
-    return lambda *args: function(*args[:-5], *args[-4:])
+def without_bias(function, position):
+    return lambda *args: function(*args[:position], *args[position + 1 :])
 
 
-GENERATED = without_bias(masked_attention), without_bias(masked_attention_backward)
+GENERATED = without_bias(masked_attention, 3), without_bias(masked_attention_backward, 6)
 
 
 def inputs(device, dtype, queries, keys, width, value_width):
@@ -56,6 +56,14 @@ def test_generated_attention_within_spans(device, precision, length, widths, row
     query, key, value, key_mask = inputs(device, precision, length, length, *widths)
     key_mask = key_mask if precision == torch.float32 else None
     check(*GENERATED, query, key, value, None, key_mask, True, 0.2, spans(length)[rows].to(device))
+
+
+@pytest.mark.parametrize(("precision", "cap"), [(torch.bfloat16, None), (torch.float32, 2.0)])
+def test_generated_attention_of_some_queries_with_their_own_last_keys(device, precision, cap):
+    query, key, value, key_mask = inputs(device, precision, 70, 200, 32, 32)
+    position = torch.cat([torch.arange(30), torch.arange(160, 200)]).int().to(device)
+    starts, stops = torch.stack([position * 0, position - 70]), torch.stack([position + 1, position + 9])
+    check(*GENERATED, query, key, value, None, key_mask, True, 0.2, starts, stops, cap)
 
 
 def test_wild_starts_keep_generated_attention_inside_its_tensors(device):

@@ -59,10 +59,10 @@ def run_grouped(library, dtype, tokens, depth=2048, width=1536):
     library.grouped_outer(rows, gradient, indices(3))
 
 
-def run_attention(tokens, width, dtype=torch.bfloat16, packed=False):
+def run_attention(tokens, width, dtype=torch.bfloat16, packed=False, *more):
     query, key = (torch.empty(2, heads, tokens, width, dtype=dtype).transpose(1, 2) for heads in (32, 8))
     key_mask, starts = torch.ones(2, tokens, dtype=torch.bool), torch.zeros(2, tokens, dtype=torch.int32)
-    args = query, key, key, None if packed else key_mask, True, 0.1, starts if packed else None
+    args = query, key, key, None if packed else key_mask, True, 0.1, starts if packed else None, *more
     triton_attention.masked_attention_backward(query, *triton_attention.masked_attention(*args), *args)
 
 
@@ -140,6 +140,12 @@ def test_generated_attention_uses_tensor_cores(architecture, width):
 def test_attention_within_spans_fits_hopper(dtype, width):
     _, *codes = compiled(90, run_attention, 3, width, dtype, True)
     assert [code.uses_tensor_cores for code in codes] == [dtype == torch.bfloat16] * 3
+
+
+@pytest.mark.slow
+def test_attention_with_last_keys_and_a_soft_cap_fits_hopper():
+    _, *codes = compiled(90, run_attention, 3, 128, torch.bfloat16, True, torch.zeros(2, 3).int(), 50.0)
+    assert [code.uses_tensor_cores for code in codes] == [True] * 3
 
 
 @pytest.mark.slow

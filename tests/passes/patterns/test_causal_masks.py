@@ -13,7 +13,7 @@ def test_attention_takes_the_causal_flag_the_padding_and_unrepeated_heads():
     ((query, key, _, bias, padding, causal, _),) = [node.args for node in calls(step, ops.attention)]
     assert (bias, padding.name, causal) == (None, "padding", True)
     assert (spec_of(query).shape[2], spec_of(key).shape[2]) == (4, 2)
-    assert not calls(step, ops.causal_mask)
+    assert not calls(step, ops.attention_mask)
     assert_same_meaning(step, model, token_batch(3, 6, padding="left"))
 
 
@@ -48,7 +48,12 @@ class Windowed(torch.nn.Module):
         batch, length = labels.shape
         starts = (torch.arange(length) - 1).clamp(min=0).int().expand(batch, length)
         for block, first_keys in zip(self.blocks, [None, starts, None], strict=True):
-            x = block(x, ops.causal_mask(batch, length, None, None, first_keys))
+            x = block(
+                x,
+                ops.attention_mask(
+                    [batch, 1, length, length], torch.bool, True, None, None, first_keys, None
+                ),
+            )
         return x.square().sum(2).mean()
 
 
@@ -56,5 +61,5 @@ def test_starts_reach_attention_through_the_blocks_that_are_given_them():
     model = Windowed()
     step = step_after("causal_masks", model, rows())
     assert {tuple(map(str, node.args[7:])) for node in calls(step, ops.attention)} == {(), ("starts",)}
-    assert not calls(step, ops.causal_mask)
+    assert not calls(step, ops.attention_mask)
     assert_same_meaning(step_after("gradient_sums", model, rows()), model, rows(4))
