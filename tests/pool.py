@@ -8,10 +8,13 @@ import traceback
 import uuid
 from multiprocessing.connection import wait
 
+import psutil
 import torch
 import torch.distributed as dist
 
 _SECONDS_BEFORE_HANG = 300
+# The gloo groups of each earlier job stay, and each wakes a hundred times a second.
+_MOST_THREADS = 400
 
 
 class RankPool:
@@ -24,6 +27,8 @@ class RankPool:
 
     def run(self, world, function, *args):
         context = process_context()
+        if world != self._world and self._threads() > _MOST_THREADS:
+            self.stop()
         while len(self._workers) < world:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(len(self._workers), theirs), daemon=True)
@@ -49,6 +54,9 @@ class RankPool:
             raise
         return list(results.values())
 
+    def _threads(self):
+        return sum(psutil.Process(process.pid).num_threads() for process, _ in self._workers)
+
     def stop(self):
         for process, connection in self._workers:
             process.kill()
@@ -61,7 +69,9 @@ def process_context():
     """Forked ranks share one round of imports, but CUDA does not survive a fork."""
     if torch.cuda.device_count():
         return multiprocessing.get_context("spawn")
-    multiprocessing.set_forkserver_preload(["ruda_compile", "transformers.modeling_utils", "tests.models"])
+    multiprocessing.set_forkserver_preload(
+        ["ruda_compile.program.api", "transformers.models.llama.modeling_llama", "tests.models"]
+    )
     return multiprocessing.get_context("forkserver")
 
 

@@ -10,6 +10,7 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.analysis.costs import flops, is_expert_layer, result_bytes
+from ruda_compile.analysis.pipeline_schedule import route_of
 from ruda_compile.fusion import is_view
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.layout import Chunk, Layout
@@ -36,8 +37,7 @@ def balanced_layout(step: Step, values: Values) -> Layout:
     for node in nodes:
         latest = groups.get(node, latest)
         loads[latest] = loads.get(latest, 0) + sum(costs[node])
-    route = list(range(mesh.pipeline))
-    route += route[-2::-1] if mesh.schedule == "interleaved" else []
+    route = route_of(mesh.pipeline, mesh.schedule)
     dealt = [route[part] for part in _parts(list(loads.values()), route)]
     runs = [(stage, len(list(run))) for stage, run in groupby(dealt)]
     stages = [stage for stage, _ in runs] or [0]

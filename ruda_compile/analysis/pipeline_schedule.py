@@ -32,6 +32,22 @@ class Action(NamedTuple):
     end: float
 
 
+def route_of(stages: int, schedule: str) -> list[int]:
+    """The stages in the order in which a micro-batch's forward passes them."""
+    return [*range(stages), *(range(stages - 2, -1, -1) if schedule == "interleaved" else ())]
+
+
+def even_segments(stages: int, schedule: str) -> tuple[Segment, ...]:
+    """Of a model that can be cut anywhere."""
+    route = route_of(stages, schedule)
+    chunks = tuple(Chunk(stage, 2 // route.count(stage), 4 // route.count(stage)) for stage in route)
+    return _segments(chunks, schedule == "interleaved")
+
+
+def stage_loads(segments: Sequence[Segment], stages: int) -> list[float]:
+    return [sum(own.cost for own in segments if own.stage == stage) for stage in range(stages)]
+
+
 def segments_of(layout: Layout) -> tuple[Segment, ...]:
     return _segments(layout.chunks, layout.mesh.schedule == "interleaved")
 

@@ -91,9 +91,7 @@ class Plan:
         if self.level == 0 and not self._common:
             step = self._run(self.captured, names)
         else:
-            split = names.index(_FIRST_LEVELLED_PASS)
-            self._common[:] = self._common or [self._run(self.captured, names[:split])]
-            step = self._run(self._common[0], names[split:])
+            step = self._run(self._after_common_passes(), names[names.index(_FIRST_LEVELLED_PASS) :])
         verify(step, names[-1])
         return step
 
@@ -143,12 +141,8 @@ class Plan:
 
     def elsewhere(self, layout: Layout, stage: int = 0, level: int = 0) -> Plan:
         """For a layout with the same owners of experts. The early passes do not run again."""
-        names = self.pass_names
-        self._common[:] = self._common or [
-            self._run(self.captured, names[: names.index(_FIRST_LEVELLED_PASS)])
-        ]
         captured, common = (
-            replace(own, layout=layout, stage=stage) for own in (self.captured, *self._common)
+            replace(own, layout=layout, stage=stage) for own in (self.captured, self._after_common_passes())
         )
         operators = dict(self._operators)
         return replace(
@@ -209,6 +203,12 @@ class Plan:
             self.memory.graph, self.step.layout, self.sizes, routing=routing, gathered_once=gathered_once
         )
         return make_report(self.step, self.memory, scenario, self.sizes, self._operators, accumulating)
+
+    def _after_common_passes(self) -> Step:
+        if not self._common:
+            names = self.pass_names
+            self._common.append(self._run(self.captured, names[: names.index(_FIRST_LEVELLED_PASS)]))
+        return self._common[0]
 
     def _usable(self, level: int) -> int:
         """A model that asks for gradient checkpointing keeps only each block's inputs."""

@@ -63,7 +63,7 @@ def own_device(device_type: str, control: Control) -> torch.device:
 
 def local_ranks(control: Control) -> int:
     """Collective. How many run on this rank's node."""
-    nodes = control.all_gather(socket.gethostname())
+    nodes = _nodes(control)
     return 1 if isinstance(control, SimulatedControl) else nodes.count(nodes[control.rank])
 
 
@@ -71,7 +71,7 @@ def join_mesh(control: Control, mesh: Mesh, device: torch.device, kernels: Kerne
     """Collective."""
     backend = "fake" if isinstance(control, SimulatedControl) else _backend(control, device)
     if mesh.ranks > mesh.shards:
-        doubt = straddled_nodes(mesh, control.all_gather(socket.gethostname()))
+        doubt = straddled_nodes(mesh, _nodes(control))
         if doubt and control.rank == 0:
             warnings.warn(doubt, stacklevel=3)
     groups: dict[str, Transport] = {}
@@ -95,6 +95,12 @@ def straddled_nodes(mesh: Mesh, nodes: list[str]) -> str | None:
                     "node by node, as torchrun does, and choose sizes that divide the ranks of a node."
                 )
     return None
+
+
+@cache
+def _nodes(control: Control) -> list[str]:
+    """Collective, the first time."""
+    return control.all_gather(socket.gethostname())
 
 
 def _backend(control: Control, device: torch.device) -> str:

@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 
 from ruda_compile.analysis.collectives import once_a_step
 from ruda_compile.analysis.costs import shard_bytes
-from ruda_compile.analysis.pipeline_schedule import Segment, full_schedule, most_under_way, segments_of
+from ruda_compile.analysis.pipeline_schedule import (
+    Segment,
+    full_schedule,
+    most_under_way,
+    segments_of,
+    stage_loads,
+)
 from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.compiler.plan import Plan
 from ruda_compile.ir.batch import is_batch_symbol
@@ -102,14 +108,12 @@ def update_seconds(gradient_bytes: float, micro_batches: int, level: int, cluste
 @lru_cache(maxsize=1024)
 def bubble_share(segments: tuple[Segment, ...], micro_batches: int) -> float:
     """The time for which the fullest stage waits, as a multiple of that for which it works."""
-    loads = Counter[int]()
-    for own in segments:
-        loads[own.stage] += own.cost  # type: ignore[assignment]
+    loads = stage_loads(segments, 1 + max(own.stage for own in segments))
     # In a long schedule, each further micro-batch adds what the later ones of a short schedule did.
     tried = min(micro_batches, 4 * most_under_way(segments))
     end, half = (max((own.end for own in full_schedule(segments, n)), default=0) for n in (tried, tried // 2))
     end += (micro_batches - tried) * (end - half) / (tried - tried // 2)
-    return max(end / (micro_batches * max(loads.values()) or 1) - 1, 0)
+    return max(end / (micro_batches * max(loads) or 1) - 1, 0)
 
 
 def _seconds(plan: Plan, sizes: Mapping[str, int], count: int, cluster: Cluster) -> Counter[str]:

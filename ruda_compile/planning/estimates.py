@@ -5,13 +5,11 @@ from typing import NamedTuple
 
 from ruda_compile import ops
 from ruda_compile.analysis.costs import ROUTING_IMBALANCE, nominal, result_bytes, shard_bytes
-from ruda_compile.analysis.pipeline_schedule import Segment, most_held, segments_of
+from ruda_compile.analysis.pipeline_schedule import even_segments, most_held
 from ruda_compile.analysis.scenario import Routed, Scenario
 from ruda_compile.compiler.plan import Plan
-from ruda_compile.ir.layout import Chunk, Layout
 from ruda_compile.ir.levels import LEVELS
 from ruda_compile.ir.specs import arguments, spec_of
-from ruda_compile.mesh import Mesh
 from ruda_compile.planning.choices import Candidate, Choice, bubble_share, sizes_at, update_seconds
 from ruda_compile.planning.cluster import Cluster
 from ruda_compile.planning.timeline import Timeline, compute_seconds
@@ -79,7 +77,7 @@ class Estimates:
         sharing += 3 * blocks * transfer("all_gather", 0, mesh.shards, 1)
         each |= {"computation": computing, "data": max(sharing - computing * cluster.overlaps, 0)}
         seconds = {name: count * time for name, time in each.items()}
-        segments = _even_segments(stages, mesh.schedule)
+        segments = even_segments(stages, mesh.schedule)
         seconds["pipeline"] = sum(seconds.values()) * bubble_share(segments, count) if stages > 1 else 0
         gradients = sum(reduced for _, reduced in self._bytes.values()) / (own * mesh.shards)
         seconds["computation"] += update_seconds(gradients, count, level, cluster)
@@ -111,10 +109,3 @@ class Estimates:
             (scenario.value(result_bytes(item)) for item in outputs), default=kept / (10 * self.blocks)
         )
         return _OneRank(compute_seconds(spans) - launches, launches, kept, max(held) - kept, width)
-
-
-@cache
-def _even_segments(stages: int, schedule: str) -> tuple[Segment, ...]:
-    route = [*range(stages), *(range(stages - 2, -1, -1) if schedule == "interleaved" else ())]
-    chunks = tuple(Chunk(stage, 2 // route.count(stage), 4 // route.count(stage)) for stage in route)
-    return segments_of(Layout(Mesh(schedule=schedule), (), chunks=chunks))

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from ruda_compile.analysis.pipeline_schedule import segments_of, stage_loads
 from ruda_compile.capture.skeleton import plan_layout, weightless_copy
 from ruda_compile.codegen.targets import target_named
 from ruda_compile.compiler import compiler
@@ -121,9 +122,7 @@ class Planner:
         """The first keeps the most for its backward, and the last chunk's has the head."""
         first = self.plan(candidate)
         layout = first.step.layout
-        loads = [
-            sum(own.forward for own in layout.chunks if own.stage == at) for at in range(layout.mesh.pipeline)
-        ]
+        loads = stage_loads(segments_of(layout), layout.mesh.pipeline)
         others = {loads.index(max(loads)), layout.mesh.pipeline - 1} - {0}
         return [first, *(self.plan(candidate, stage) for stage in sorted(others))]
 

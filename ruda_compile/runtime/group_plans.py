@@ -51,7 +51,7 @@ class GroupPlans(Generic[Given]):
 
     def differing(self, digests: Iterable[int]) -> int | None:
         """The first rank whose digest is not that of its group's first."""
-        every = list(digests)
+        every = list(digests) if self.size > 1 else []
         return next((rank for rank, own in enumerate(every) if own != every[self._first(rank)]), None)
 
     def require_equal(self, digests: Iterable[int]) -> None:

@@ -1,19 +1,11 @@
 import pytest
 
-from ruda_compile import Mesh
-from ruda_compile.analysis.pipeline_schedule import full_schedule, most_held, segments_of, verify_schedule
+from ruda_compile.analysis.pipeline_schedule import even_segments, full_schedule, most_held, verify_schedule
 from ruda_compile.errors import GraphError
-from ruda_compile.ir.layout import Chunk, Layout
-
-
-def segments(stages, schedule):
-    route = [*range(stages), *(range(stages - 2, -1, -1) if schedule == "interleaved" else ())]
-    chunks = tuple(Chunk(stage, 2 // route.count(stage), 4 // route.count(stage)) for stage in route)
-    return segments_of(Layout(Mesh(schedule=schedule), (), chunks=chunks))
 
 
 def test_one_chunk_a_stage_gives_1f1b():
-    own = segments(4, "1f1b")
+    own = even_segments(4, "1f1b")
     actions = full_schedule(own, 6)
     for stage in range(4):
         order = "".join(own[at].kind[0] for _, at, _, _ in actions if own[at].stage == stage)
@@ -26,15 +18,15 @@ def test_one_chunk_a_stage_gives_1f1b():
 @pytest.mark.parametrize(("stages", "count"), [(2, 8), (4, 8), (8, 32)])
 def test_interleaving_fills_most_of_the_bubbles_in_bounded_memory(stages, count):
     plain, interleaved = (
-        max(own.end for own in full_schedule(segments(stages, name), count)) - 6 * count
+        max(own.end for own in full_schedule(even_segments(stages, name), count)) - 6 * count
         for name in ("1f1b", "interleaved")
     )
     assert interleaved <= plain / 3
-    assert max(most_held(segments(stages, "interleaved"), at) for at in range(stages)) <= 1.5 * stages
+    assert max(most_held(even_segments(stages, "interleaved"), at) for at in range(stages)) <= 1.5 * stages
 
 
 def test_an_order_that_could_deadlock_is_refused():
-    own = segments(2, "1f1b")
+    own = even_segments(2, "1f1b")
     actions, spans = list(full_schedule(own, 2)), [range(4)] * 2
     for wrong, message in [
         ([actions[-1], *actions[:-1]], "segment 3 of micro-batch 1 before segment"),

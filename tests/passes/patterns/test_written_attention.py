@@ -12,16 +12,13 @@ aten = torch.ops.aten
 
 def capped(**settings):
     """With scores that reach the cap."""
-    sizes = {"head_dim": 8, "query_pre_attn_scalar": 1, "attn_logit_softcapping": 0.5, "sliding_window": 3}
-    model = causal_model("gemma2", attn_implementation="eager", **sizes | settings)
-    for layer in model.model.layers:
-        layer.self_attn.scaling = 10.0
-    return model
+    sizes = {"head_dim": 8, "query_pre_attn_scalar": 4, "attn_logit_softcapping": 2.0, "sliding_window": 3}
+    return causal_model("gemma2", attn_implementation="eager", initializer_range=0.2, **sizes | settings)
 
 
 def test_a_soft_cap_builds_neither_scores_nor_a_mask():
     step = step_after("causal_masks", capped(), token_batch(2, 8))
-    assert [node.args[9] for node in calls(step, ops.attention)] == [0.5, 0.5]
+    assert [node.args[9] for node in calls(step, ops.attention)] == [2.0, 2.0]
     assert not calls(step, aten._softmax.default) and not calls(step, ops.attention_mask)
 
 
