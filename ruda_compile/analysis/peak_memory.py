@@ -46,6 +46,10 @@ class MemoryModel:
     ) -> None:
         self._moments_on_host = moments_on_host
         self.graph = flat_graph(step)
+        # The position of the backward's first node, or 0 if there is none.
+        self.turn = next(
+            (at for at, own in enumerate(self.graph.nodes) if own.meta.get("phase") == "backward"), 0
+        )
         self._layout, self._differentiated = step.layout, step.differentiated
         self._stage = step.stage
         self._in_flight = most_held(segments_of(step.layout), step.stage) if step.layout.chunks else 1
@@ -84,8 +88,7 @@ class MemoryModel:
         if self._in_flight == 1:
             return self._alone(scenario, accumulating)
         rows = list(self._alone(scenario, accumulating))
-        phases = [node.meta.get("phase") for node in self.graph.nodes]
-        kept = sum(rows[phases.index("backward")][_GATHERED:]) if "backward" in phases else 0
+        kept = sum(rows[self.turn][_GATHERED:]) if self.turn else 0
         return (
             (*row[:_ACTIVATIONS], row[_ACTIVATIONS] + round((self._in_flight - 1) * kept)) for row in rows
         )

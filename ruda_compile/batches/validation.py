@@ -30,6 +30,18 @@ def _each_tensor(function: Callable[[Tensor], Tensor], batch: Mapping[str, Any])
     return {key: function(value) if isinstance(value, Tensor) else value for key, value in batch.items()}
 
 
+def divided(batch: Mapping[str, Any], most: int) -> list[dict[str, Any]] | None:
+    """In near-equal parts of at most so many samples; None unless every tensor has one entry for each."""
+    samples, tensors = (
+        batch_size(batch),
+        {key: own for key, own in batch.items() if isinstance(own, Tensor) and own.dim()},
+    )
+    if any(len(own) != samples for own in tensors.values()):
+        return None
+    pieces = [own.tensor_split(max(-(-samples // most), 1)) for own in tensors.values()]
+    return [{**batch, **dict(zip(tensors, part, strict=True))} for part in zip(*pieces, strict=True)]
+
+
 def as_mapping(batch: Any) -> dict[str, Any]:
     if not isinstance(batch, Mapping):
         raise BatchError(

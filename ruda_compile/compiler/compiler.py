@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ruda_compile.analysis.collective_schedule import Event
 from ruda_compile.analysis.equality import step_digest
-from ruda_compile.batches.validation import checked_batch
+from ruda_compile.batches.validation import checked_batch, divided
 from ruda_compile.capture.experts import capture_expert_layer
 from ruda_compile.capture.guards import Guards
 from ruda_compile.capture.model import capture
@@ -27,7 +27,7 @@ from ruda_compile.compiler.plan import Plan, Planned, default_modes
 from ruda_compile.compiler.plan_cache import Plans
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.hf.exporting import Export
-from ruda_compile.ir.batch import BatchForm, outline_of, stand_in_for
+from ruda_compile.ir.batch import BatchForm, batch_size, outline_of, stand_in_for
 from ruda_compile.ir.levels import usable_levels
 from ruda_compile.ir.sizes import symbol
 from ruda_compile.ir.specs import TensorSpec
@@ -79,6 +79,7 @@ class Compiler:
         self._unfollowed: set[str] = set()
         self._example: tuple[dict[str, Any], Plan]
         self.weights_source: str | None = None
+        self.micro_batch_size: int | None = None  # if the planner has chosen one
         self._servers: dict[Any, Plan] = {}
 
     @property
@@ -114,9 +115,20 @@ class Compiler:
         return next(self.packing.parts(example, make))
 
     def plan_loss(self, batch: Mapping[str, Any], trainable: frozenset[str]) -> list[Planned]:
-        """What has to run for a micro-batch: nothing, itself, or the documents that it packs."""
+        """What has to run for a micro-batch: nothing, itself, its parts, or the documents that it packs."""
         make = partial(self.planned, trainable=trainable, task=self._loss_task)
-        return list(self.packing.parts(batch, make, empty_too=False))
+        return [
+            part for own in self.packing.parts(batch, make, empty_too=False) for part in self._divided(own)
+        ]
+
+    def _divided(self, whole: Planned) -> list[Planned]:
+        """Only if its plan holds for every part, as it does not for half of a pair of samples."""
+        if self.micro_batch_size is None or batch_size(whole.batch) <= self.micro_batch_size:
+            return [whole]
+        parts = [
+            self._plans.bound(whole.plan, own) for own in divided(whole.batch, self.micro_batch_size) or ()
+        ]
+        return list(filter(None, parts)) if parts and all(parts) else [whole]
 
     def planned(self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task) -> Planned:
         """`batch` with a plan that holds for it, and the values of its size symbols."""

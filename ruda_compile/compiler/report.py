@@ -15,6 +15,7 @@ from ruda_compile import ops
 from ruda_compile.analysis.collectives import Transfer, once_a_step, why
 from ruda_compile.analysis.costs import flops
 from ruda_compile.analysis.peak_memory import KINDS, MemoryModel
+from ruda_compile.analysis.pipeline_schedule import segments_of, stage_loads
 from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.fusion import is_view
 from ruda_compile.ir.kernel import Kernel
@@ -224,8 +225,7 @@ def _split_flops(layout: Layout, work: Mapping[fx.Node, int]) -> dict[str, float
             split + sum(count for node, count in work.items() if not is_split[node]), 1
         )
     if layout.chunks:
-        stages = range(layout.mesh.pipeline)
-        loads = [sum(own.forward + own.backward for own in layout.chunks if own.stage == at) for at in stages]
+        loads = stage_loads(segments_of(layout), layout.mesh.pipeline)
         shares["pipeline"] = min(loads) * len(loads) / max(sum(loads), 1)
     return dict(sorted(shares.items()))
 

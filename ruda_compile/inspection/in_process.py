@@ -18,8 +18,8 @@ from ruda_compile.distributed.in_process import run_in_process
 from ruda_compile.errors import MeshError
 from ruda_compile.inspection.reference import Outcome
 from ruda_compile.mesh import Mesh
-from ruda_compile.runtime.accumulation import Coordinator
 from ruda_compile.runtime.budget import Budget
+from ruda_compile.runtime.coordinator import Coordinator
 from ruda_compile.runtime.shards import Shards, local_gradient
 from ruda_compile.storage.lazy import in_memory
 

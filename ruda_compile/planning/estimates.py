@@ -3,8 +3,10 @@
 from functools import cache
 from typing import NamedTuple
 
+from torch import fx
+
 from ruda_compile import ops
-from ruda_compile.analysis.costs import ROUTING_IMBALANCE, nominal, result_bytes, shard_bytes
+from ruda_compile.analysis.costs import ROUTING_IMBALANCE, heads_suffice, nominal, result_bytes, shard_bytes
 from ruda_compile.analysis.pipeline_schedule import even_segments, most_held
 from ruda_compile.analysis.scenario import Routed, Scenario
 from ruda_compile.compiler.plan import Plan
@@ -47,7 +49,9 @@ class Estimates:
         self._expert_layers = len(layers)
         self._top_k = max((nominal(spec_of(arguments(node)[0]).shape[-1]) for node in layers), default=0)
         attended = whole.memory.graph.find_nodes(op="call_function", target=ops.attention)
-        self.heads = min((nominal(spec_of(arguments(node)[0]).shape[2]) for node in attended), default=None)
+        self.heads = min((_heads(node, 0) for node in attended), default=None)
+        # The keys' and values' size, as a share of the queries'.
+        self._key_share = max((_heads(node, 1) * 2 / _heads(node, 0) for node in attended), default=0)
         self.experts = min((own.experts for own in step.layout.ownerships), default=1)
         self.blocks = max(len(self._blocks), len(step.layout.buckets) - 2, 1)
 
@@ -55,7 +59,9 @@ class Estimates:
         (mesh, _, rows, level), cluster, count = candidate, self._cluster, candidate.micro_batches
         one, split, stages = self._one_rank(rows, level), mesh.tensor * mesh.context, mesh.pipeline
         transfer, blocks = cluster.transfer_seconds, self.blocks * (1 + LEVELS[level].share / 3) / stages
-        uneven = -(-self.heads // split) * split / self.heads if self.heads else 1
+        by_queries = bool(self.heads) and not heads_suffice(self.heads or 0, mesh)
+        parts = mesh.tensor if by_queries else split
+        uneven = -(-self.heads // parts) * parts / self.heads if self.heads else 1
         computing = (one.seconds * (1 + (uneven - 1) / 3) / split + one.launch_seconds) / stages
         part, own = int(one.width / mesh.context), mesh.tensor * stages
         copies = Routed.spread(1000, self._top_k, mesh.expert, 1).sent / 1000
@@ -69,6 +75,9 @@ class Estimates:
             * _EXPERT_COLLECTIVES
             * transfer("all_to_all", int(part * copies), mesh.expert, mesh.tensor),
         }
+        if by_queries:  # the keys are gathered in both directions, and their gradients are reduced
+            keys = int(one.width * self._key_share / mesh.tensor)
+            each["context"] += blocks * 3 * transfer("all_gather", keys, mesh.context, mesh.tensor)
         sharing = 0.0
         for owned, (gathered, reduced) in self._bytes.items():
             degree = mesh.expert if owned else 1
@@ -102,10 +111,13 @@ class Estimates:
         spans = Timeline(graph).spans(scenario, self._cluster)
         launches = len(spans) * self._cluster.launch_seconds
         held = [row[-1] for row in plan.memory.usage(scenario)]
-        phases = [node.meta.get("phase") for node in graph.nodes]
-        kept = held[phases.index("backward")] if "backward" in phases else 0
+        kept = held[plan.memory.turn] if plan.memory.turn else 0
         outputs = (item for call in self._blocks for item in call.users if item.args[1] == 0)
         width = max(
             (scenario.value(result_bytes(item)) for item in outputs), default=kept / (10 * self.blocks)
         )
         return _OneRank(compute_seconds(spans) - launches, launches, kept, max(held) - kept, width)
+
+
+def _heads(attention: fx.Node, position: int) -> int:
+    return nominal(spec_of(arguments(attention)[position]).shape[2])

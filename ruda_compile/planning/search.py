@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
@@ -25,14 +26,24 @@ _MOST_COMPILED = 14
 # Estimates are rough, so a mesh that is estimated to be this much slower may still be the best.
 _DOUBT = 1.1
 _MOST_STAGES = 16
+_FEWEST_POSITIONS = 256  # of a context rank that has no head of its own
 
 
 class Planner:
-    """`options` are those of `compiler.plan`. The example gives the length of a sample."""
+    """`options` are those of `compiler.plan`. The example gives the length of a sample.
+
+    Without a `schedule`, each pipeline gets the one that suits its level.
+    """
 
     def __init__(
-        self, model: nn.Module, example: Mapping[str, Any], cluster: Cluster, **options: Any
+        self,
+        model: nn.Module,
+        example: Mapping[str, Any],
+        cluster: Cluster,
+        schedule: str | None = None,
+        **options: Any,
     ) -> None:
+        self._schedule = schedule
         self._model, self._example, self._options, self.cluster = model, example, options, cluster
         self._precision = options.get("precision", "fp32")
         self._skeleton, self._traced = weightless_copy(model, self._precision), cache(self._trace)
@@ -112,7 +123,8 @@ class Planner:
             traced = self._traced(mesh.expert if layout.ownerships else 1)
             self._latest = {own: plan for own, plan in self._latest.items() if own[0] == key}
             self._latest[key, stage] = traced.elsewhere(layout, stage, candidate.level)
-        plan = self._latest[key, stage]
+        _ = self._latest[key, stage].memory  # made once, for the copies at all sizes
+        plan = copy(self._latest[key, stage])
         plan.sizes = sizes_at(
             self._traced(mesh.expert if plan.captured.layout.ownerships else 1), candidate.rows
         )
@@ -155,19 +167,21 @@ class Planner:
     def _first_that_fits(self, first: Candidate, excess: int = 0) -> Choice | None:
         """As a memory budget chooses. With recomputation, interleaving has no weights' gradients to defer."""
         for level in range(first.level, self._levels):
-            mesh = replace(first.mesh, schedule=SCHEDULES[bool(level) and first.mesh.pipeline > 1])
+            mesh = replace(
+                first.mesh, schedule=self._schedule or SCHEDULES[bool(level) and first.mesh.pipeline > 1]
+            )
             estimate = self._estimates.of(first._replace(mesh=mesh, level=level))
             if estimate.peak_bytes_per_rank + excess <= self.cluster.usable_memory:
                 return estimate
         return None
 
     def _meshes(self, ranks: int, fixed: Mapping[str, int]) -> Iterator[Mesh]:
-        """Simpler ones first. A tensor group stays in a node, and no rank is left without a head."""
+        """Simpler ones first. A tensor group stays in a node, and none of its ranks is left without a head."""
         estimates, node = self._estimates, self.cluster.gpus_per_node
         heads, stages = estimates.heads or node, min(estimates.blocks, _MOST_STAGES)
         limits = {
             "pipeline": stages,
-            "context": heads,
+            "context": max(heads, self._traced(1).sizes.get("length", 0) // _FEWEST_POSITIONS),
             "tensor": min(node, heads),
             "expert": estimates.experts,
         }
@@ -182,7 +196,4 @@ class Planner:
             for size in (size for size in sizes if left % size == 0):
                 yield from ({axes[0]: size} | rest for rest in dealt(left // size, axes[1:]))
 
-        for sizes in dealt(ranks, [axis for axis in AXES if axis != "data"]):
-            free = [sizes[axis] for axis in ("tensor", "context") if axis not in fixed]
-            if sizes["tensor"] * sizes["context"] <= heads or math.prod(free) == 1:
-                yield Mesh(**sizes)  # type: ignore[arg-type]
+        return (Mesh(**sizes) for sizes in dealt(ranks, [axis for axis in AXES if axis != "data"]))  # type: ignore[arg-type]

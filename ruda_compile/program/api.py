@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from ruda_compile.batches.validation import checked_batch
+from ruda_compile.batches.validation import checked_batch, divided
 from ruda_compile.codegen.targets import target_named
 from ruda_compile.compiler.compiler import Compiler
 from ruda_compile.compiler.plan import default_modes
@@ -52,7 +52,8 @@ def compile(
     `model(**example)` must return a loss, or something with `.loss`. The example's sizes do not bind later
     batches, and `model` is not changed. `memory_budget` is in bytes per rank: each step recomputes as little,
     and keeps as many parameters gathered, as fits into it. Without one, a step saves only what it must to fit
-    the device. `mesh="auto"` prints and takes the planner's choice for batches like the ranks' examples.
+    the device. `mesh="auto"` prints and takes the planner's choice for batches like the ranks' examples,
+    and runs larger batches in micro-batches of the size that it has chosen.
 
     A loss that is not linear in sums over samples, such as a balancing loss, takes them over the whole step,
     which costs an extra forward of each micro-batch but the last. `statistics="round"` saves that, and takes
@@ -90,6 +91,7 @@ def compile(
             start = StartingValues(source, weights, seed)
             start.complete(compiler.model)
         compiler.weights_source = start.folder.name if start.folder else None
+        compiler.micro_batch_size = micro_batch_size
         facts = {
             "mesh": repr(fitted),
             "precision": precision,
@@ -101,17 +103,21 @@ def compile(
         }
         return (compiler, device, start, facts | model_facts(compiler.model)), None
 
-    def automatic_mesh() -> Mesh:
-        def count() -> tuple[tuple[nn.Module, torch.device], int]:
-            device = own_device(target_named(target).device_type, control)
-            return (packed_as_stored(model, weights), device), batch_size(checked_batch(example))
+    def automatic_mesh() -> tuple[Mesh, int | None]:
+        def count() -> tuple[tuple[nn.Module, torch.device], tuple[int, bool]]:
+            device, batch = own_device(target_named(target).device_type, control), checked_batch(example)
+            return (packed_as_stored(model, weights), device), (batch_size(batch), bool(divided(batch, 1)))
 
-        (source, device), rows = control.agree("compile", count)
-        search = {"samples": max(sum(rows), 1), "fixed": {}, "rows": max(*rows, 1)}
+        (source, device), replies = control.agree("compile", count)
+        rows, divisible = zip(*replies, strict=True)
+        # The statistics of a round would change with the micro-batches.
+        divides = all(divisible) and statistics == "window"
+        search = {"samples": max(sum(rows), 1), "fixed": {}, "rows": None if divides else max(*rows, 1)}
         options = {"target": target, "precision": precision, "objective": objective, "passes": passes}
-        return planned_mesh(
+        found, size = planned_mesh(
             control, source, example, device, search, memory_budget, statistics=statistics, **options
-        )[0]
+        )
+        return found, size if divides else None
 
     def trace() -> tuple[None, None]:
         _ = compiler.new_plan(checked_batch(example), compiler.trainable).executable
@@ -119,10 +125,10 @@ def compile(
 
     with control.without_timeout():
         _, (seed, *_) = control.agree("compile", draw_seed)
-        arranged = mesh if isinstance(mesh, Mesh) else Mesh()
+        arranged, micro_batch_size = mesh if isinstance(mesh, Mesh) else Mesh(), None
         if any(control.all_gather(mesh == "auto")):
             require_equal(control, {"mesh": repr(mesh)})
-            arranged = automatic_mesh()
+            arranged, micro_batch_size = automatic_mesh()
         (compiler, device, start, facts), _ = control.agree("compile", prepare)
         require_equal(control, facts)
         for doubt in start.doubts if control.rank == 0 else ():

@@ -10,7 +10,7 @@ import torch
 from ruda_compile.compiler.compiler import Compiler
 from ruda_compile.compiler.inference_calls import PlannedCall
 from ruda_compile.compiler.plan import Planned
-from ruda_compile.runtime.accumulation import Coordinator
+from ruda_compile.runtime.coordinator import Coordinator
 from ruda_compile.runtime.jobs import Job
 
 

@@ -17,10 +17,11 @@ from ruda_compile.errors import RudaError, UnsupportedError
 from ruda_compile.program.inference import Inference
 from ruda_compile.program.module import IN_DDP
 from ruda_compile.program.state import ShardedState
-from ruda_compile.runtime.accumulation import Accumulation, Coordinator
+from ruda_compile.runtime.accumulation import Accumulation
 from ruda_compile.runtime.backward import Pending, through_autograd
 from ruda_compile.runtime.budget import Budget
 from ruda_compile.runtime.buffers import Buffers
+from ruda_compile.runtime.coordinator import Coordinator
 from ruda_compile.runtime.loss import Loss
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.support.torch_private import has_backward_hooks, has_forward_hooks, inside_ddp

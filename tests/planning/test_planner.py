@@ -18,7 +18,7 @@ def moe():
         return causal_model("qwen3_moe", hidden_size=1024, moe_intermediate_size=1024, num_experts=16)
 
 
-def dense(length, cluster, **sizes):
+def dense(length, cluster, schedule=None, **sizes):
     with torch.device("meta"):
         model = causal_model(
             "llama",
@@ -29,7 +29,9 @@ def dense(length, cluster, **sizes):
             **sizes,
         )
     tokens = torch.zeros(1, length, dtype=torch.int64)
-    return Planner(model, {"input_ids": tokens, "labels": tokens}, cluster, target="triton", precision="bf16")
+    return Planner(
+        model, {"input_ids": tokens, "labels": tokens}, cluster, schedule, target="triton", precision="bf16"
+    )
 
 
 def test_transfer_times_follow_the_stated_rates():
@@ -102,3 +104,22 @@ def on_an_automatic_mesh():
 def test_all_ranks_take_the_automatic_mesh(ranks):
     first, second = ranks.run(2, on_an_automatic_mesh)
     assert first == second
+
+
+@pytest.mark.slow
+def test_an_automatic_mesh_divides_a_batch_that_would_not_fit():
+    model, batch = causal_model("llama"), token_batch(7, 64, padding="right")
+    given = rc.compile(model, batch)
+    budget = given.forecast({key: value[:2] for key, value in batch.items()}).peak_bytes
+    assert given.forecast(batch, smallest=True).peak_bytes > budget
+    program = rc.compile(model, batch, mesh="auto", memory_budget=budget)
+    assert_matches_eager(program, program.step(batch), model, [batch])
+    assert program.forecast(batch, smallest=True).peak_bytes <= budget
+
+
+@pytest.mark.slow
+def test_a_given_schedule_stays_and_context_ranks_may_outnumber_the_heads():
+    planner = dense(32768, Cluster(), schedule="1f1b", num_hidden_layers=4)
+    assert planner.choices(2, 8, {"pipeline": 2}, wanted=1)[0].candidate.mesh.schedule == "1f1b"
+    (long,) = planner.choices(16, 1, {"tensor": 1, "pipeline": 1}, wanted=1)
+    assert long.candidate.mesh.context == 16

@@ -47,7 +47,7 @@ class Inspection:
         self.samples = options.batch_size or max(batch_size_of(options), self.mesh.ranks)
         self._rows = min(options.micro_batch_size or self.samples, -(-self.samples // self.mesh.ranks))
         self.batch = example_batch(self.model, self._rows, self.length)
-        self.planner = Planner(self.model, self.batch, cluster, **self.settings)
+        self.planner = Planner(self.model, self.batch, cluster, options.pipeline_schedule, **self.settings)
 
     @cached_property
     def choices(self) -> list[Choice]:
