@@ -7,15 +7,17 @@ from typing import Any
 
 import torch.distributed as dist
 import transformers
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 import ruda_compile as rc
 from benchmarks.zoo.tiny import NoInstanceError, batch_for, tiny_model
+from ruda_compile.analysis.costs import result_bytes
 from ruda_compile.compiler.report import Report
 from ruda_compile.hf.experts import expert_layers
 from ruda_compile.inspection.comparison import compare, eager_outcome
 from ruda_compile.inspection.in_process import InProcess
 from ruda_compile.inspection.reference import Outcome
+from ruda_compile.ir.sizes import evaluate
 
 Batch = dict[str, Tensor]
 # Those that split the work on a micro-batch.
@@ -28,11 +30,11 @@ _EXPERT_MODULE = re.compile(r"(?i).*(experts|moe|sparsemlp).*")
 def check(name: str, axis: str | None = None) -> dict[str, Any]:
     """Collective, on two ranks. The program is compiled for one shape, and runs on two others."""
 
-    def run(model: nn.Module, example: Batch, shares: list[Batch]) -> tuple[Outcome, Report]:
+    def run(model: nn.Module, example: Batch, shares: list[Batch]) -> tuple[Outcome, Report, fx.Graph]:
         mesh = rc.Mesh(**{axis or "expert": 2 if axis or expert_layers(model) else 1})
         program = rc.compile(model, example, mesh=mesh)
         loss = program.step(shares[dist.get_rank()])
-        return Outcome(loss.global_mean(), program.full_gradients()), program.report()
+        return Outcome(loss.global_mean(), program.full_gradients()), program.report(), program.graph()
 
     return _judged(name, run)
 
@@ -40,15 +42,15 @@ def check(name: str, axis: str | None = None) -> dict[str, Any]:
 def check_in_process(name: str, axis: str) -> dict[str, Any]:
     """The same for two ranks on `axis`, with no kernels."""
 
-    def run(model: nn.Module, example: Batch, shares: list[Batch]) -> tuple[Outcome, Report]:
+    def run(model: nn.Module, example: Batch, shares: list[Batch]) -> tuple[Outcome, Report, fx.Graph]:
         job = InProcess(model, example, rc.Mesh(1, **{axis: 2}))
-        return job.step(shares), job.plan.report()
+        return job.step(shares), job.plan.report(), job.plan.memory.graph
 
     return _judged(name, run)
 
 
 def _judged(
-    name: str, run: Callable[[nn.Module, Batch, list[Batch]], tuple[Outcome, Report]]
+    name: str, run: Callable[[nn.Module, Batch, list[Batch]], tuple[Outcome, Report, fx.Graph]]
 ) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -56,7 +58,7 @@ def _judged(
     try:
         model = tiny_model(name, whole)
         shares = [{key: value[own] for key, value in whole.items()} for own in _SHARES]
-        ours, report = run(model, batch_for(name, 2, 9), shares)
+        ours, report, graph = run(model, batch_for(name, 2, 9), shares)
     except NoInstanceError as error:
         return {"outcome": "left out", "note": str(error)}
     except rc.RudaError as error:
@@ -73,10 +75,18 @@ def _judged(
         "experts": _experts(model),
         "aten": sorted({key.split(".")[1] for key in report.aten_operators}),
         "split": min(report.split_flops.values(), default=0),
+        "squared": any(map(_grows_with_the_square, graph.nodes)),
     }
     if found.matches():
         return {"outcome": "matches", **result, **remark}
     return {"outcome": "differs", "note": f"loss by {found.loss_error:.1e}; most in {worst}", **result}
+
+
+def _grows_with_the_square(node: fx.Node) -> bool:
+    def size_at(length: int) -> int:
+        return int(evaluate(result_bytes(node), lambda name: length if name.startswith("length") else 1))
+
+    return size_at(2**17) > 3 * size_at(2**16) > 0
 
 
 def _experts(model: nn.Module) -> str:

@@ -25,7 +25,8 @@ configuration gave no instance that runs in eager on text alone.
 Those that match then run on two ranks of each axis below, [in one process](meshes.md#checking-a-mesh). The
 axis's column gives the share of the work that is really split over it: of the matmuls' FLOPs, or for a
 pipeline, of the cost that its stages have in equal parts. Most of these models have two layers, which a
-pipeline cannot balance finely.
+pipeline cannot balance finely. A † marks the {squared} that still have a value which grows with the square of
+the length; see [meshes.md](meshes.md#context-parallelism).
 
 | Axis | Match | Half or more split | 90% or more split |
 | --- | ---: | ---: | ---: |
@@ -42,6 +43,7 @@ def page(results: dict[str, dict[str, Any]]) -> str:
         transformers=transformers.__version__,
         torch=torch.__version__.partition("+")[0],
         running=running,
+        squared=sum(map(_is_squared, results.values())),
         axes="".join(_summary(axis, [own[axis] for own in results.values() if axis in own]) for axis in AXES),
         titles=" | ".join(f"`{axis}=2`" for axis in AXES),
         rules=" ---: |" * len(AXES),
@@ -57,6 +59,10 @@ def _summary(axis: str, results: list[dict[str, Any]]) -> str:
     return f"| `{axis}=2` | {len(shares)} of {len(results)} | {counts} |\n"
 
 
+def _is_squared(own: dict[str, Any]) -> bool:
+    return bool(own.get("context", {}).get("squared"))
+
+
 def _share(own: dict[str, Any] | None) -> str:
     return "" if own is None else f"{own['split']:.0%}" if own["outcome"] == "matches" else own["outcome"]
 
@@ -65,6 +71,7 @@ def _row(name: str, own: dict[str, Any]) -> str:
     error = f"{own['error']:.0e}" if "error" in own else ""
     note = _brief(own["note"]) if "note" in own else ", ".join(f"`{key}`" for key in own["aten"])
     shares = " | ".join(_share(own.get(axis)) for axis in AXES)
+    name += " †" * _is_squared(own)
     return f"| {name} | {own['outcome']} | {error} | {shares} | {own.get('experts', '')} | {note} |\n"
 
 

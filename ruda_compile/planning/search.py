@@ -176,7 +176,7 @@ class Planner:
         return None
 
     def _meshes(self, ranks: int, fixed: Mapping[str, int]) -> Iterator[Mesh]:
-        """Simpler ones first. A tensor group stays in a node, and none of its ranks is left without a head."""
+        """Simpler ones first. A tensor group stays in a node, and each of its ranks has a head."""
         estimates, node = self._estimates, self.cluster.gpus_per_node
         heads, stages = estimates.heads or node, min(estimates.blocks, _MOST_STAGES)
         limits = {

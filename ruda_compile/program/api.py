@@ -112,7 +112,11 @@ def compile(
         rows, divisible = zip(*replies, strict=True)
         # The statistics of a round would change with the micro-batches.
         divides = all(divisible) and statistics == "window"
-        search = {"samples": max(sum(rows), 1), "fixed": {}, "rows": None if divides else max(*rows, 1)}
+        search: dict[str, Any] = {
+            "samples": max(sum(rows), 1),
+            "fixed": {},
+            "rows": None if divides else max(*rows, 1),
+        }
         options = {"target": target, "precision": precision, "objective": objective, "passes": passes}
         found, size = planned_mesh(
             control, source, example, device, search, memory_budget, statistics=statistics, **options
