@@ -39,7 +39,8 @@ _MATMULS = (ops.matmul, ops.grouped_matmul, ops.attention, aten.bmm.default)
 def recompute(step: Step, policy: Level = LEVELS[0]) -> None:
     """Afterwards each forward saves what minimises its bytes, at their price, plus the FLOPs repeated.
 
-    No parameter or view is saved. Routing, all-to-alls, seeds and buffer updates are never repeated.
+    No parameter or view is saved. Routing, seeds and buffer updates are never repeated, nor is any
+    all-to-all but the dispatch of tokens.
     """
     if step.backward is None:
         return
@@ -50,7 +51,15 @@ def recompute(step: Step, policy: Level = LEVELS[0]) -> None:
     priced = {*checkpointed.values(), *([step.forward] if policy.share == 1 else [])}
     for function in step.functions():
         if function.backward is not None:
-            _recompute(function, function.backward, policy.price if function in priced else 0)
+            resent = _token_dispatches(function) if policy.repeats_dispatch else set()
+            _recompute(function, function.backward, policy.price if function in priced else 0, resent)
+
+
+def _token_dispatches(function: Function) -> set[fx.Node]:
+    """The tokens as they are sent, and as they arrive."""
+    exchanges = function.graph.find_nodes(op="call_function", target=ops.all_to_all)
+    pairs = ((arguments(own)[0], own) for own in exchanges if own.args[2] == "dispatch")
+    return {node for pair in pairs if pair[0].args[0] is function.inputs[0] for node in pair}
 
 
 def _callee(call: fx.Node) -> Function:
@@ -75,10 +84,10 @@ def _use_twin(call: fx.Node, caller: Function, twins: dict[Function, Function]) 
     next(iter(restored.users)).target = twins[original].backward
 
 
-def _recompute(forward: Function, backward: Function, price: float) -> None:
+def _recompute(forward: Function, backward: Function, price: float, resent: set[fx.Node]) -> None:
     save = forward.outputs[-1]
     needed = list(arguments(save))
-    kept = in_order(forward.graph, _cheapest_cut(needed, price))
+    kept = in_order(forward.graph, _cheapest_cut(needed, price, resent))
     save.args = tuple(kept)
 
     graph = backward.graph
@@ -121,11 +130,14 @@ def _is_matmul(node: fx.Node) -> bool:
     return source.target in _MATMULS and "overwrites" not in source.meta
 
 
-def _cheapest_cut(needed: list[fx.Node], price: float) -> Iterable[fx.Node]:
-    """A minimum cut between what cannot be repeated and what the backward reads; of equals, the latest."""
+def _cheapest_cut(needed: list[fx.Node], price: float, resent: set[fx.Node]) -> Iterable[fx.Node]:
+    """A minimum cut between what cannot be repeated and what the backward reads; of equals, the latest.
+
+    What is `resent` is not left to the costs, since all ranks must do alike.
+    """
 
     def repeatable(node: fx.Node) -> bool:
-        return _is_cheap(node) or (price > 0 and _is_matmul(node))
+        return node in resent or _is_cheap(node) or (price > 0 and _is_matmul(node))
 
     nodes = [
         node
@@ -139,6 +151,7 @@ def _cheapest_cut(needed: list[fx.Node], price: float) -> Iterable[fx.Node]:
     for node in nodes:
         # An edge with no capacity is unbounded.
         savable = not (is_view(node) or node.target in _FREE or isinstance(node.meta["spec"], tuple))
+        savable &= node not in resent
         flow.add_edge(
             (node, "in"), (node, "out"), **({"capacity": nominal(result_bytes(node))} if savable else {})
         )

@@ -38,6 +38,7 @@ class Event(NamedTuple):
     parameter: str = ""
     variant: str = ""
     has_backward: bool = False
+    repeats_dispatch: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,9 +157,15 @@ def _events(function: Function, buckets: dict[fx.Node, str]) -> Iterator[Event]:
                 (int(str(spec.shape[1])), str(spec.dtype).removeprefix("torch.")) for spec in specs
             )
             bucket, has_backward = _expert_bucket(function, buckets), function.outputs[-1].target is ops.save
-            yield Event("experts", bucket, inputs=inputs, variant=args[1], has_backward=has_backward)
+            repeats = function.backward is not None and "dispatch" in _phases(function.backward)
+            yield Event("experts", bucket, 0, inputs, "", args[1], has_backward, repeats)
         elif node.target in (ops.all_to_all, ops.start_all_to_all) and args[2] == "return gradient":
             yield Event("experts backward", _expert_bucket(function, buckets))
+
+
+def _phases(layer: Function) -> list[str]:
+    exchanges = (node for node in layer.graph.nodes if node.target in (ops.all_to_all, ops.start_all_to_all))
+    return [arguments(node)[2] for node in exchanges]
 
 
 def _expert_bucket(layer: Function, buckets: dict[fx.Node, str]) -> str:

@@ -25,6 +25,7 @@ _EVENTS = {target for target, collective in COLLECTIVES.items() if collective.ev
 _PROTOCOLS = (
     ["counts", "dispatch", "dispatch", "dispatch", "return"],
     ["return gradient", "dispatch gradient", "dispatch gradient"],
+    ["return gradient", "dispatch", "dispatch gradient", "dispatch gradient"],  # its event says so
 )
 
 

@@ -28,7 +28,7 @@ from ruda_compile.compiler.plan_cache import Plans
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.hf.exporting import Export
 from ruda_compile.ir.batch import BatchForm, batch_size, outline_of, stand_in_for
-from ruda_compile.ir.levels import usable_levels
+from ruda_compile.ir.levels import CHECKPOINTED, usable_levels
 from ruda_compile.ir.sizes import symbol
 from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.mesh import Mesh
@@ -214,7 +214,7 @@ class Compiler:
             self._servers[key] = Plan(
                 step, BatchForm({}), {}, self.target, self._dtype, EXPERT_LAYER_PASSES, guards=guards
             )
-        return self._servers[key].executable
+        return self._servers[key].at_level(CHECKPOINTED if event.repeats_dispatch else 0).executable
 
     def forget_plans(self) -> None:
         self._plans.clear()

@@ -7,8 +7,9 @@ from ruda_compile.compiler.compiler import plan
 from ruda_compile.inspection.comparison import compare, eager_outcome
 from ruda_compile.inspection.in_process import InProcess
 from ruda_compile.ir.levels import LEVELS
+from ruda_compile.ir.specs import is_tensor, spec_of
 from ruda_compile.program import api
-from ruda_compile.runtime import accumulation
+from ruda_compile.runtime import coordinator
 from ruda_compile.testing import assert_same_meaning, calls
 from tests.eager import assert_matches_eager
 from tests.models import causal_model, token_batch
@@ -44,9 +45,23 @@ def test_each_last_resort_saves_memory():
 @pytest.mark.parametrize("mesh", [rc.Mesh(1, context=2, pipeline=2), rc.Mesh(2, tensor=2)], ids=["cp", "dt"])
 def test_pieces_compose_with_the_mesh(mesh, monkeypatch):
     model, batch = causal_model("llama"), token_batch(1, 21)
-    monkeypatch.setattr(accumulation, "fit_budget", lambda *_: (7, 0, 1))
+    monkeypatch.setattr(coordinator, "fit_budget", lambda *_: (7, 0, 1))
     outcome = InProcess(model, batch, mesh).step([batch] * 4, memory_budget=1)
     assert compare(outcome, eager_outcome(model, batch)).matches()
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [{}, pytest.param({"tensor": 2}, marks=slow), pytest.param({"pipeline": 2, "context": 2}, marks=slow)],
+)
+def test_checkpointed_experts_get_their_tokens_again_even_on_a_rank_that_only_serves(axes):
+    model, batch, mesh = causal_model("qwen3_moe"), token_batch(2, 9), rc.Mesh(1, 2, **axes)
+    model.gradient_checkpointing_enable()
+    job = InProcess(model, batch, mesh)
+    (layer, *_) = {node.graph for node in calls(job.plan.step, ops.all_to_all_counts)}
+    kept = [spec_of(node).shape for node in layer.output_node().args[0][-1].args if is_tensor(node)]
+    assert {str(shape[0]) for shape in kept if shape[1:] == (model.config.hidden_size,)} == {"tokens"}
+    assert compare(job.step([batch] + [[]] * (mesh.ranks - 1)), eager_outcome(model, batch)).matches()
 
 
 def test_with_no_flags_a_step_fits_its_device_and_a_small_one_saves_nothing(monkeypatch):
