@@ -10,7 +10,6 @@ import os
 
 import torch
 from torch import nn
-from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ruda_compile as rc
@@ -29,22 +28,6 @@ class PolicyAndReference(nn.Module):
     def __init__(self, model):
         super().__init__()
         self.policy, self.reference = model, copy.deepcopy(model).requires_grad_(False)
-
-
-def log_likelihood(model, tokens, labels):
-    """Of each row's answer. The compiler joins the head and the loss, so the logits are never whole."""
-    logits = model(input_ids=tokens).logits
-    targets = functional.pad(labels, (0, 1), value=-100)[:, 1:]
-    losses = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
-    return -losses.view(tokens.shape).sum(1)
-
-
-def dpo(models, batch):
-    def advantage(side):
-        answer = batch[f"{side}_ids"], batch[f"{side}_labels"]
-        return log_likelihood(models.policy, *answer) - log_likelihood(models.reference, *answer)
-
-    return rc.LossTerms(-functional.logsigmoid(BETA * (advantage("chosen") - advantage("rejected"))))
 
 
 def collate(tokenizer, preferences):
@@ -72,7 +55,7 @@ def main():
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     batch = collate(AutoTokenizer.from_pretrained(options.model), PREFERENCES[rank::world])
     program = rc.compile(
-        PolicyAndReference(AutoModelForCausalLM.from_pretrained(options.model)), batch, objective=dpo
+        PolicyAndReference(AutoModelForCausalLM.from_pretrained(options.model)), batch, objective=rc.DPO(BETA)
     )
     optimizer = rc.AdamW(program, lr=1e-5)
     for step in range(1, options.steps + 1):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ruda_compile.hf.quantizing import quantize
     from ruda_compile.objectives.losses import CausalLM, LossTerms, Seq2SeqLM, SequenceClassification
     from ruda_compile.objectives.pooling import pool
+    from ruda_compile.objectives.preferences import DPO
     from ruda_compile.passes.user import Pass
     from ruda_compile.program.api import compile
     from ruda_compile.program.balancing import update_correction_bias
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ruda_compile.runtime.sharded_tensor import ShardedTensor
 
 __all__ = [
+    "DPO",
     "AdamW",
     "CausalLM",
     "ExpertLayout",
@@ -48,6 +50,7 @@ _LAZY = {
     "Program": "program.program",
     **dict.fromkeys(("ShardedTensor", "load_shard"), "runtime.sharded_tensor"),
     "pool": "objectives.pooling",
+    "DPO": "objectives.preferences",
     "Pass": "passes.user",
     "quantize": "hf.quantizing",
     "update_correction_bias": "program.balancing",

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import ruda_compile as rc
 from examples.distillation import StudentAndTeacher, distillation
-from examples.dpo import BETA, PolicyAndReference, dpo
+from examples.dpo import BETA, PolicyAndReference
 from tests.models import VOCABULARY, Regressor, causal_model, feature_batch, joined, token_batch
 from tests.objectives.support import assert_matches, boundaries, on_meshes, own_share, random_tokens, run_on
 
@@ -43,7 +43,10 @@ def prefer(kind, mesh, axis=None):
         )
 
     program = rc.compile(
-        models, batches[0], mesh=rc.Mesh(*mesh, **{axis or "replicas": 1 + bool(axis)}), objective=dpo
+        models,
+        batches[0],
+        mesh=rc.Mesh(*mesh, **{axis or "replicas": 1 + bool(axis)}),
+        objective=rc.DPO(BETA),
     )
     loss = program.step(own_share(batches))
     assert loss.global_count == 5
