@@ -9,13 +9,15 @@ import sys
 from collections.abc import Sequence
 
 from ruda_compile.cli.doctor import command as doctor
+from ruda_compile.cli.evaluate import command as evaluate
+from ruda_compile.cli.export import command as export
 from ruda_compile.cli.inspect import command as inspect
 from ruda_compile.cli.options import Parser
 from ruda_compile.cli.train import command as train
 from ruda_compile.cli.verify import command as verify
 from ruda_compile.errors import RudaError, UsageError
 
-_COMMANDS = (train, inspect, verify, doctor)
+_COMMANDS = (train, evaluate, export, inspect, verify, doctor)
 
 
 def build_parser() -> Parser:

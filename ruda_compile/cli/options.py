@@ -80,6 +80,16 @@ def positive(text: str) -> float:
     return value
 
 
+def share(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < 1:
+        raise argparse.ArgumentTypeError(f"needs a share between 0 and 1, such as 0.05 or 5%, not {text!r}")
+    return value
+
+
 def add_step_options(
     parser: argparse.ArgumentParser,
     *,
@@ -88,13 +98,41 @@ def add_step_options(
     trains: bool = False,
 ) -> None:
     """The options that decide which step is compiled. One that `trains` fits them to data and machine."""
-    ranks = "one for each GPU, else " * trains + "1; built-in model: 2"
     length = "the longest record" if trains else DEFAULT_SEQ_LEN
     parser.add_argument(
         "--model",
         metavar="MODEL",
         help="a hub name, a folder, or package.module:function (default: a small built-in MoE)",
     )
+    add_rank_options(parser, trains)
+    parser.add_argument(
+        "--batch-size",
+        type=whole_number(1, _MOST_ROWS),
+        metavar="ROWS",
+        help="sequences a step, over all ranks (default: 4; built-in model: 8)",
+    )
+    parser.add_argument(
+        "--seq-len",
+        type=whole_number(2),
+        metavar="TOKENS",
+        help=f"tokens a sequence (default: {length}, or the model's limit if that is less)",
+    )
+    parser.add_argument(
+        "--target",
+        choices=("auto", "cpu", "triton", "cuda"),
+        default=default_target,
+        help=f"which kernels to generate (default: {default_target})",
+    )
+    parser.add_argument(
+        "--precision",
+        choices=precisions,
+        default="fp32",
+        help=f"dtype of gathers and compute (default: {'bf16 on a GPU, else ' * trains}fp32)",
+    )
+
+
+def add_rank_options(parser: argparse._ActionsContainer, trains: bool) -> None:
+    ranks = "one for each GPU, else " * trains + "1; built-in model: 2"
     parser.add_argument("--ranks", type=whole_number(1), metavar="N", help=f"ranks in all (default: {ranks})")
     parser.add_argument(
         "--expert-parallel",
@@ -125,30 +163,6 @@ def add_step_options(
     )
     parser.add_argument(
         "--replicas", type=whole_number(1), metavar="R", help="whole copies of the sharded state (default: 1)"
-    )
-    parser.add_argument(
-        "--batch-size",
-        type=whole_number(1, _MOST_ROWS),
-        metavar="ROWS",
-        help="sequences a step, over all ranks (default: 4; built-in model: 8)",
-    )
-    parser.add_argument(
-        "--seq-len",
-        type=whole_number(2),
-        metavar="TOKENS",
-        help=f"tokens a sequence (default: {length}, or the model's limit if that is less)",
-    )
-    parser.add_argument(
-        "--target",
-        choices=("auto", "cpu", "triton", "cuda"),
-        default=default_target,
-        help=f"which kernels to generate (default: {default_target})",
-    )
-    parser.add_argument(
-        "--precision",
-        choices=precisions,
-        default="fp32",
-        help=f"dtype of gathers and compute (default: {'bf16 on a GPU, else ' * trains}fp32)",
     )
 
 

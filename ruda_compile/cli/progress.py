@@ -39,6 +39,15 @@ def size_text(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
 
 
+def evaluation_text(facts: dict[str, Any]) -> str:
+    step, count = f"step {facts['step']}: " if "step" in facts else "", facts["eval_tokens"]
+    accuracy = facts.get("eval_reward_accuracy")
+    counted = (
+        f"{count:,} targets" if accuracy is None else f"{count:,} pairs, {accuracy:.1%} of them ranked right"
+    )
+    return f"{step}evaluation loss {facts['eval_loss']:.4f} on {counted}"
+
+
 def _print(text: str, stream: TextIO) -> bool:
     """False if the reader or the terminal is gone, which must not keep a run from saving."""
     try:
@@ -52,9 +61,9 @@ def _print(text: str, stream: TextIO) -> bool:
 
 
 class Progress:
-    """`keep` gets each JSON line. `unheard` becomes true when nothing reads `json_stream` any more."""
+    """`keep` gets each JSON object. `unheard` becomes true when nothing reads `json_stream` any more."""
 
-    def __init__(self, json_stream: TextIO | None, keep: Callable[[str], None]) -> None:
+    def __init__(self, json_stream: TextIO | None, keep: Callable[[dict[str, Any]], None]) -> None:
         self._json_stream, self._keep = json_stream, keep
         self._bar: Any = None
         self._steps, self._last_line = 0, 0.0
@@ -86,10 +95,9 @@ class Progress:
             self._show(facts)
         if "eval_loss" in facts:
             self._eval_losses.append(facts["eval_loss"])
-            counted = f"{facts['eval_tokens']:,} targets"
-            say(f"step {facts['step']}: evaluation loss {facts['eval_loss']:.4f} on {counted}")
-        self._keep(line := json.dumps(facts))
-        if self._json_stream is not None and not _print(line, self._json_stream):
+            say(evaluation_text(facts))
+        self._keep(facts)
+        if self._json_stream is not None and not _print(json.dumps(facts), self._json_stream):
             self.unheard = True
 
     def summarise(self, folder: Path) -> None:

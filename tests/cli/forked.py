@@ -16,10 +16,10 @@ _SECONDS_BEFORE_HANG = 400
 
 
 class Training:
-    """`ruda-compile train --json`, started in `folder`. Its process first calls `before`."""
+    """`ruda-compile train --json`, or another `command`, started in `folder`. It first calls `before`."""
 
-    def __init__(self, folder, *arguments, before=None):
-        self._arguments = ["train", "--json", *map(str, arguments)]
+    def __init__(self, folder, *arguments, before=None, command=("train", "--json")):
+        self._arguments = [*command, *map(str, arguments)]
         self._streams = Path(tempfile.mkdtemp(dir=folder))
         for name in "12":
             (self._streams / name).touch()
@@ -49,11 +49,22 @@ class Training:
         return (self._streams / str(stream)).read_text()
 
 
-def train(folder, *arguments):
+def train(folder, *arguments, before=None):
     """The steps of a run that succeeds, without the evaluation before the first."""
-    result = Training(folder, *arguments).result()
+    result = Training(folder, *arguments, before=before).result()
     assert result.returncode == 0, result.stderr
     return [step for step in map(json.loads, result.stdout.splitlines()) if step["step"]]
+
+
+def evaluate(folder, *arguments):
+    result = Training(folder, *arguments, command=("evaluate", "--json")).result()
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def export(folder, *arguments):
+    result = Training(folder, *arguments, command=("export",)).result()
+    assert result.returncode == 0, result.stderr
 
 
 def _run(arguments, folder, streams, before):

@@ -48,7 +48,7 @@ def refusal(capsys, monkeypatch, tmp_path):
         ("train --ranks 3 --expert-parallel 2", "2 does not divide the number of ranks, 3"),
         ("inspect --ranks 3 --expert-parallel 2", "2 does not divide the number of ranks, 3"),
         ("train --data absent.txt", "Cannot read absent.txt: No such file"),
-        ("train --eval-every 5", "Give --eval-data too"),
+        ("train --eval-every 5", "Give --eval-data or --eval-split too"),
         ("train --field answer=a", "needs ROLE=NAME"),
         ("train --task seq2seq", "no seq2seq model. It suits --task causal or classification"),
         ("train --data .", "Cannot read the folder ."),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda_compile.cli.data.chats import ChatSplitter, Turn, answers_of
-from ruda_compile.cli.data.examples import Chat, Example, Labelled, Pair, Text
+from ruda_compile.cli.data.examples import Chat, Example, Labelled, Pair, Preference, Text
 from ruda_compile.cli.data.fields import Fields, plain
 from ruda_compile.cli.data.messages import ASSISTANT, REASONING, TOOL
 from ruda_compile.cli.data.store import packed_marks
@@ -39,7 +39,7 @@ class Piece(NamedTuple):
     last: bool
 
 
-Item = Piece | Pair | Chat | Labelled
+Item = Piece | Pair | Chat | Labelled | Preference
 
 
 @dataclass
@@ -231,7 +231,7 @@ class CausalEncoder(Encoder):
 
     def _add_pair(self, pair: Pair, prompt: list[int], whole: list[int], block: Block) -> None:
         opening = self._opening_for(whole, pair.place, block)
-        start = len(opening) + _shared_length(prompt, whole)
+        start = len(opening) + shared_length(prompt, whole)
         tokens = opening + self._closed(whole, pair.target, pair.place, block)
         learned = [False] * start + [True] * (len(tokens) - start)
         self._add_answered(pair.place, [(tokens, learned)] if pair.is_whole else [], block)
@@ -282,7 +282,7 @@ class CausalEncoder(Encoder):
             context = "" if turn.opens else before
             texts = context, context + turn.prompt, context + turn.prompt + turn.answer
             known, prompt, whole = self._encode(list(map(self._bounded, texts)))
-            start = _shared_length(prompt, whole)
+            start = shared_length(prompt, whole)
             tokens += whole[len(known) :]
             learned += [False] * (start - len(known)) + [True] * (len(whole) - start)
             before = turn.stop
@@ -361,7 +361,7 @@ class LabelEncoder(Encoder):
             block.findings.label_places.setdefault(item.label, item.place)
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
+def shared_length(first: list[int], second: list[int]) -> int:
     differing = (index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
     return next(differing, min(len(first), len(second)))
 

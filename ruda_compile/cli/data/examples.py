@@ -1,13 +1,26 @@
-"""Checks records, and turns them into texts, pairs, chats and labelled texts."""
+"""Checks records, and turns them into texts, pairs, chats, labelled texts and preferences."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
-from ruda_compile.cli.data.fields import CHAT, COMPLETION, LABELLED, PAIR, TEXT, Fields, Form, missing, plain
+from ruda_compile.cli.data.fields import (
+    CHAT,
+    COMPLETION,
+    LABELLED,
+    PAIR,
+    PREFERENCE,
+    TEXT,
+    Fields,
+    Form,
+    missing,
+    plain,
+)
 from ruda_compile.cli.data.messages import (
     ASSISTANT,
     SYSTEM,
@@ -38,6 +51,7 @@ _TELLING_NAMES = {
 class Text:
     place: str
     pieces: Iterable[str]
+    is_file: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,7 +87,16 @@ class Labelled:
     label: str
 
 
-Example = Text | Pair | Chat | Labelled
+@dataclass(frozen=True)
+class Preference:
+    """Two answers, each with the prompt."""
+
+    place: str
+    chosen: Pair | Chat
+    rejected: Pair | Chat
+
+
+Example = Text | Pair | Chat | Labelled | Preference
 
 
 @dataclass
@@ -105,7 +128,7 @@ def read_examples(source: Source, form: Form, use: FieldUse | None = None) -> It
     names_of, use = lru_cache(maxsize=256)(source.fields.names_of), use or FieldUse()
     for record in source.records():
         if isinstance(record, Prose):
-            example: Example | None = Text(source.name, record.pieces)
+            example: Example | None = Text(source.name, record.pieces, is_file=True)
         else:
             values = _Values(record, names_of, use)
             example = _example(values, form)
@@ -156,7 +179,8 @@ class _Values:
 
     def holds_messages(self, role: str) -> bool:
         value = self.all(role)[0]
-        return isinstance(value, list) or is_message_list(parsed(value, self.place))
+        held = parsed(value, self.place)
+        return isinstance(value, list) or is_message_list(held) or (role in PREFERENCE and _is_message(held))
 
     def check_unused(self, fields: Fields, form: Form) -> None:
         """Raise if a field that was not read says something that the others do not."""
@@ -168,10 +192,14 @@ class _Values:
                 continue
             # Labels beside texts have a notice of their own, and whoever names fields has seen the others.
             telling = key in _TELLING_NAMES and not (form == TEXT and key == "label")
+            # A preference is whole without a prompt, so one under another name would go unnoticed.
+            telling |= form == PREFERENCE and "prompt" not in self._read and key in ("question", "query")
             if (telling or (not fields.chosen and is_prose(value))) and not self._repeats(value):
                 raise UsageError(
                     f"{self.place}: the field {name!r} ({shown(value)}) would not be learned. Give it a role "
                     f"with --field, where fields of one role are joined, or add --ignore-field {name!r}."
+                    + " To learn a preference, add --task dpo."
+                    * (key in PREFERENCE and form != PREFERENCE)
                 )
 
     def _repeats(self, value: Any) -> bool:
@@ -188,6 +216,8 @@ class _Values:
 
 def _example(values: _Values, form: Form) -> Example | None:
     place = values.place
+    if form == PREFERENCE:
+        return _preference(values)
     if form == CHAT:
         return _chat(values, [], message_list(values.one("messages"), "messages", place))
     if form == COMPLETION and any(values.holds_messages(role) for role in form):
@@ -204,10 +234,55 @@ def _example(values: _Values, form: Form) -> Example | None:
     return Text(place, [text]) if text.strip() else None
 
 
+def _preference(values: _Values) -> Preference | None:
+    place, has_prompt = values.place, values.has("prompt")
+    if not any(map(values.holds_messages, ("prompt",) * has_prompt + PREFERENCE)):
+        answers = [values.text(role) for role in PREFERENCE]
+        prompt = values.text("prompt") if has_prompt else _shared_prompt(answers)
+        chosen, rejected = (
+            Pair(place, prompt, own[0 if has_prompt else len(prompt) :], "") for own in answers
+        )
+        return Preference(place, chosen, rejected) if "".join([prompt, *answers]).strip() else None
+    sides = [_as_messages(values, role, ASSISTANT) for role in PREFERENCE]
+    context = _as_messages(values, "prompt", USER) if has_prompt else []
+    asked, *said = (usual_messages(own, place, has_filled_keys(own)) for own in (context, *sides))
+    if any(own and own[0]["role"] != ASSISTANT for own in said) or not has_prompt:
+        # Each side is a whole chat, and the prompt is what they have in common.
+        pairs = zip(said[0][:-1], said[1][:-1], strict=False)
+        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        repeated = [each["content"].strip() for each in said[0][:shared]]
+        if all(said) and not shared:
+            raise UsageError(
+                f"{place}: `chosen` and `rejected` do not begin with the same message, so they answer no one "
+                "prompt. Begin both with it, or put it into `prompt` and leave them the answers alone."
+            )
+        if all(each["content"].strip() in repeated for each in asked):
+            context = []
+        elif all(said) and asked[-1]["role"] == said[0][0]["role"]:
+            raise UsageError(
+                f"{place}: `chosen` and `rejected` begin with another prompt than `prompt`. Make them the "
+                "same, or add --ignore-field prompt."
+            )
+        context, sides = context + sides[0][:shared], [own[shared:] for own in sides]
+    first, second = (_chat(values, context, own) for own in sides)
+    blank = Chat(place, [])
+    return Preference(place, first or blank, second or blank) if first or second else None
+
+
+def _shared_prompt(answers: list[str]) -> str:
+    """What both begin with, without a space at its end. It leaves each of them some text."""
+    return os.path.commonprefix([answer.rstrip()[:-1] for answer in answers]).removesuffix(" ")  # noqa: RUF071
+
+
 def _as_messages(values: _Values, role: str, speaker: str) -> list[Any]:
     if values.holds_messages(role):
-        return message_list(values.one(role), role, values.place)
+        value = parsed(values.one(role), values.place)
+        return message_list([value] if _is_message(value) else value, role, values.place)
     return [{"role": speaker, "content": values.text(role)}]
+
+
+def _is_message(value: Any) -> bool:
+    return is_message_list([value]) and not all(isinstance(part, list) for part in value.values())
 
 
 def _chat(values: _Values, context: list[Any], items: list[Any]) -> Chat | None:

@@ -14,10 +14,11 @@ COMPLETION: Form = ("prompt", "completion")
 PAIR: Form = ("source", "target")
 LABELLED: Form = ("text", "label")
 TEXT: Form = ("text",)
+PREFERENCE: Form = ("chosen", "rejected")
 # The first that fits counts: data sets often keep a `text` beside the fields that it was made from.
 _FORMS = (CHAT, COMPLETION, PAIR, LABELLED, TEXT)
 _OPTIONAL = {"text_pair", "system", "tools"}
-ROLES = (*CHAT, *COMPLETION, *PAIR, *LABELLED, "text_pair", "system", "tools")
+ROLES = (*CHAT, *COMPLETION, *PAIR, *LABELLED, *PREFERENCE, "text_pair", "system", "tools")
 _OTHER_NAMES = {
     **dict.fromkeys(("conversations", "conversation"), "messages"),
     "response": "completion",
@@ -45,11 +46,13 @@ class Fields:
     """`chosen` holds the user's pairs of a role and a field. Several fields of one role are joined.
 
     The `ignored` fields are left out. Unless `strict`, so is any other part of a record that finds no use.
+    With `preferences`, records are pairs of answers, whatever other fields they have.
     """
 
     chosen: Sequence[Sequence[str]] = ()
     ignored: Sequence[str] = ()
     strict: bool = True
+    preferences: bool = False
 
     def knows(self, name: str) -> bool:
         return bool(self._usual_role(name)) or any(plain(name) == plain(own) for _, own in self.chosen)
@@ -70,6 +73,8 @@ class Fields:
             own = self.names_of(role, names)
             return bool(own) and present.issuperset(own)
 
+        if self.preferences:
+            return PREFERENCE if wanted <= {"prompt", *PREFERENCE} and all(map(has, PREFERENCE)) else None
         return next((form for form in _FORMS if wanted <= {*form} and all(map(has, form))), None)
 
     def required_form(self, names: Sequence[str], place: str) -> Form:
@@ -84,6 +89,16 @@ class Fields:
         for _, name in self.chosen:
             if plain(name) not in map(plain, names):
                 raise missing(name, names, place)
+        if self.preferences:
+            raise UsageError(
+                f"{place}: --task dpo needs the fields `chosen` and `rejected`, and may have `prompt` (its "
+                f"fields: {_listed(names)}). Name others as in --field chosen=better --field rejected=worse."
+            )
+        if all(self.names_of(role, names) for role in PREFERENCE):
+            raise UsageError(
+                f"{place}: `chosen` and `rejected` are a preference. Add --task dpo, or learn one of them "
+                "with --field completion=chosen --ignore-field rejected."
+            )
         raise UsageError(
             f"{place}: no field 'text' (its fields: {_listed(names)}). A record needs `text`, `text` and "
             "`label`, `prompt` and `completion`, `source` and `target`, or `messages`. Name others as in "

@@ -23,19 +23,22 @@ from ruda_compile.cli.data.encoders import (
     items_of,
 )
 from ruda_compile.cli.data.examples import Chat, Example, FieldUse, form_of, read_examples
-from ruda_compile.cli.data.fields import CHAT, COMPLETION, LABELLED, PAIR, TEXT, Form
+from ruda_compile.cli.data.fields import CHAT, COMPLETION, LABELLED, PAIR, PREFERENCE, TEXT, Form
+from ruda_compile.cli.data.held_out import HeldOut
+from ruda_compile.cli.data.preferences import PreferenceEncoder, PreferenceRows
 from ruda_compile.cli.data.rows import Rows, pack
 from ruda_compile.cli.data.sources import Source
-from ruda_compile.cli.data.store import TokenStore
+from ruda_compile.cli.data.store import TokenStore, packed_marks
 from ruda_compile.cli.data.workers import blocks_of
 from ruda_compile.cli.progress import say, say_once
-from ruda_compile.cli.tasks import CAUSAL, CLASSIFICATION, SEQ2SEQ
+from ruda_compile.cli.tasks import CAUSAL, CLASSIFICATION, DPO, SEQ2SEQ
 from ruda_compile.errors import UsageError
 
 _FORMS = {
     CAUSAL: (TEXT, COMPLETION, PAIR, CHAT),
     SEQ2SEQ: (PAIR, COMPLETION),
     CLASSIFICATION: (LABELLED,),
+    DPO: (PREFERENCE,),
 }
 _EVENTS = {
     "cut": "Cut to {}",
@@ -70,12 +73,16 @@ class Loader:
     uses: dict[str, FieldUse] = field(default_factory=dict, init=False)
     new_template: str | None = field(default=None, init=False)
 
-    def load(self, sources: Sequence[Source], *, training: bool) -> Rows:
+    def held_out(self, sources: Sequence[Source], share: float) -> HeldOut:
+        return HeldOut(share, (each for source in sources for each in self._examples(source, FieldUse())))
+
+    def load(self, sources: Sequence[Source], *, training: bool, split: HeldOut | None = None) -> Rows:
+        """With a `split`, only its part for training, or the other."""
         encoder, uses = self._encoder(sources[0]), {source.name: FieldUse() for source in sources}
         examples = (example for source in sources for example in self._examples(source, uses[source.name]))
         found = _Sequences(min(self.text_length or self.seq_len, self.seq_len), training and not self.packed)
         said = time.monotonic()
-        for block in blocks_of(encoder, items_of(examples)):
+        for block in blocks_of(encoder, items_of(split.part(examples, not training) if split else examples)):
             found.add(block)
             if time.monotonic() - said > _SECONDS_BETWEEN_LINES:
                 name, said = next(name for name in reversed(uses) if uses[name].records), time.monotonic()
@@ -89,10 +96,12 @@ class Loader:
             if encoder.opening not in ([], [self.tokenizer.bos_token_id]):
                 self.findings.note("special tokens", sources[0].name)
             if found.labels:
-                self.classes = choose_classes(found.findings.label_places, self.classes)
+                self.classes = choose_classes(
+                    [*found.findings.label_places, *(split.labels if split else ())], self.classes
+                )
         numbers = number_labels(found.findings.label_places, self.classes)
         length = max(max(found.sizes), found.text_length if self.packed else 0)
-        return Rows(
+        return (PreferenceRows if self.task == DPO else Rows)(
             self.task,
             found.store,
             np.asarray(found.spans).reshape(-1, 2),
@@ -104,9 +113,18 @@ class Loader:
             pack(found.sizes, length) if self.packed else None,
         )
 
+    def placeholder(self) -> Rows:
+        """One short row, to compile a program that will run no data."""
+        store, spans = TokenStore(), np.array([[0, 4]] * (1 + (self.task == DPO)))
+        store.append(packed_marks([1] * 4, [0, 0, 1, 1]))
+        store.finish()
+        settings = (self.padding, self.pads_left, np.zeros(1, np.int64), self._token_types(), None)
+        return (PreferenceRows if self.task == DPO else Rows)(self.task, store, spans, 4, *settings)
+
     def _encoder(self, source: Source) -> Encoder:
-        if self.task == CAUSAL:
-            return CausalEncoder(self.tokenizer, self.seq_len, self.chats, source.fields)
+        if self.task in (CAUSAL, DPO):
+            kind = CausalEncoder if self.task == CAUSAL else PreferenceEncoder
+            return kind(self.tokenizer, self.seq_len, self.chats, source.fields)
         return (PairEncoder if self.task == SEQ2SEQ else LabelEncoder)(self.tokenizer, self.seq_len)
 
     def _token_types(self) -> dict[int, int] | None:

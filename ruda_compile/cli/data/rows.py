@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ruda_compile.cli.data.store import TokenStore
-from ruda_compile.cli.tasks import CAUSAL, SEQ2SEQ
+from ruda_compile.cli.tasks import CAUSAL, CLASSIFICATION, DPO, SEQ2SEQ
 from ruda_compile.ir.batch import IGNORED_LABEL
 
 Batch = dict[str, torch.Tensor]
@@ -65,15 +65,23 @@ class Rows:
         """Prompts and answers alike, without padding."""
         return int(np.diff(self.spans[self._sequences_of(rows)]).sum())
 
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        """[sequences, 2]: the tokens that an encoder reads, and those that a decoder does."""
+        spans = self.spans[self._sequences_of(rows)]
+        whole = np.diff(spans)[:, 0]
+        if self.task == SEQ2SEQ:
+            decoded = np.array([self.store.read(*span)[1].sum() for span in spans.tolist()])
+        else:
+            decoded = whole * (self.task != CLASSIFICATION)
+        return np.stack([whole - decoded, decoded], 1)
+
     def in_order(self, size: int) -> Iterator[np.ndarray]:
         """Every row once."""
         return (np.arange(first, min(first + size, len(self))) for first in range(0, len(self), size))
 
     def window(self, rows: np.ndarray, rank: int, ranks: int, at_once: int | None = None) -> list[Batch]:
         """This rank's share of `rows`, in micro-batches of `at_once`. A rank with no rows has none."""
-        own = np.array_split(rows, ranks)[rank]
-        size = at_once or len(rows)
-        return [self.batch(own[first : first + size]) for first in range(0, len(own), size)]
+        return [self.batch(own) for own in dealt(rows, rank, ranks, at_once)]
 
     def batch(self, rows: np.ndarray) -> Batch:
         rows = self._sequences_of(rows)
@@ -90,7 +98,7 @@ class Rows:
 
     def _sequence(self, start: int, end: int) -> dict[str, np.ndarray]:
         tokens, marks = self.store.read(start, end)
-        if self.task == CAUSAL:
+        if self.task in (CAUSAL, DPO):
             return {"input_ids": tokens, "labels": np.where(marks, tokens, IGNORED_LABEL)}
         if self.task == SEQ2SEQ:
             return {"input_ids": tokens[~marks], "labels": tokens[marks]}
@@ -114,6 +122,11 @@ class Rows:
             {"decoder_cu_seqlens": "labels"} if self.task == SEQ2SEQ else {}
         )
         return batch | {key: torch.tensor([0, *map(len, columns[of])]).cumsum(0) for key, of in sides.items()}
+
+
+def dealt(rows: np.ndarray, rank: int, ranks: int, at_once: int | None) -> list[np.ndarray]:
+    own, size = np.array_split(rows, ranks)[rank], at_once or len(rows)
+    return [own[first : first + size] for first in range(0, len(own), size)]
 
 
 def pack(sizes: Sequence[int], capacity: int) -> tuple[np.ndarray, np.ndarray]:

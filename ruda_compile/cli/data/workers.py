@@ -11,7 +11,7 @@ from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from itertools import islice
 
 from ruda_compile.cli.data.encoders import Block, Encoder, Item
-from ruda_compile.cli.data.examples import Chat
+from ruda_compile.cli.data.examples import Chat, Preference
 from ruda_compile.cli.data.values import strings_in
 from ruda_compile.errors import RudaError
 from ruda_compile.support.machine import usable_cores
@@ -51,19 +51,21 @@ def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
     group, size = [], 0
     for item in items:
         group.append(item)
-        values = (
-            item.messages
-            if isinstance(item, Chat)
-            else item
-            if isinstance(item, tuple)
-            else vars(item).values()
-        )
-        size += _CHARACTERS_AN_ITEM + sum(map(len, strings_in(list(values))))
+        size += _characters(item)
         if size >= _GROUP_CHARACTERS:
             yield group
             group, size = [], 0
     if group:
         yield group
+
+
+def _characters(item: Item) -> int:
+    if isinstance(item, Preference):
+        return _characters(item.chosen) + _characters(item.rejected)
+    values = (
+        item.messages if isinstance(item, Chat) else item if isinstance(item, tuple) else vars(item).values()
+    )
+    return _CHARACTERS_AN_ITEM + sum(map(len, strings_in(list(values))))
 
 
 def _start(encoder: Encoder) -> None:

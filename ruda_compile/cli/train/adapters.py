@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ruda_compile.cli.options import explained, flag_of
-from ruda_compile.cli.tasks import CAUSAL, CLASSIFICATION, SEQ2SEQ
+from ruda_compile.cli.tasks import CAUSAL, CLASSIFICATION, DPO, SEQ2SEQ
 from ruda_compile.cli.train.run_folder import OPTIONS_NAME
 from ruda_compile.errors import CheckpointError, UsageError
 from ruda_compile.hf.adapters.targets import (
@@ -16,7 +16,7 @@ from ruda_compile.hf.adapters.targets import (
 )
 from ruda_compile.storage.model_folders import ADAPTER_CONFIG, ModelFolder, is_hub_name
 
-_TASK_TYPES = {CAUSAL: "CAUSAL_LM", SEQ2SEQ: "SEQ_2_SEQ_LM", CLASSIFICATION: "SEQ_CLS"}
+_TASK_TYPES = {CAUSAL: "CAUSAL_LM", SEQ2SEQ: "SEQ_2_SEQ_LM", CLASSIFICATION: "SEQ_CLS", DPO: "CAUSAL_LM"}
 _SETTINGS = {"lora": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "lora_targets": None}
 
 

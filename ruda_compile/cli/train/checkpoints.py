@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from ruda_compile.checkpoint.background import PendingSave
 from ruda_compile.checkpoint.manifest import has_checkpoint
 from ruda_compile.cli.train.resuming import Kept, SavedRun, newest_checkpoint, read_run
 from ruda_compile.cli.train.run_folder import NEWEST_NAME, RunFolder
@@ -20,6 +21,7 @@ class Checkpoints:
 
     def __init__(self, out: RunFolder, saved: SavedRun | None, keep: int, measure: str) -> None:
         self._out, self._keep, self._measure = out, keep, measure
+        self._begun: tuple[PendingSave | None, list[Kept], str | None] | None = None
         self.kept = [] if saved is None else saved.kept
         self._replaced: list[str] = on_first_rank(out, self._settle)
         whole = on_first_rank(out, lambda: [has_checkpoint(out.path / each.name) for each in self.kept])
@@ -35,17 +37,34 @@ class Checkpoints:
         ]
         return min(scored, key=lambda each: each.score or 0.0, default=None)
 
-    def add(self, step: int, score: float | None, write: Callable[[Path, list[Kept]], None]) -> None:
-        """`write` saves to a folder, with the list of checkpoints. Older ones go only once it has."""
+    def begin(
+        self, step: int, score: float | None, write: Callable[[Path, list[Kept]], PendingSave | None]
+    ) -> None:
+        """`write` saves to a folder, with the list of checkpoints. The save counts only after `finish`."""
         out, kept = self._out, list(self.kept)
         previous = on_first_rank(out, lambda: out.free_name(self.step)) if kept else None
         if previous is not None:
             kept[-1] = replace(kept[-1], name=previous)
         kept.append(Kept(NEWEST_NAME, step, score, self._measure))
-        write(out.unplaced, kept)
-        on_first_rank(out, lambda: self._place(previous))
+        self._begun = write(out.unplaced, kept), kept, previous
+
+    def is_written(self) -> bool:
+        """Whether a save has begun that `finish` need not wait for."""
+        return self._begun is not None and on_first_rank(
+            self._out, lambda: has_checkpoint(self._out.unplaced)
+        )
+
+    def finish(self) -> bool:
+        """False if no save has begun. Older checkpoints go only once it is whole."""
+        if self._begun is None:
+            return False
+        (pending, kept, previous), self._begun = self._begun, None
+        if pending is not None:
+            pending.wait()
+        on_first_rank(self._out, lambda: self._place(previous))
         self.kept, self._replaced = kept, []
         self._keep_only([*kept[-self._keep :], self.best()])
+        return True
 
     def remove_all(self) -> None:
         out = self._out
@@ -65,7 +84,7 @@ class Checkpoints:
         out.place_checkpoint(previous)
 
     def _settle(self) -> list[str]:
-        """Finishes an interrupted `add`. Gives the checkpoints of a run that `--overwrite` is to replace."""
+        """Completes an interrupted `finish`. Gives the checkpoints of a run that `--overwrite` replaces."""
         out = self._out
         if newest_checkpoint(out) == out.unplaced:
             out.place_checkpoint(None)

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -20,12 +20,13 @@ from ruda_compile.cli.data.sources import Source
 from ruda_compile.cli.models import ModelSource, checked_seq_len, has_classifier, own_classes, task_of
 from ruda_compile.cli.options import DEFAULT_SEQ_LEN, explained
 from ruda_compile.cli.progress import say
-from ruda_compile.cli.tasks import CLASSIFICATION
+from ruda_compile.cli.tasks import CLASSIFICATION, DPO
 from ruda_compile.cli.train.adapters import adapter_classes, with_lora, with_saved_adapter
 from ruda_compile.cli.train.interrupts import Interrupts
 from ruda_compile.cli.train.options import WARMUP_SHARE
 from ruda_compile.cli.train.resuming import SavedRun
 from ruda_compile.cli.train.run_folder import RunFolder
+from ruda_compile.cli.train.utilization import ModelFlops
 from ruda_compile.errors import UsageError
 from ruda_compile.hf.conventions import (
     fill_pooler,
@@ -58,6 +59,8 @@ class TrainingJob:
     loads_in_shards: bool = False
     base: str = ""
     dtype: torch.dtype = torch.float32
+    flops: ModelFlops | None = None
+    trains: ClassVar[bool] = True
 
     @property
     def weights(self) -> list[str] | None:
@@ -106,7 +109,7 @@ class TrainingJob:
         skeleton = source.build(weights=False)[0]  # checks the sizes, and imports the model's code
         if source.config.sub_configs and skeleton.config is not source.config:
             say(f"Only the text model of {source.name} is trained and saved, as {type(skeleton).__name__}.")
-        self.options.task, self.loads_in_shards = source.task, source.name is not None
+        self.options.task, self.loads_in_shards = self.options.task or source.task, source.name is not None
         self.tokenizer = source.tokenizer(source.config, self.options.adapter)
         if source.pretrained:
             self._check_weights()
@@ -140,6 +143,10 @@ class TrainingJob:
             model = with_saved_adapter(model, options.adapter)
         elif options.lora:
             model = with_lora(model, options)
+        if options.task == DPO and getattr(getattr(model, "config", None), "output_router_logits", False):
+            say("--task dpo leaves the model's balancing loss out.")
+        if options.report_to or options.peak_tflops:
+            self.flops = ModelFlops.of(model)
         if options.quantize:
             rc.quantize(model, options.quantize)
         assert self.corpus is not None
@@ -166,7 +173,8 @@ class TrainingJob:
 
     def _read(self, model: torch.nn.Module) -> Corpus:
         loader = self._loader(model)
-        rows = loader.load(self.data, training=True)
+        split = loader.held_out(self.data, self.options.eval_split) if self.options.eval_split else None
+        rows = loader.load(self.data, training=True, split=split)
         self._check_same_rows(loader, rows)
         if self.saved is None and self.options.batch_size > max(_USUAL_BATCH_SIZE, len(rows)):
             raise UsageError(
@@ -175,7 +183,8 @@ class TrainingJob:
             )
         for line in preview(loader, rows):
             say(line)
-        eval_rows = loader.load(self.eval_data, training=False) if self.eval_data else None
+        evaluated = self.data if split else self.eval_data
+        eval_rows = loader.load(evaluated, training=False, split=split) if evaluated else None
         return Corpus(rows, eval_rows, loader.classes, loader.findings.stops, loader.new_template)
 
     def _loader(self, model: torch.nn.Module) -> Loader:

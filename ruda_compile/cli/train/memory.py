@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ruda_compile import Program
-from ruda_compile.cli.data.rows import Rows
+from ruda_compile.cli.data.rows import Batch, Rows
 from ruda_compile.cli.progress import say, size_text
 from ruda_compile.cli.train.options import usable_gpus
 from ruda_compile.distributed.control import connect
@@ -44,15 +44,16 @@ class Memory:
         sharers = -(-sharers // (gpus or 1))
         self._room, self._total = int(free * _USABLE_SHARE) // sharers, total // sharers
 
-    def check_state(self, model: nn.Module) -> None:
+    def check_state(self, model: nn.Module, trains: bool) -> None:
         """Collective. Filling the shards of a model that is too large would get the process killed."""
         trained = _BYTES_A_TRAINED_ELEMENT // (1 if self._gpu is None else 2)  # the host can take the moments
         sizes = (
-            each.numel() * (trained if each.requires_grad else each.element_size())
+            each.numel() * (trained if trains and each.requires_grad else each.element_size())
             for each in model.parameters()
         )
         need = sum(sizes) // self._options.ranks
-        self._require(need, "The weights, gradients and optimizer state need", _smaller_state(self._options))
+        what = "The weights, gradients and optimizer state need" if trains else "The weights need"
+        self._require(need, what, _smaller_state(self._options))
 
     def fitted_micro_batch(self, program: Program, rows: Rows, most: int) -> int:
         """Collective. The rows that a rank can run at once, however long they are."""
@@ -77,6 +78,16 @@ class Memory:
                 f"{size_text(self._room)}."
             )
         return int(min(sizes))
+
+    def has_room_on_host(self, size: int, program: Program, largest: Batch) -> bool:
+        """Collective. Whether each rank can hold so many more bytes there, even during its `largest` step."""
+
+        def check() -> tuple[None, bool]:
+            step = program.forecast(largest).peak_bytes if self._gpu is None else 0
+            sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            return None, (size + step) * sharers <= free_memory() * _USABLE_SHARE
+
+        return all(connect().agree("fitting a checkpoint into memory", check)[1])
 
     def peak(self) -> int:
         """So far, in bytes."""

@@ -11,6 +11,7 @@ from ruda_compile import Program
 from ruda_compile.checkpoint.saving import checkpoint_bytes
 from ruda_compile.cli.progress import say, size_text
 from ruda_compile.cli.train.checkpoints import Checkpoints, on_first_rank
+from ruda_compile.cli.train.counters import without_counters
 from ruda_compile.cli.train.job import TrainingJob
 from ruda_compile.cli.train.run_folder import RunFolder, in_the_way
 from ruda_compile.distributed.control import connect
@@ -60,7 +61,8 @@ class Result:
         out, options, trial = self._out, self._job.options, self._out.path / ".trial"
         on_first_rank(out, lambda: shutil.rmtree(trial, ignore_errors=True))
         try:
-            result = self._program.try_save_pretrained(trial, **self._settings())
+            with without_counters(self._program):
+                result = self._program.try_save_pretrained(trial, **self._settings())
             names = on_first_rank(out, lambda: [file.name for file in trial.iterdir()])
         finally:
             if connect().rank == 0:
@@ -88,7 +90,8 @@ class Result:
             say("Some weights are too large for fp16, so the result is saved in fp32.")
             self._dtype = torch.float32
         on_first_rank(self._out, self._out.begin)
-        self._program.save_pretrained(self._out.staging, **self._settings())
+        with without_counters(self._program):
+            self._program.save_pretrained(self._out.staging, **self._settings())
         on_first_rank(self._out, self._out.finish)
 
     def _settings(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from pathlib import Path
@@ -16,9 +17,14 @@ _FORMAT, _VERSION = "ruda-compile train", 2
 # With another value of one of these, the checkpoint or its position in the data would mean something else.
 _FIXED = (
     *("task", "seed", "batch_size", "seq_len", "pack", "quantize", "precision", "decay_all"),
-    *("lora", "lora_alpha", "lora_dropout", "lora_targets"),
+    *("lora", "lora_alpha", "lora_dropout", "lora_targets", "eval_split", "beta", "optimizer"),
 )
-_UNSAVED = ("run", "out", "resume", "overwrite", "json")
+# These belong to the machine that trains, or to training alone.
+_OF_TRAINING = (
+    *("ranks", *AXIS_OPTIONS, "pipeline_schedule", "mesh", "target", "micro_batch_size", "memory_budget"),
+    *("eval_split", "eval_every", "export_best", "report_to", "peak_tflops"),
+)
+_UNSAVED = ("run", "out", "resume", "overwrite", "json", "config")
 _ANEW = "To start anew, give --out another folder, or add --overwrite."
 
 
@@ -33,11 +39,21 @@ class Kept:
 
 
 @dataclass(frozen=True)
+class Found:
+    """What the training data adds to the result, so that it can be exported without that data."""
+
+    classes: list[str]
+    stops: list[int]
+    template: str | None
+
+
+@dataclass(frozen=True)
 class SavedRun:
     """`position` rows have been drawn. `rows` and `base` are digests of the data and the first weights.
 
     `kept` lists the checkpoints that the run has written and not yet removed, this one last. A run that is
     `migrated` began in version 1, which held the frozen weights too, and read records less strictly.
+    `id` names the run to trackers. `reference` is the fingerprint of DPO's.
     """
 
     step: int
@@ -48,6 +64,9 @@ class SavedRun:
     kept: list[Kept] = field(default_factory=list)
     migrated: bool = False
     version: int = _VERSION
+    id: str = ""
+    found: Found | None = None
+    reference: list[float] = field(default_factory=list)
 
     def as_extra(self) -> dict[str, Any]:
         return {"format": _FORMAT, **asdict(self)}
@@ -93,7 +112,28 @@ def run_to_resume(options: argparse.Namespace, out: RunFolder) -> SavedRun | Non
     return saved
 
 
-def read_run(folder: Path) -> SavedRun:
+def checkpoint_named(path: Path) -> tuple[Path, SavedRun]:
+    """`path` is a checkpoint, or a run's folder for its newest."""
+    is_own = path.is_dir() and any(path.glob("shard-*.safetensors"))
+    folder = path if is_own or (path / "manifest.json").is_file() else newest_checkpoint(RunFolder(path))
+    if folder is None:
+        is_model = any(path.glob("*config.json"))
+        way_out = (
+            "It is a model already, which --model takes." if is_model else "Name a folder that train wrote."
+        )
+        raise UsageError(f"There is no checkpoint in {path}. {way_out}")
+    return folder, read_run(folder, "Name another checkpoint.")
+
+
+def inherit_model(options: argparse.Namespace, saved: SavedRun, free: Collection[str] = ()) -> None:
+    """For a command that does not train. Those that are `free` may differ from the run's."""
+    given = _checked_given(options, saved, {"batch_size", *free}, "Leave the option out.")
+    vars(options).update(
+        {name: own for name, own in saved.options.items() if name not in _OF_TRAINING} | given
+    )
+
+
+def read_run(folder: Path, way_out: str = _ANEW) -> SavedRun:
     from ruda_compile.checkpoint.manifest import MANIFEST, has_checkpoint, read_manifest
 
     way_back = RunFolder(folder.parent).way_to_earlier()
@@ -104,18 +144,20 @@ def read_run(folder: Path) -> SavedRun:
             if is_ours
             else "holds files that train did not write"
         )
-        raise UsageError(f"{folder} {state}. Nothing was changed.{way_back} {_ANEW}")
+        raise UsageError(f"{folder} {state}. Nothing was changed.{way_back} {way_out}")
     try:
         extra = read_manifest(folder).extra
     except CheckpointError as error:
-        raise UsageError(f"{error}{way_back} {_ANEW}") from error
+        raise UsageError(f"{error}{way_back} {way_out}") from error
     if not isinstance(extra, dict) or extra.pop("format", None) != _FORMAT or extra["version"] > _VERSION:
-        raise UsageError(f"{folder} was not written by this or an earlier `ruda-compile train`. {_ANEW}")
+        raise UsageError(f"{folder} was not written by this or an earlier `ruda-compile train`. {way_out}")
+    extra["options"].setdefault("optimizer", "adamw")
     if extra["version"] == 1:
         return _migrated(extra, date.fromtimestamp((folder / MANIFEST).stat().st_mtime))
     *before, own = (Kept(**each) for each in extra["kept"])
     kept = [each for each in before if EARLIER_NAME.fullmatch(each.name)]
-    return replace(SavedRun(**extra), kept=[*kept, replace(own, name=NEWEST_NAME)])
+    found = extra.get("found") and Found(**extra["found"])
+    return replace(SavedRun(**extra), found=found, kept=[*kept, replace(own, name=NEWEST_NAME)])
 
 
 def _migrated(extra: dict[str, Any], day: date) -> SavedRun:
@@ -147,16 +189,20 @@ def _check_start(options: argparse.Namespace, out: RunFolder) -> None:
         )
 
 
-def _inherit(options: argparse.Namespace, saved: SavedRun) -> None:
+def _checked_given(
+    options: argparse.Namespace, saved: SavedRun, free: Collection[str], way_out: str
+) -> dict[str, Any]:
     given = {name: value for name, value in vars(options).items() if value is not None}
     for name in _FIXED:
-        if name in given and given[name] != (before := saved.options.get(name)):
+        if name in given and name not in free and given[name] != (before := saved.options.get(name)):
             option, shown = flag_of(name), " ".join(before) if isinstance(before, list) else before
             began = f"without {option}" if before is None or before is False else f"with {option} {shown}"
-            raise UsageError(
-                f"The run began {began}, which cannot change. Leave the option out, or start a new run in "
-                "another --out."
-            )
+            raise UsageError(f"The run began {began}, which cannot change. {way_out}")
+    return given
+
+
+def _inherit(options: argparse.Namespace, saved: SavedRun) -> None:
+    given = _checked_given(options, saved, (), "Leave the option out, or start a new run in another --out.")
     inherited = dict(saved.options)
     ranks = given.get("ranks") or int(os.environ.get("WORLD_SIZE", inherited["ranks"]))
     fixed = math.prod((inherited | given).get(name) or 1 for name in AXIS_OPTIONS)

@@ -17,6 +17,7 @@ from ruda_compile.errors import UsageError
 NEWEST_NAME = "checkpoint"
 EARLIER_NAME = re.compile(r"checkpoint-\d+(\.\d+)?")
 OPTIONS_NAME, _METRICS_NAME = _LOGS = ("options.json", "metrics.jsonl")
+REFERENCE_NAME = ".reference.json"
 
 
 def in_the_way(file: Path | str) -> UsageError:
@@ -103,7 +104,14 @@ class RunFolder(OutputFolder):
             with suppress(ValueError, LookupError, TypeError):  # a kill may have cut it short
                 kept += [line + "\n"] * (json.loads(line)["step"] <= done)
         self.replace_file(_METRICS_NAME, "".join(kept))
-        self.replace_file(OPTIONS_NAME, json.dumps(options, indent=2) + "\n")
+        self.write_options(options)
+
+    def write_options(self, options: dict[str, Any]) -> None:
+        self.replace_log(OPTIONS_NAME, json.dumps(options, indent=2) + "\n")
+
+    def replace_log(self, name: str, text: str) -> None:
+        self.claim([name])
+        self.replace_file(name, text)
 
     def add_metrics(self, line: str) -> None:
         with suppress(OSError), (self.path / _METRICS_NAME).open("a") as file:  # no reason to lose a run
@@ -132,6 +140,6 @@ class RunFolder(OutputFolder):
             for folder in (self.unplaced, self.staging):
                 if folder.is_dir() and not any(folder.iterdir()):
                     folder.rmdir()
-            if self._contents() <= {*_LOGS, self.list_file.name}:
+            if self._contents() <= {*_LOGS, REFERENCE_NAME, self.list_file.name}:
                 for name in self._contents():
                     (self.path / name).unlink()

@@ -47,7 +47,9 @@ def test_interrupting_saves_and_killing_loses_only_the_steps_since_the_last_save
     first, second = printed(interrupted), printed(killed)
     assert (interrupted.returncode, killed.returncode) == (130, -signal.SIGKILL)
     assert f"Step {len(first)} is saved" in interrupted.stderr and second[0]["step"] == len(first) + 1
-    assert rest[0]["step"] % 4 == 1 and rest[0]["step"] > second[-1]["step"] - 4
+    # The kill may also cost the one checkpoint that was being written.
+    saves = [len(first), *(step["step"] for step in second if step["step"] % 4 == 0)]
+    assert rest[0]["step"] - 1 in [*saves[-2:], second[-1]["step"] + -second[-1]["step"] % 4]
     assert all(step["loss"] == unbroken[step["step"]] for step in first + second + rest)
     assert rest[-1]["step"] == STEPS
     ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("run", "unbroken"))

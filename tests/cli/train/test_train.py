@@ -22,8 +22,8 @@ from ruda_compile.cli.data.loading import Loader
 from ruda_compile.cli.main import build_parser
 from ruda_compile.cli.models import find_model
 from ruda_compile.cli.train import results
-from ruda_compile.cli.train.command import BUILT_IN_TEXT
 from ruda_compile.cli.train.job import TrainingJob
+from ruda_compile.cli.train.launching import BUILT_IN_TEXT
 from ruda_compile.cli.train.loop import train_rank
 from ruda_compile.cli.train.options import fill_defaults
 from ruda_compile.cli.train.run_folder import RunFolder

@@ -1,0 +1,1 @@
+"""`ruda-compile export`."""
