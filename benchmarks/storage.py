@@ -28,7 +28,8 @@ MODELS = {
     "toy": WORKLOADS["toy-moe"],
 }
 _PEER = "from_pretrained on each rank"
-_BLOCKING, _BACKGROUND = "save, with AdamW", "save, with wait=False"
+_BLOCKING = "save, with AdamW"
+_BACKGROUND = ("save, wait=False, the first", "save, wait=False, a later one")
 _MIB = 2**20
 
 
@@ -78,13 +79,14 @@ def _measure_rank(workload: Workload, folder: Path) -> dict[str, tuple[int, floa
     optimizer.zero_grad()
     with _measured(results, _BLOCKING):
         program.save(folder / "checkpoint", optimizer)
-    with _measured(results, _BACKGROUND):
-        saving = program.save(folder / "checkpoint", optimizer, wait=False)
-    saving.wait()
     with _measured(results, "load, with AdamW"):
         program.load(folder / "checkpoint", optimizer)
     with _measured(results, "save_pretrained"):
         program.save_pretrained(folder / "result")
+    for name in _BACKGROUND:
+        with _measured(results, name):
+            saving = program.save(folder / "checkpoint", optimizer, wait=False)
+        saving.wait()
     del program, optimizer
     with _measured(results, _PEER):
         AutoModelForCausalLM.from_pretrained(folder / "source", dtype=torch.float32)
@@ -107,7 +109,8 @@ def measure(name: str, ranks: int) -> list[Row]:
         rise, seconds = map(max, zip(*(results[operation] for results in by_rank), strict=True))
         figures = {"rise_bytes": rise, "limit_bytes": limit, "ratio": rise / limit, "seconds": seconds}
         rows[operation] = {**facts, "operation": operation, **figures}
-    rows[_BACKGROUND]["hold_up"] = rows[_BACKGROUND]["seconds"] / rows[_BLOCKING]["seconds"]
+    for operation in _BACKGROUND:
+        rows[operation]["hold_up"] = rows[operation]["seconds"] / rows[_BLOCKING]["seconds"]
     return list(rows.values())
 
 

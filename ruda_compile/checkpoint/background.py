@@ -13,6 +13,7 @@ import sys
 import threading
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -21,12 +22,14 @@ from ruda_compile.checkpoint.manifest import sweep
 from ruda_compile.checkpoint.receipts import HEARTBEAT_SECONDS, Receipt, collect
 from ruda_compile.checkpoint.saving import Save, commit_shards, require_folder, write_shard
 from ruda_compile.distributed.control import Control, on_every_rank
-from ruda_compile.distributed.groups import Ranks
 from ruda_compile.errors import CheckpointError, RudaError
+from ruda_compile.runtime.shards import Shards
 from ruda_compile.support.allocator import lasting_zeros
 
 # One for the process, since the program that loads may be another than the one that saved.
 _pending: PendingSave | None = None
+# Each program keeps the memory of its copy, since new pages take several times as long to fill.
+_staging: WeakKeyDictionary[Shards, tuple[Any, list[Tensor]]] = WeakKeyDictionary()
 
 
 class PendingSave:
@@ -96,17 +99,17 @@ class PendingSave:
         return failure
 
 
-def save_in_background(ranks: Ranks, save: Save) -> PendingSave:
+def save_in_background(shards: Shards, save: Save) -> PendingSave:
     """Collective. No other save may be pending."""
     global _pending
-    control, folder = ranks.control, save.folder.absolute()
+    control, folder = shards.ranks.control, save.folder.absolute()
     receipt = Receipt(folder, save.files[control.rank])
 
     def copy() -> tuple[dict[str, Tensor], None]:
         require_folder(folder)
         receipt.create()
-        copies = _on_host(save.tensors)
-        control.settle(ranks.device)  # a collective that failed may have spoilt them
+        copies = _on_host(shards, save.tensors)
+        control.settle(shards.ranks.device)  # a collective that failed may have spoilt them
         return copies, None
 
     try:
@@ -153,13 +156,15 @@ def finish_pending_save(control: Control) -> None:
         raise on_every_rank(CheckpointError(failure))
 
 
-def _on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _on_host(shards: Shards, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Not pinned, since torch would round such memory up to powers of two and never give it back."""
     sizes, dtypes = [each.numel() for each in tensors.values()], [each.dtype for each in tensors.values()]
-    places = lasting_zeros(sizes, dtypes, torch.device("cpu"))
+    if _staging.get(shards, (None,))[0] != (sizes, dtypes):
+        _staging.pop(shards, None)  # or both would be in memory at once
+        _staging[shards] = (sizes, dtypes), lasting_zeros(sizes, dtypes, torch.device("cpu"))
     return {
         key: place.view(each.shape).copy_(each.detach())
-        for (key, each), place in zip(tensors.items(), places, strict=True)
+        for (key, each), place in zip(tensors.items(), _staging[shards][1], strict=True)
     }
 
 

@@ -100,7 +100,7 @@ class ShardedState(ShardedModule):
         self._meet_after_saves("save" if wait else "save with wait=False")
         save = begin_save(self._shards, Buffers(self), path, optimizer, extra, frozen)
         if not wait:
-            return save_in_background(self._shards.ranks, save)
+            return save_in_background(self._shards, save)
         complete_save(self._shards.ranks.control, save)
         return None
 

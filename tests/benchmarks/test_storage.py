@@ -9,8 +9,8 @@ from benchmarks import storage
 @pytest.mark.slow
 def test_the_memory_benchmark_runs_at_toy_size():
     rows = storage.measure("toy", ranks=2)
-    assert len({row["operation"] for row in rows}) == 7
-    assert [row["hold_up"] > 0 for row in rows if "hold_up" in row] == [True]
+    assert len({row["operation"] for row in rows}) == 8
+    assert [row["hold_up"] > 0 for row in rows if "hold_up" in row] == [True] * 2
     assert all(0 <= row["rise_bytes"] < 2**30 and row["seconds"] > 0 for row in rows)
 
 

@@ -66,6 +66,7 @@ def train_while_saving(folder):
     assert len(os.listdir(folder / "run")) == 3
 
     # Another save and a load each finish the one before, even another program's.
+    program.save(folder / "smaller", wait=False)
     program.save(folder / "run", optimizer, "first", wait=False)
     noisy_steps(program, optimizer, 1)
     program.save(folder / "run", optimizer, "second", wait=False)
