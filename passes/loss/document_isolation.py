@@ -28,6 +28,7 @@ _TOKEN_BY_TOKEN = {
     ops.window_edges,
     ops.uniform,
     ops.checked,
+    ops.logit_statistics,
 }
 _SAME_PLACES = {aten.expand, aten.full}
 _RESHAPES = (aten.view.default, aten._to_copy.default)

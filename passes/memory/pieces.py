@@ -24,7 +24,14 @@ from ruda_compile.passes.sharding.lower import lower_function
 aten = torch.ops.aten
 
 # These work in place, draw by their position, or work in pieces already.
-_WHOLE = (ops.rescale, ops.uniform, ops.linear_row_losses, ops.embedding_gradient, *RESHARDS)
+_WHOLE = (
+    ops.rescale,
+    ops.uniform,
+    ops.linear_row_losses,
+    ops.linear_logit_statistics,
+    ops.embedding_gradient,
+    *RESHARDS,
+)
 
 
 def work_in_pieces(step: Step, level: Level) -> None:

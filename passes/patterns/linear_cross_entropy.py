@@ -30,16 +30,23 @@ class _Head:
     outer: float = 1.0
     capped: bool = False
 
+    def rule(self, ignore_index: int, smoothing: float) -> tuple[Any, ...]:
+        return ignore_index, smoothing, self.inner * self.outer, abs(self.outer) * self.capped
+
 
 def fuse_linear_cross_entropy(step: Step) -> None:
     """Afterwards a cross-entropy whose logits only come from a linear layer is one operator with it.
 
     A bias, a scale and a soft cap may lie between them. A loss that is linear in the rows' losses gets its
-    gradients in the forward; any other makes the logits again in the backward.
+    gradients in the forward; any other makes the logits again in the backward. `logit_statistics` of the
+    same logits makes them once more.
     """
     graph = step.forward.graph
     for picked in graph.find_nodes(op="call_function", target=aten.gather.default):
         _as_cross_entropy(picked)
+    for statistics in graph.find_nodes(op="call_function", target=ops.logit_statistics):
+        if (head := _head_of(arguments(statistics)[0])) is not None:
+            _fuse_statistics(step, statistics, head)
     for loss in graph.find_nodes(op="call_function", target=ops.cross_entropy):
         head = _head_of(arguments(loss)[0])
         if head is not None and not _needs_gradient(arguments(loss)[4]):
@@ -50,33 +57,24 @@ def fuse_linear_cross_entropy(step: Step) -> None:
 def _fuse(step: Step, loss: fx.Node, head: _Head) -> None:
     graph = step.forward.graph
     _, labels, ignore_index, smoothing, class_weights = arguments(loss)
-    hidden, matrix = arguments(head.product)[-2:]
-    dtype, (width, classes) = ops.accumulation_dtype(spec_of(hidden).dtype), spec_of(matrix).shape
-    rule = ignore_index, smoothing, head.inner * head.outer, abs(head.outer) * head.capped
+    dtype, rule = spec_of(loss).dtype, head.rule(ignore_index, smoothing)
+    width, classes = spec_of(arguments(head.product)[-1]).shape
     total = _weighted_sum_of(step, loss)
 
     def add(target: Any, args: tuple[Any, ...], spec: Any, **options: Any) -> fx.Node:
         return add_node(graph, target, args, spec, head.product, options)
 
-    def flat(value: fx.Node, size: Any) -> fx.Node:
-        return add(aten.view.default, (value, [size]), TensorSpec((size,), spec_of(value).dtype))
-
     with graph.inserting_before(total or loss):
-        for move in head.moves:
-            hidden = _same_move(move, hidden)
-        weight = add(
-            aten.permute.default, (matrix, [1, 0]), TensorSpec((classes, width), spec_of(matrix).dtype)
-        )
-        operands = hidden, weight, head.bias and flat(head.bias, classes)
+        operands = _operands(head)
         args = *operands, _from_host(step, labels), class_weights, rule
         if total is None:
             loss.replace_all_uses_with(add(ops.linear_row_losses, args, spec_of(loss)))
             return
         summed, row_weights = arguments(total)[0], None
         if any(node.target is not aten.view.default for node in ancestors(summed) - ancestors(loss)):
-            row_weights = flat(summed, spec_of(loss).numel)
+            row_weights = _flat(summed, head.product)
         wanted = tuple(_needs_gradient(part) for part in operands)
-        gradients = spec_of(hidden), TensorSpec((classes, width), dtype), TensorSpec((classes,), dtype)
+        gradients = spec_of(operands[0]), TensorSpec((classes, width), dtype), TensorSpec((classes,), dtype)
         specs = (
             spec_of(total),
             *(part if keep else None for part, keep in zip(gradients, wanted, strict=True)),
@@ -88,6 +86,30 @@ def _fuse(step: Step, loss: fx.Node, head: _Head) -> None:
         loss.replace_all_uses_with(
             add(aten.full.default, (list(spec_of(loss).shape), 1), spec_of(loss), dtype=dtype)
         )
+
+
+def _fuse_statistics(step: Step, statistics: fx.Node, head: _Head) -> None:
+    graph, (_, labels, ignore_index) = step.forward.graph, arguments(statistics)
+    with graph.inserting_before(statistics):
+        args = *_operands(head), _from_host(step, labels), head.rule(ignore_index, 0.0)
+        fused = add_node(graph, ops.linear_logit_statistics, args, spec_of(statistics), head.product)
+    statistics.replace_all_uses_with(fused)
+    graph.erase_node(statistics)
+
+
+def _operands(head: _Head) -> tuple[Any, ...]:
+    """Adds the hidden states [N, H], the weight [V, H] and the bias [V] at the graph's insertion point."""
+    hidden, matrix = arguments(head.product)[-2:]
+    for move in head.moves:
+        hidden = _same_move(move, hidden)
+    spec = TensorSpec(spec_of(matrix).shape[::-1], spec_of(matrix).dtype)
+    weight = add_node(matrix.graph, aten.permute.default, (matrix, [1, 0]), spec, head.product)
+    return hidden, weight, head.bias and _flat(head.bias, head.product)
+
+
+def _flat(value: fx.Node, like: fx.Node) -> fx.Node:
+    spec = TensorSpec((spec_of(value).numel,), spec_of(value).dtype)
+    return add_node(value.graph, aten.view.default, (value, [spec.numel]), spec, like)
 
 
 def _as_cross_entropy(picked: fx.Node) -> None:
@@ -153,7 +175,9 @@ def _constant(value: Any) -> float | None:
 
 def _head_of(node: fx.Node) -> _Head | None:
     head = _Head()
-    while len(node.users) == 1 and node.op == "call_function":
+    while sum(user.target is not ops.logit_statistics for user in node.users) == 1:
+        if node.op != "call_function":
+            break
         kind, args, spec = getattr(node.target, "overloadpacket", None), arguments(node), spec_of(node)
         if kind is aten.mm or (kind is aten.addmm and _takes_bias(head, node, args[0])):
             head.product = node

@@ -30,7 +30,13 @@ from ruda_compile.passes.sharding.queries import split_by_queries
 from ruda_compile.passes.sharding.regions import Region, derived_values
 from ruda_compile.passes.sharding.reshard import insert_reshards
 
-_WITH_WEIGHTS = (ops.matmul, ops.linear_cross_entropy, ops.linear_row_losses, ops.class_range)
+_WITH_WEIGHTS = (
+    ops.matmul,
+    ops.linear_cross_entropy,
+    ops.linear_row_losses,
+    ops.linear_logit_statistics,
+    ops.class_range,
+)
 _KEY_SLOTS = {ops.attention: 1, ops.attention_backward: 4}
 _TENSOR_RANK = str(RANK_ON[TENSOR])
 

@@ -39,7 +39,7 @@ def flops(node: fx.Node) -> Size:
         return 2 * spec_of(node).numel * spec_of(args[0]).shape[-1]
     if node.target is ops.grouped_outer:
         return 2 * spec_of(args[0]).numel * spec_of(args[1]).shape[1]
-    if node.target in (ops.linear_cross_entropy, ops.linear_row_losses):
+    if node.target in (ops.linear_cross_entropy, ops.linear_row_losses, ops.linear_logit_statistics):
         gradients = sum(args[8][:2]) if node.target is ops.linear_cross_entropy else 0
         return 2 * spec_of(args[0]).shape[0] * spec_of(args[1]).numel * (1 + gradients)
     if node.target in (ops.attention, ops.attention_backward):

@@ -154,7 +154,7 @@ class MemoryModel:
             self._freed.setdefault(reader, []).append(owner)
 
     def _scratch_bytes(self, node: fx.Node) -> Size:
-        if node.target in (ops.linear_cross_entropy, ops.linear_row_losses):
+        if node.target in (ops.linear_cross_entropy, ops.linear_row_losses, ops.linear_logit_statistics):
             hidden, weight = map(spec_of, arguments(node)[:2])
             logits = minimum(
                 hidden.shape[0] * weight.shape[0] * hidden.dtype.itemsize, self._logit_chunk_bytes

@@ -48,6 +48,8 @@ _EINSUMS: dict[Any, str] = {
     ops.cross_entropy: "n*,n,,,*->n",
     ops.linear_row_losses: f"{_HEAD},->n",
     ops.linear_cross_entropy: f"{_HEAD},n,,,->,n*,V*,V",
+    ops.logit_statistics: "n*,n,->n*",
+    ops.linear_logit_statistics: "n*,**,*,n,->n*",
     ops.class_range: "n->",
     ops.topk: "...*->...*,...*",
     ops.permute_rows: "#h,#,##->#h",

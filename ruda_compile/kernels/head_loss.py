@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from ruda_compile.ops import accumulation_dtype
+from ruda_compile.ops.logit_statistics import STATISTICS, logit_statistics
 from ruda_compile.ops.loss import ClassRange, LossRule
 from ruda_compile.support.allocator import empty, to_device
 
 # Leaving out a smaller share of the rows saves less than gathering the others costs.
 _LEAST_SKIPPED_SHARE = 1 / 32
+# The statistics take several temporaries of their logits' size, so they go through smaller chunks.
+_STATISTICS_PER_CHUNK = 8
 
 
 class HeadLoss:
@@ -52,10 +55,16 @@ class HeadLoss:
     def row_losses(self) -> Tensor:
         for _ in self._chunks(None):
             pass
-        if self._selection is None:
-            return self._losses
-        every_row = self._losses.new_zeros(len(self._selection[1]))
-        return every_row.index_copy_(0, self._selection[0], self._losses)
+        return self._for_every_row(self._losses)
+
+    def statistics(self) -> Tensor:
+        rule, found = self.rule, empty((len(self.hidden), len(STATISTICS)), self.work, self.device)
+        for span, outputs in self._outputs():
+            rows = max(len(outputs) // _STATISTICS_PER_CHUNK, 1)
+            pieces = (each.split(rows) for each in (outputs, self.labels[span], found[span]))
+            for own, labels, place in zip(*pieces, strict=True):
+                place.copy_(logit_statistics.reference(rule.logits(own), labels, rule.ignore_index))
+        return self._for_every_row(found)
 
     def total(self, scale: Tensor | None, wanted: tuple[bool, bool, bool]) -> tuple[Tensor | None, ...]:
         """The weighted sum, and `scale` times the `wanted` gradients of hidden, weight and bias."""
@@ -80,8 +89,14 @@ class HeadLoss:
         losses = self._losses if self.row_weights is None else self._losses * self.row_weights
         return losses.sum(), d_hidden, d_weight, None if d_bias is None else d_bias.view(-1)
 
-    def _chunks(self, seeds: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-        """Fills in the losses. Given `seeds`, each chunk is yielded as the gradient of the head's outputs."""
+    def _for_every_row(self, values: Tensor) -> Tensor:
+        if self._selection is None:
+            return values
+        every_row = values.new_zeros(len(self._selection[1]), *values.shape[1:])
+        return every_row.index_copy_(0, self._selection[0], values)
+
+    def _outputs(self) -> Iterator[tuple[slice, Tensor]]:
+        """The head's outputs, a chunk of rows at a time and in one buffer."""
         kernels, rows, classes, dtype = self.kernels, len(self.hidden), len(self.weight), self.hidden.dtype
         # Ranks that share the classes must cut the rows alike.
         most = classes if self.classes is None else len(self.classes.spans[-1])
@@ -89,8 +104,14 @@ class HeadLoss:
         scratch = empty((chunk, classes), dtype, self.device)
         for start in range(0, max(rows, 1), chunk):
             span = slice(start, start + chunk)
-            part, own_seeds = self.hidden[span], None if seeds is None else seeds[span]
-            logits = kernels.matmul(part, self.weight.T, self.bias, dtype, out=scratch[: len(part)])
+            part = self.hidden[span]
+            yield span, kernels.matmul(part, self.weight.T, self.bias, dtype, out=scratch[: len(part)])
+
+    def _chunks(self, seeds: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+        """Fills in the losses. Given `seeds`, each chunk is yielded as the gradient of the head's outputs."""
+        kernels = self.kernels
+        for span, logits in self._outputs():
+            own_seeds = None if seeds is None else seeds[span]
             labels, losses = self.labels[span], self._losses[span]
             if self.classes is None:
                 kernels.cross_entropy_rows(logits, labels, self.class_weights, self.rule, own_seeds, losses)

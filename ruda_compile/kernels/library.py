@@ -211,6 +211,11 @@ class KernelLibrary(CompressionKernels, ABC):
             self, hidden, weight, bias, labels, class_weights, LossRule(*rule), classes
         ).row_losses()
 
+    def linear_logit_statistics(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, rule: tuple[Any, ...]
+    ) -> Tensor:
+        return HeadLoss(self, hidden, weight, bias, labels, None, LossRule(*rule), None).statistics()
+
     def linear_cross_entropy(
         self,
         hidden: Tensor,

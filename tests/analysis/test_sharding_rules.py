@@ -61,6 +61,8 @@ def head_cases():
     labels = torch.tensor([0, 6, -100, 3, 4])
     head = real(5, 4), real(7, 4), real(7), labels, real(7).abs(), (-100, 0.1, 0.5, 2.0)
     yield ops.linear_row_losses, head
+    yield ops.linear_logit_statistics, (*head[:4], head[5])
+    yield ops.logit_statistics, (real(5, 7), labels, -100)
     yield ops.linear_cross_entropy, (*head, real(5), real(), (True, True, True))
     yield ops.cross_entropy, (real(5, 7), labels, -100, 0.1, real(7))
 

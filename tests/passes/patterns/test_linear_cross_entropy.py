@@ -141,3 +141,29 @@ def test_a_preference_loss_runs_on_kernels():
 def test_a_preference_loss_in_bfloat16():
     model = Custom(preference)
     assert_as_close_as_eager_bf16(rc.compile(model, rows(), precision="bf16"), model, rows(40))
+
+
+def test_statistics_of_the_logits_do_not_make_them_whole():
+    def with_statistics(a, b, c, x, labels):
+        logits, labels = torch.tanh(b(a(x)).flatten(0, 1) / 2) * 2, labels.flatten()
+        found = ops.logit_statistics(logits, labels, 2)
+        return ops.cross_entropy(logits, labels, 2, 0.0, None).mean() + (found * torch.arange(1, 5)).mean()
+
+    model, batch = Custom(with_statistics), rows()
+
+    step = step_after("linear_cross_entropy", model, batch)
+
+    assert len(calls(step, ops.linear_logit_statistics)) == len(calls(step, ops.linear_cross_entropy)) == 1
+    assert not calls(step, ops.logit_statistics)
+    torch.testing.assert_close(rc.compile(model, batch).step(batch).global_mean().cpu(), model(**batch))
+
+
+def test_the_statistics_of_logits():
+    logits, labels = torch.tensor([[0.0, 2.0, 2.0, -1.0]] * 3), torch.tensor([1, 2, -100])
+    chances = logits[0].softmax(0)
+    entropy, collision = torch.distributions.Categorical(chances).entropy(), chances.square().sum().log()
+
+    found = ops.logit_statistics(logits, labels, -100)
+
+    expected = [[entropy, 1, 0.75, collision], [entropy, 0, 0.75, collision], [0, 0, 0, 0]]
+    torch.testing.assert_close(found, torch.tensor(expected))
