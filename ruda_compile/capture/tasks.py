@@ -35,17 +35,23 @@ class LossTask:
 
 @dataclass(frozen=True)
 class CallTask:
-    """`arguments` outlines the keywords of the call, with the positional ones under their positions."""
+    """`arguments` outlines the keywords of the call, with the positional ones under their positions.
+
+    A `method` that is a function is given the module first.
+    """
 
     module: str
-    method: str
+    method: str | Callable[..., Any]
     arguments: Tree
 
     def run(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[list[Tensor], Tree]:
         given = put_together(self.arguments, batch)
         args = [given.pop(key) for key in list(given) if isinstance(key, int)]
         owner = model.get_submodule(self.module)
-        result = (owner if self.method == "forward" else getattr(owner, self.method))(*args, **given)
+        if isinstance(self.method, str):
+            result = (owner if self.method == "forward" else getattr(owner, self.method))(*args, **given)
+        else:
+            result = self.method(owner, *args, **given)
         outline, tensors = take_apart(result)
         return list(tensors.values()), outline
 

@@ -85,13 +85,13 @@ class Calls:
         planned = self._plan_piece(module, method, {**dict(enumerate(args)), **kwargs})
         return PlannedCall(planned, [planned])
 
-    def plan_batch(self, role: str, batch: Any, options: Mapping[str, Any]) -> PlannedCall | None:
-        """`role` is "infer", "encode" or "decode"."""
+    def plan_batch(self, role: Any, batch: Any, options: Mapping[str, Any]) -> PlannedCall | None:
+        """`role` is "infer", "encode", "decode", or a function of the model and the batch's entries."""
         given = {**as_mapping({} if batch is None else batch), **options}
         given.pop(LOSS_WEIGHTS, None)
         if not any(isinstance(value, Tensor) and value.dim() for value in given.values()):
             return None
-        module, method = self._entry(role, given)
+        module, method = ("", role) if callable(role) else self._entry(role, given)
         packed = self._packing.documents_of(given)
         if packed is None or not len(packed.source.lengths):
             given = given if packed is None else packed.entries
