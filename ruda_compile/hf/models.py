@@ -101,8 +101,11 @@ def _pretrained_models(model: nn.Module) -> list[Any]:
 
 
 def is_bookkeeping(key: Any, value: Any) -> bool:
-    """transformers hooks a model at the first call that asks for hidden states or the like."""
-    return key == "_output_capturing_hooks_installed" or (
+    """transformers hooks a model at the first call that asks for hidden states or the like.
+
+    With `_use_kernels`, each `train` or `eval` would put hub kernels into a copy, or fail on its device.
+    """
+    return key in ("_output_capturing_hooks_installed", "_use_kernels") or (
         callable(value) and getattr(value, "__module__", None) == _RECORDS_OUTPUTS
     )
 

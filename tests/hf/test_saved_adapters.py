@@ -212,3 +212,10 @@ def test_a_program_saves_its_prefix(base, tmp_path):
     model = adapted(base, peft.PrefixTuningConfig(**_PROMPT))
     compiled(model).save_pretrained(tmp_path)
     assert_same_logits(peft.PeftModel.from_pretrained(CAUSAL.from_pretrained(base), tmp_path), model)
+
+
+def test_an_adapter_is_saved_in_training_mode(base, tmp_path):
+    """With the `kernels` package, a loaded model looks for its device at each change of mode."""
+    model = trained(peft.get_peft_model(CAUSAL.from_pretrained(base), lora())).train()
+    compiled(model).save_pretrained(tmp_path)
+    assert_same_logits(peft.PeftModel.from_pretrained(CAUSAL.from_pretrained(base), tmp_path), model)
