@@ -16,7 +16,7 @@ from ruda_compile.support.torch_private import MODULE_TABLES
 
 IN_DDP = (
     "A program cannot be wrapped in DistributedDataParallel: it is sharded, and reduces its own gradients. "
-    "Call it directly, and not through Trainer or accelerate's prepare."
+    "Call it directly and not through accelerate's prepare, or give the model to ruda_compile.Trainer."
 )
 
 
@@ -53,6 +53,11 @@ class ShardedModule(nn.Module):
             "A program cannot be copied or pickled, because it holds one rank's part of the model. Use "
             "program.save, or load program.full_state_dict() into a copy of the model."
         )
+
+    @property
+    def device(self) -> torch.device:
+        """Of this rank's shards. A batch may be there or on the host."""
+        return self._shards.ranks.device
 
     def train(self, mode: bool = True) -> Any:
         self._compiler.copy.follow()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from ruda_compile.batches.validation import checked_batch, micro_batches
 from ruda_compile.compiler.compiler import Compiler
 from ruda_compile.compiler.plan import Planned
 from ruda_compile.compiler.report import Report
-from ruda_compile.errors import RudaError, UnsupportedError
+from ruda_compile.errors import BatchError, RudaError, UnsupportedError
 from ruda_compile.program.inference import Inference
 from ruda_compile.program.module import IN_DDP
 from ruda_compile.program.state import ShardedState
@@ -59,10 +59,13 @@ class Program(ShardedState):
         with through_autograd(self._shards, opened.micro_batches), torch.no_grad(), self._running():
             return opened.step()
 
-    def forward(self, batch: Batch) -> Loss:
-        """The forward alone. `loss.mean().backward()` then adds to `.grad`; under `no_grad` it evaluates."""
+    def forward(self, batch: Batch | Iterable[Batch] = (), **inputs: Any) -> Loss:
+        """The forward alone, of a batch or of the model's own keyword arguments.
+
+        `.loss.backward()` on the result then adds to `.grad`; under `no_grad` it evaluates.
+        """
         training = torch.is_grad_enabled()
-        opened = self._open("forward" if training else "forward under no_grad", batch, training)
+        opened = self._open("forward" if training else "forward under no_grad", batch, training, inputs)
         with torch.no_grad(), self._running():
             sums = opened.run(backward=False)
         own: Sequence[Tensor] = sums.to(self._compiler.loss_dtype).unbind()
@@ -77,6 +80,10 @@ class Program(ShardedState):
         A batch with no samples gives tensors with no samples, and no batch gives None.
         """
         return self._infer("infer", batch, options)
+
+    def infer_with(self, function: Callable[..., Any], batch: Batch | None, **options: Any) -> Any:
+        """As `infer`, for what `function(model, **batch, **options)` returns. It is traced with the model."""
+        return self._inference.call("infer_with", self._compiler.calls.plan_batch, function, batch, options)
 
     def encode(self, batch: Batch | None, **options: Any) -> Any:
         """As `infer`, for the encoder of an encoder-decoder model."""
@@ -130,7 +137,7 @@ class Program(ShardedState):
             count += sum(total for total, _ in prepared.totals[:1])
         return Forecast(peak, count)
 
-    def _open(self, action: str, given: Any, gradients: bool) -> Accumulation:
+    def _open(self, action: str, given: Any, gradients: bool, keywords: Batch | None = None) -> Accumulation:
         def checked() -> list[dict[str, Any]]:
             self._compiler.copy.check()
             if inside_ddp():
@@ -140,7 +147,14 @@ class Program(ShardedState):
                     f"The program itself has a hook, which {action} would never run. Register it on one of "
                     "the program's modules or parameters."
                 )
-            return micro_batches(given, gradients)
+            if not keywords:
+                return micro_batches(given, gradients)
+            if isinstance(given, tuple) and not given:
+                return micro_batches(keywords, gradients)
+            raise BatchError(
+                "The program was given both a positional argument and keywords. Call program(**batch), with "
+                "every input named, or program(batch)."
+            )
 
         def plan(batches: list[dict[str, Any]]) -> list[Planned]:
             trainable = self._compiler.trainable if gradients else frozenset()

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.ir.step import Term
+
+_ONLY_THE_LOSS = (
+    "A program's forward gives only the loss, and never holds the model's other outputs, such as {!r}. For "
+    "those, call program.infer(batch) on every rank; to train on them, give compile an objective."
+)
+
+
+class MissingOutputError(UnsupportedError, AttributeError, KeyError):
+    """Also what `getattr` with a default, and `hasattr`, expect."""
+
+    __str__ = Exception.__str__
 
 
 @dataclass(frozen=True)
@@ -84,5 +96,44 @@ class Loss:
         own = self.global_loss_sum * self._totals.scale()
         return sum((other.global_mean() for other in self._others), own)
 
+    @property
+    def loss(self) -> Tensor:
+        """As a model's: the global mean, whose gradient a `backward` on every rank gives."""
+        value: Tensor = _GlobalMean.apply(self.mean(), self.global_mean())
+        return value
+
+    def backward(self) -> None:
+        self.mean().backward()
+
+    def item(self) -> float:
+        return self.global_mean().item()
+
+    __float__ = item
+
+    def __getitem__(self, key: str | int) -> Tensor:
+        if key not in ("loss", 0):
+            raise MissingOutputError(_ONLY_THE_LOSS.format(key))
+        return self.loss
+
+    # Or else Python would iterate by `__getitem__`.
+    __iter__ = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or hasattr(Tensor, name):
+            raise AttributeError(f"A Loss has no {name}. Its `.loss` is a tensor.")
+        raise MissingOutputError(_ONLY_THE_LOSS.format(name))
+
     def __repr__(self) -> str:
         return f"Loss(global_mean={float(self.global_mean()):.6g}, global_count={self.global_count})"
+
+
+class _GlobalMean(torch.autograd.Function):
+    """The ranks' shares add up to the global mean, and so do their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, share: Tensor, mean: Tensor) -> Tensor:
+        return mean.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
