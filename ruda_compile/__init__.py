@@ -8,6 +8,7 @@ from ruda_compile.mesh import ExpertLayout, Mesh
 
 if TYPE_CHECKING:
     from ruda_compile.hf.quantizing import quantize
+    from ruda_compile.integrations.trainer import Trainer
     from ruda_compile.objectives.losses import CausalLM, LossTerms, Seq2SeqLM, SequenceClassification
     from ruda_compile.objectives.pooling import pool
     from ruda_compile.objectives.preferences import DPO
@@ -35,6 +36,7 @@ __all__ = [
     "Seq2SeqLM",
     "SequenceClassification",
     "ShardedTensor",
+    "Trainer",
     "compile",
     "pool",
     "quantize",
@@ -49,6 +51,7 @@ _LAZY = {
     "Muon": "program.muon",
     "Program": "program.program",
     **dict.fromkeys(("ShardedTensor", "load_shard"), "runtime.sharded_tensor"),
+    "Trainer": "integrations.trainer",
     "pool": "objectives.pooling",
     "DPO": "objectives.preferences",
     "Pass": "passes.user",
