@@ -59,7 +59,9 @@ class Step:
 class Job:
     """`cache` is a folder for compiled code; None leaves each system its usual one."""
 
-    def __init__(self, system: str, setup: Setup, cache: Path | None = None) -> None:
+    def __init__(
+        self, system: str, setup: Setup, cache: Path | None = None, worker: str = "benchmarks.worker"
+    ) -> None:
         pipes = [multiprocessing.Pipe() for _ in range(setup.ranks)]
         self._ranks = [ours for ours, _ in pipes]
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115  (closed by `close`)
@@ -67,7 +69,7 @@ class Job:
         descriptors = [theirs.fileno() for _, theirs in pipes]
         self.launched = time.perf_counter()
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.worker", *map(str, descriptors)],
+            [sys.executable, "-m", worker, *map(str, descriptors)],
             cwd=Path(__file__).parents[1],
             env=environment_of(system, setup, cache),
             pass_fds=descriptors,

@@ -43,7 +43,7 @@ class TrainingRank:
             Path("/proc/self/clear_refs").write_text("5")
 
     def peaks(self) -> dict[str, int]:
-        peak = torch.cuda.max_memory_allocated() if self._device.type == "cuda" else _peak_resident_bytes()
+        peak = torch.cuda.max_memory_allocated() if self._device.type == "cuda" else peak_resident_bytes()
         return {"steps": peak, "process": max(peak, self._peak_before_reset)}
 
     def facts(self) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def _synchronize(device: torch.device) -> None:
         torch.cuda.synchronize()
 
 
-def _peak_resident_bytes() -> int:
+def peak_resident_bytes() -> int:
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
     return int(kibibytes) * 1024
 
