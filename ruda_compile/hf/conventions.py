@@ -75,10 +75,11 @@ def undecayed(model: nn.Module) -> set[str]:
 
 
 def usual_dtype(tensors: Iterable[Any]) -> torch.dtype | None:
-    """The floating dtype that holds the most elements."""
+    """The floating dtype that holds the most elements. fp8 is only ever stored, so it does not count."""
     counts: Counter[torch.dtype] = Counter()
     for tensor in tensors:
-        counts[tensor.dtype] += torch.Size(tensor.shape).numel() * tensor.dtype.is_floating_point
+        if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:
+            counts[tensor.dtype] += torch.Size(tensor.shape).numel()
     return max(+counts, key=counts.__getitem__, default=None)
 
 

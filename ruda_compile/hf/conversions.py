@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ruda_compile.errors import CheckpointError
+from ruda_compile.quantization.bnb import joined
 from ruda_compile.storage.lazy import Lazy, concatenated, made_whole, narrowed, reshaped, stacked
 
 
@@ -134,7 +135,7 @@ class _Unread:
         if function in (torch.stack, torch.cat):
             (parts,) = args
             join = stacked if function is torch.stack else concatenated
-            return cls(join([part.lazy for part in parts], **kwargs or {}))
+            return cls(joined(partial(join, **kwargs or {}), [part.lazy for part in parts]))
         if function is torch.chunk:
             (whole, count), dim = args, kwargs["dim"]
             size, step = whole.size(dim), -(-whole.size(dim) // count)

@@ -169,8 +169,10 @@ class Export:
     def _not_in_base_files(self) -> list[str]:
         """Such as a new pooler, or a norm's running statistics. The adapter has to hold them."""
         bare, keys = self._bare, list(vars(self.model).get(BASE_IN_ADAPTER, ()))
+        # The layers that transformers quantises have other tensors than those decoded from the files.
+        origin = self._origin if getattr(bare.model, "hf_quantizer", None) is None else None
         try:
-            stored = stored_tensors(bare, self._origin) if self._origin else None
+            stored = stored_tensors(bare, origin) if origin else None
         except CheckpointError:
             stored = None
         if stored is None:

@@ -1,4 +1,4 @@
-"""Chooses the layers of a model to pack: for NF4 by rule, and for AWQ as a checkpoint has them."""
+"""Chooses the layers of a model to pack: by rule, or as a 4-bit checkpoint has them."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,7 @@ from ruda_compile.hf.bare import Bare, is_instance, is_pretrained, twin_of
 from ruda_compile.hf.experts import PROJECTIONS, holds_experts
 from ruda_compile.hf.peft_settings import refuse_tied_factors
 from ruda_compile.hf.sources import Sources, quantisation_of, stored_tensors
+from ruda_compile.quantization.bnb import FourBit
 from ruda_compile.quantization.formats import AWQ, NF4
 from ruda_compile.quantization.layers import Packed, PackedWeight, pack
 from ruda_compile.quantization.stored import awq_parts
@@ -74,7 +75,7 @@ def quantize(
 
 
 def packed_as_stored(model: nn.Module, weights: Any) -> nn.Module:
-    """`model`, or a copy in the form that `weights` has: with its ties, and its AWQ layers packed."""
+    """`model`, or a copy in the form that `weights` has: with its ties, and its 4-bit layers packed."""
     if not isinstance(model, nn.Module):
         return model
     refuse_tied_factors(model)
@@ -84,7 +85,33 @@ def packed_as_stored(model: nn.Module, weights: Any) -> nn.Module:
     bare = Bare(model)
     stored = stored_tensors(bare, folder)
     model = as_loaded(model, bare, stored)
-    return _as_awq_model(model, folder, stored) if any(key.endswith("qzeros") for key in stored) else model
+    if any(key.endswith("qzeros") for key in stored):
+        return _as_awq_model(model, folder, stored)
+    four_bit = {key: each for key, each in stored.items() if isinstance(each, FourBit)}
+    return _as_nf4_model(model, four_bit) if four_bit else model
+
+
+def _as_nf4_model(model: nn.Module, stored: Mapping[str, FourBit]) -> nn.Module:
+    """Packs the layers whose stored codes and scales NF4 holds as they are. The others are decoded."""
+    model = twin_of(model)
+    candidates = _Layers(model)
+    for path in candidates.packable():
+        layer, described = candidates.layers[path], {}
+        for name, dense in (matrices := _matrices(layer)).items():
+            found = stored.get(f"{path}.{name}")
+            if found and found.fits_nf4(found.block_size, _is_transposed(layer)):
+                described[name] = _described(layer, dense, NF4(found.block_size))
+        if described.keys() == matrices.keys():
+            _pack_weightless(layer, path, described)
+    _adapt_packed_parameters(model)
+    return model
+
+
+def _pack_weightless(layer: nn.Module, path: str, weights: Mapping[str, PackedWeight]) -> None:
+    parts = {
+        f"{name}_{key}": part for name, own in weights.items() for key, part in own.weightless_parts().items()
+    }
+    pack(layer, path, weights, parts)
 
 
 def _as_awq_model(model: nn.Module, folder: ModelFolder, stored: Mapping[str, Lazy]) -> nn.Module:
@@ -104,12 +131,9 @@ def _as_awq_model(model: nn.Module, folder: ModelFolder, stored: Mapping[str, La
             path = candidates.holding(key, folder.name)
             by_layer.setdefault(path, {})[key.removeprefix(f"{path}.")] = tensor
     for path, own in by_layer.items():
-        layer, described = candidates.layers[path], {}
-        parts: dict[str, Tensor] = {}
-        for name, dense in _matrices(layer).items():
-            described[name] = _as_awq(layer, name, dense, path, own)
-            parts |= {f"{name}_{key}": part for key, part in described[name].weightless_parts().items()}
-        pack(layer, path, described, parts)
+        layer = candidates.layers[path]
+        described = {name: _as_awq(layer, name, dense, path, own) for name, dense in _matrices(layer).items()}
+        _pack_weightless(layer, path, described)
     _adapt_packed_parameters(model)
     return model
 
@@ -154,15 +178,23 @@ class _Layers:
                 if any(uses[id(matrix)] > 1 for matrix in matrices.values()):
                     self._tied.add(path)
 
+    def packable(self) -> list[str]:
+        """Neither tied, nor copied by an adapter in order to be trained."""
+        return [
+            path
+            for path in self.layers
+            if path not in self._tied
+            and not any(f"{path}.".startswith(f"{outer}.") for outer in self._replaced)
+        ]
+
     def usual(self) -> list[str]:
         body = set((self.bare.base_model if is_pretrained(self.bare) else self.bare).modules())
         return [
             path
-            for path, layer in self.layers.items()
-            if (_is_linear(layer) or _is_transposed(layer) or holds_experts(layer))
+            for path in self.packable()
+            if (_is_linear(layer := self.layers[path]) or _is_transposed(layer) or holds_experts(layer))
             and self.bare.get_submodule(path) in body
-            and not (path in self._tied or path.rpartition(".")[2] in _HEADS or self._is_router(path))
-            and not any(f"{path}.".startswith(f"{outer}.") for outer in self._replaced)
+            and not (path.rpartition(".")[2] in _HEADS or self._is_router(path))
         ]
 
     def named(self, endings: Sequence[str]) -> list[str]:

@@ -1,16 +1,20 @@
 """Resolves `weights=` to a base model's files, saved adapters, or both."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
 from ruda_compile.errors import CheckpointError
-from ruda_compile.hf.bare import Bare, is_pretrained
+from ruda_compile.hf.bare import Bare, is_instance, is_pretrained
 from ruda_compile.hf.conversions import from_stored
+from ruda_compile.quantization.bnb import FourBit, decode_bitsandbytes
+from ruda_compile.quantization.minifloats import decode_fp8, decode_mxfp4
 from ruda_compile.storage.lazy import Lazy
 from ruda_compile.storage.model_folders import ADAPTER_CONFIG, ModelFolder
+
+_DECODERS = {"bitsandbytes": decode_bitsandbytes, "fp8": decode_fp8, "mxfp4": decode_mxfp4}
 
 
 class Sources:
@@ -73,18 +77,38 @@ def quantisation_of(folder: ModelFolder) -> dict[str, Any]:
 
 def stored_tensors(bare: Bare, folder: ModelFolder) -> dict[str, Lazy]:
     """The folder's tensors, under the bare model's names and in its layouts."""
-    if (settings := quantisation_of(folder)) and (method := settings.get("quant_method")) != "awq":
-        raise CheckpointError(
-            f"The weights in {folder.name} are quantised ({method or 'by an unnamed method'}), and only AWQ "
-            "can be read. Give weights= the unquantised model."
-        )
     if not is_pretrained(bare.model):
-        return folder.tensors()
-    stored = folder.tensors(getattr(type(bare.model.config), "extra_files", ()))
+        return _in_layouts_of(bare, _decoded(folder))
+    stored = _decoded(folder, getattr(type(bare.model.config), "extra_files", ()))
     stored = from_stored(bare.model, stored, bare.model.state_dict())
     for config in getattr(bare.model, "peft_config", {}).values():
         if spans := getattr(config, "layer_replication", None):
             stored = _replicated(bare.model, stored, [at for span in spans for at in range(*span)])
+    return _in_layouts_of(bare, stored)
+
+
+def _decoded(folder: ModelFolder, extra_files: Iterable[str] = ()) -> dict[str, Lazy]:
+    """Comes before any renaming or joining, while each weight still lies beside its scales."""
+    settings = quantisation_of(folder)
+    if not settings or (method := settings.get("quant_method")) == "awq":
+        return folder.tensors(extra_files)
+    problem = f"The weights in {folder.name} are quantised ({method or 'by an unnamed method'})"
+    remedy = "Give weights= the unquantised model."
+    if (decode := _DECODERS.get(str(method))) is None:
+        raise CheckpointError(f"{problem}, and only awq, {', '.join(_DECODERS)} can be read. {remedy}")
+    stored = folder.tensors(extra_files)
+    try:
+        return decode(stored, settings)
+    except CheckpointError as error:
+        raise CheckpointError(f"{problem}, but {str(error).rstrip('.')}. {remedy}") from error
+
+
+def _in_layouts_of(bare: Bare, stored: dict[str, Lazy]) -> dict[str, Lazy]:
+    """bitsandbytes stores a Conv1D's weight as a linear layer's. If it is square, no shape would tell."""
+    for path, layer in bare.model.named_modules():
+        weight = stored.get(f"{path}.weight")
+        if isinstance(weight, FourBit) and is_instance(layer, "transformers.pytorch_utils", "Conv1D"):
+            stored[f"{path}.weight"] = weight.flipped()
     return stored
 
 

@@ -16,6 +16,7 @@ from ruda_compile.hf.bare import Bare, first_names, is_pretrained, tensors_of, u
 from ruda_compile.hf.initialization import NoInitialiserError, has_nan, initial_values
 from ruda_compile.hf.peft_settings import BASE_IN_ADAPTER, depends_on_base, trains_biases, was_loaded
 from ruda_compile.hf.sources import Sources, quantisation_of, stored_tensors
+from ruda_compile.quantization.bnb import FourBit
 from ruda_compile.storage.lazy import Lazy, identical, in_memory
 
 # Older checkpoints store these tables, which today's models compute.
@@ -101,7 +102,8 @@ class StartingValues:
     def _read_base(self) -> dict[str, Lazy]:
         bare = self._bare
         stored = stored_tensors(bare, self.folder) if self.folder else {}
-        if self.folder and quantisation_of(self.folder) and not any(key.endswith("qzeros") for key in stored):
+        is_awq = self.folder and quantisation_of(self.folder).get("quant_method") == "awq"
+        if is_awq and not any(key.endswith("qzeros") for key in stored):
             raise CheckpointError(
                 f"{self._source} is quantised (awq) by its config.json, but has no such layer. Check both."
             )
@@ -226,7 +228,7 @@ class StartingValues:
             path = key.rpartition(".")[0]
             if path not in bare.packed:
                 self.values[bare.wrapped_names[key]] = each
-            elif key in self._unpacked:
+            elif key in self._unpacked and not isinstance(self._unpacked[key], FourBit):
                 self._take_packed(path, bare.packed[path], self._unpacked | rewritten)
             else:
                 raise CheckpointError(

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from ruda_compile.errors import UnsupportedError
+from ruda_compile.quantization.bnb import FourBit
 from ruda_compile.quantization.formats import AWQ, NF4
-from ruda_compile.quantization.stored import awq_parts, matrices_of
-from ruda_compile.storage.lazy import Lazy, made_whole, stacked
+from ruda_compile.quantization.stored import awq_parts
+from ruda_compile.storage.lazy import Lazy, made_whole, matrices_of, reshaped, stacked, transposed
 from ruda_compile.support.torch_private import own_parameters
 
 
@@ -48,8 +49,11 @@ class PackedWeight:
 
     def encode(self, dense: Lazy, name: str) -> dict[str, Lazy]:
         assert isinstance(self.format, NF4)
+        if isinstance(dense, FourBit) and dense.fits_nf4(self.format.block_size, self.transposed):
+            like = self.weightless_parts()
+            return {key: reshaped(getattr(dense, key), part.shape) for key, part in like.items()}
         matrices = matrices_of(dense, len(self.shape) - 2)
-        encoded = [self.format.encode(_flipped(own) if self.transposed else own, name) for own in matrices]
+        encoded = [self.format.encode(transposed(own) if self.transposed else own, name) for own in matrices]
         return {key: self._joined([own[key] for own in encoded]) for key in encoded[0]}
 
     def decode_lazily(self, parts: Mapping[str, Lazy]) -> Lazy:
@@ -68,10 +72,6 @@ class PackedWeight:
 
     def _joined(self, matrices: list[Lazy]) -> Lazy:
         return stacked(matrices) if len(self.shape) > 2 else matrices[0]
-
-
-def _flipped(matrix: Lazy) -> Lazy:
-    return made_whole({"": matrix.meta().T}, lambda: {"": matrix.full().T})[""]
 
 
 class Packed(nn.Module):

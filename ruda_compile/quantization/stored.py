@@ -1,10 +1,9 @@
 """Finds a layer's packed parts among the tensors of a checkpoint."""
 
-import math
 from collections.abc import Mapping
 
 from ruda_compile.errors import CheckpointError
-from ruda_compile.storage.lazy import Lazy, concatenated, narrowed, reshaped, stacked
+from ruda_compile.storage.lazy import Lazy, concatenated, stacked
 
 _AWQ_KEYS = {"codes": "qweight", "zeros": "qzeros", "scales": "scales"}
 # AWQ checkpoints have a linear layer for each projection of each expert, under either set of names.
@@ -13,13 +12,6 @@ _EXPERT_LINEARS = {
     "up_proj": (("up_proj",), ("w1",)),
     "down_proj": (("down_proj",), ("w2",)),
 }
-
-
-def matrices_of(tensor: Lazy, stack_dimensions: int) -> list[Lazy]:
-    """Each expert's part of a stack, or the tensor itself."""
-    count, shape = math.prod(tensor.shape[:stack_dimensions]), tensor.shape[stack_dimensions:]
-    flat = reshaped(tensor, (count, math.prod(shape)))
-    return [reshaped(narrowed(flat, 0, at, 1), shape) for at in range(count)]
 
 
 def awq_parts(stored: Mapping[str, Lazy], name: str, stack: tuple[int, ...], path: str) -> dict[str, Lazy]:

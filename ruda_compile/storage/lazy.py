@@ -131,7 +131,7 @@ def concatenated(parts: Sequence[Lazy], dim: int = 0) -> Lazy:
         return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
 
     shape = (*like[:dim], sum(part.shape[dim] for part in parts), *like[dim + 1 :])
-    return _by_blocks(shape, dtype, dim, read_block)
+    return by_blocks(shape, dtype, dim, read_block)
 
 
 def narrowed(source: Lazy, dim: int, start: int, length: int) -> Lazy:
@@ -144,10 +144,27 @@ def narrowed(source: Lazy, dim: int, start: int, length: int) -> Lazy:
         )
         return flat.as_strided((len(rows), len(columns)), (width, 1))
 
-    return _by_blocks((*source.shape[:dim], length, *source.shape[dim + 1 :]), source.dtype, dim, read_block)
+    return by_blocks((*source.shape[:dim], length, *source.shape[dim + 1 :]), source.dtype, dim, read_block)
 
 
-def _by_blocks(
+def matrices_of(tensor: Lazy, stack_dimensions: int) -> list[Lazy]:
+    """Each expert's part of a stack, or the tensor itself."""
+    count, shape = math.prod(tensor.shape[:stack_dimensions]), tensor.shape[stack_dimensions:]
+    flat = reshaped(tensor, (count, math.prod(shape)))
+    return [reshaped(narrowed(flat, 0, at, 1), shape) for at in range(count)]
+
+
+def transposed(source: Lazy) -> Lazy:
+    """Swaps the last two dimensions. One matrix at a time is whole."""
+
+    def flipped(matrix: Lazy) -> Lazy:
+        return made_whole({"": matrix.meta().T}, lambda: {"": matrix.full().T})[""]
+
+    *stack, rows, columns = source.shape
+    return reshaped(stacked(list(map(flipped, matrices_of(source, len(stack))))), (*stack, columns, rows))
+
+
+def by_blocks(
     shape: tuple[int, ...], dtype: torch.dtype, dim: int, read_block: Callable[[range, range], Tensor]
 ) -> Lazy:
     """In a matrix whose columns start at `dim`, a range is part of a row, whole rows, and part of one."""

@@ -220,8 +220,8 @@ def test_folders_that_cannot_be_used_say_why(llama, tmp_path):
     assert "must list files in its folder" in refusal(tmp_path)
     index.write_text(json.dumps({"weight_map": {"a": "second.safetensors"}}))
     assert "second.safetensors is missing" in refusal(tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "fp8"}}))
-    assert "quantised (fp8)" in refusal(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "gptq"}}))
+    assert "quantised (gptq)" in refusal(tmp_path)
 
 
 def different_values(folder):

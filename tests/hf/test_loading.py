@@ -74,7 +74,7 @@ def test_flan_t5_by_name(tmp_path):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("method", ["fp8", "compressed-tensors", "gptq", None])
+@pytest.mark.parametrize("method", ["fbgemm_fp8", "compressed-tensors", "gptq", None])
 def test_scaled_weights_are_never_read_without_their_scales(tmp_path, packed, method):
     model, key = causal_model("llama"), "model.layers.0.mlp.up_proj.weight"
     model.save_pretrained(tmp_path)
