@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ruda_compile.capture.attributes import behaves_alike, recording_reads
+from ruda_compile.capture.guards import Guards
 from ruda_compile.capture.numbers import Varying
 from ruda_compile.capture.outside import Source
 from ruda_compile.capture.session import Session
 from ruda_compile.capture.skeleton import place_in_bucket
+from ruda_compile.capture.slots import Reads, Walk
 from ruda_compile.hf import models
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import identifier
@@ -46,6 +48,8 @@ class _Trace:
     result_leaves: list[Any]
     updated: list[int]
     outside: list[Source]
+    # Whether all that it read is still as it was. A model may switch its adapters off between two calls.
+    holds: Callable[[], bool]
 
 
 class Blocks:
@@ -91,12 +95,13 @@ class Blocks:
             tuple((name, list(inputs).index(id(value))) for name, value, _ in named),
             tuple((recorder.sizes.spec(value), value.requires_grad) for _, value, _ in inputs.values()),
             torch.is_grad_enabled(),
+            torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
             tuple(models.recorded_outputs()),
         )
         traces = self._traces.setdefault(key, [])
         counterparts: dict[int, Tensor] = {}
         for trace in traces:
-            if behaves_alike(trace.block, block, trace.reads, self._wrappers, counterparts):
+            if trace.holds() and behaves_alike(trace.block, block, trace.reads, self._wrappers, counterparts):
                 break
             counterparts.clear()
         else:
@@ -139,7 +144,7 @@ class Blocks:
         if changed or opaque or scalar or buffers != list(map(id, block.buffers())):
             raise NotABlockError(block)
         outside = [node.meta["outside"] for node in function.inputs[len(nodes) :]]
-        return _Trace(block, reads, function, structure, leaves, updated, outside)
+        return _Trace(block, reads, function, structure, leaves, updated, outside, _watched(block, reads))
 
     def _record_call(self, block: nn.Module, trace: _Trace, inputs: list[Tensor]) -> Any:
         recorder = self.session.recorder
@@ -165,6 +170,21 @@ class Blocks:
         for position, value in zip(trace.updated, updates, strict=True):
             inputs[position].copy_(value)
         return result
+
+
+def _watched(block: nn.Module, reads: dict[int, set[str]]) -> Callable[[], bool]:
+    by_class: Reads = {}
+    for module in block.modules():
+        by_class.setdefault(type(module), set()).update(reads.get(id(module), ()))
+    slots = Walk(block, {}, by_class).slots
+    held = {str(at): slot.value for at, slot in enumerate(slots) if isinstance(slot.value, Tensor)}
+    guards = Guards(slots, tensors={name: [int(name)] for name in held})
+
+    def holds() -> bool:
+        found = guards.check({})
+        return found is not None and all(found.inputs[name] is own for name, own in held.items())
+
+    return holds
 
 
 def _argument_name(forward: Callable[..., Any], path: tuple[Any, ...]) -> str:

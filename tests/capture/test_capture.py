@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import ruda_compile as rc
 from ruda_compile.compiler.compiler import plan
 from ruda_compile.errors import CaptureError, UnsupportedError
+from ruda_compile.testing import assert_same_meaning, step_after
 from tests.eager import assert_matches_eager
 from tests.models import Regressor, causal_model, feature_batch, token_batch
 
@@ -280,6 +281,41 @@ def test_a_block_is_traced_once_unless_it_reads_an_attribute_that_differs():
     assert len(set(blocks_of(Stack(lambda layer, x: x * layer.index), batch(2, 5))[1:])) == 2
     deep = blocks_of(causal_model("deepseek_v3", num_hidden_layers=6), token_batch(2, 8))
     assert (len(deep), len(set(deep))) == (6, 2)
+
+
+SWITCH = {"factor": 1.0}
+
+
+def switch_attribute(model, factor):
+    for layer in model.layers:
+        layer.index = factor
+
+
+def switch_global(model, factor):
+    SWITCH["factor"] = factor
+
+
+def switch_tensor(model, factor):
+    for layer in model.layers:
+        layer.table = model.tables[factor]
+
+
+@pytest.mark.parametrize("switch", [switch_attribute, switch_global, switch_tensor])
+def test_a_block_is_traced_again_if_what_it_read_changes_between_two_calls(switch):
+    class Twice(Stack):
+        def forward(self, x):
+            switch(self, 3.0)
+            other = super().forward(x)
+            switch(self, 1.0)
+            return super().forward(x) + other / 9
+
+    model, example = (
+        Twice(lambda layer, x: x.tanh() * layer.index * SWITCH["factor"] + layer.table),
+        batch(2, 5),
+    )
+    model.tables = {factor: torch.full((6,), factor) for factor in (1.0, 3.0)}
+    switch_attribute(model, 1.0), switch_tensor(model, 1.0)
+    assert_same_meaning(step_after("loss", model, example), model, example)
 
 
 def test_the_model_is_not_changed():
