@@ -9,7 +9,7 @@ from ruda_compile import ops
 from ruda_compile.analysis.costs import heads_suffice
 from ruda_compile.ir.graph import add_node
 from ruda_compile.ir.sharding import RANK_ON, TENSOR, Split, canonical, within_parts
-from ruda_compile.ir.sizes import substitute
+from ruda_compile.ir.sizes import substitute, symbols_in
 from ruda_compile.ir.specs import TensorSpec, arguments, spec_of
 from ruda_compile.ir.step import Step
 from ruda_compile.mesh import Mesh
@@ -27,7 +27,8 @@ def split_by_queries(step: Step) -> dict[fx.Node, tuple[int, Split]]:
         for target, first in ((ops.attention, 0), (ops.attention_backward, 3)):
             for node in function.graph.find_nodes(op="call_function", target=target):
                 _, length, heads, _ = spec_of(arguments(node)[first]).shape
-                if length != 1 and not heads_suffice(_before_split(heads, mesh), mesh):
+                is_fixed = symbols_in(heads) <= {str(RANK_ON[TENSOR])}
+                if length != 1 and is_fixed and not heads_suffice(_before_split(heads, mesh), mesh):
                     is_causal = _spell_out_stops(node, first)
                     split = within_parts(1, 1, (length, 1), _ROUNDS if is_causal else 1)
                     found[node] = first, canonical(split, mesh.context)

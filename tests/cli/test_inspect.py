@@ -45,6 +45,13 @@ def test_json_has_the_summary_and_every_view(inspect, config_folder):
     assert len(added) == answer["changes"]["shard"]["ruda.gather"]
 
 
+@pytest.mark.slow
+def test_a_preference_pair_is_planned_as_two_sequences(inspect):
+    causal, dpo = (json.loads(inspect("--task", task, "--json").out) for task in ("causal", "dpo"))
+    assert dpo["flops"] >= 2 * causal["flops"]
+    assert "--task dpo" in inspect("--task", "dpo", "--plan", "--ranks", 1).out
+
+
 def test_every_view_of_a_tensor_mesh_shows_shardings_and_reasons(inspect, tmp_path):
     mesh = ("--ranks", 8, "--tensor-parallel", 2, "--replicas", 2)
     printed = inspect(*mesh, "--after", "lower", "--html", tmp_path / "step.html").out

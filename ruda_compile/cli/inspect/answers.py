@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from ruda_compile.cli.folders import CodeFolder, write_page
-from ruda_compile.cli.inspect.job import train_command, weightless_model
+from ruda_compile.cli.inspect.job import job_batch, train_command, weightless_model
 from ruda_compile.cli.models import checked_seq_len
 from ruda_compile.cli.options import batch_size_of, given_axes, mesh_of
-from ruda_compile.cli.steps import example_batch, load_passes, note, note_unused_expert_axis
+from ruda_compile.cli.steps import load_passes, note, note_unused_expert_axis
+from ruda_compile.cli.tasks import DPO
 from ruda_compile.compiler.plan import Plan
 from ruda_compile.errors import RudaError, UsageError
 from ruda_compile.inspection import mlir, views
 from ruda_compile.inspection.page import render_page
 from ruda_compile.inspection.simulation import simulate
 from ruda_compile.ir.levels import LEVELS
+from ruda_compile.objectives import preferences
 from ruda_compile.planning import verdicts
 from ruda_compile.planning.choices import Candidate, Choice
 from ruda_compile.planning.cluster import Cluster
@@ -41,12 +43,13 @@ class Inspection:
             "target": options.target,
             "precision": options.precision,
             "passes": load_passes(options.passes),
+            "objective": preferences.DPO() if options.task == DPO else None,
         }
         self.model = weightless_model(options).train()
         self.length = checked_seq_len(options.seq_len, self.model)
         self.samples = options.batch_size or max(batch_size_of(options), self.mesh.ranks)
         self._rows = min(options.micro_batch_size or self.samples, -(-self.samples // self.mesh.ranks))
-        self.batch = example_batch(self.model, self._rows, self.length)
+        self.batch = job_batch(self.model, options.task, self._rows, self.length)
         self.planner = Planner(self.model, self.batch, cluster, options.pipeline_schedule, **self.settings)
 
     @cached_property
@@ -83,7 +86,7 @@ class Inspection:
         shown, sections = self._views()
         self._write_files()
         if self.options.simulate:
-            batch = example_batch(self.model, best.candidate.rows, self.length)
+            batch = job_batch(self.model, self.options.task, best.candidate.rows, self.length)
             simulation = simulate(self.model, batch, mesh=best.candidate.mesh, **self.settings)
             shown["simulation"] = asdict(simulation)
             sections.append(str(simulation))

@@ -11,7 +11,7 @@ from typing import Any
 from ruda_compile.cli.folders import CodeFolder, check_page_path
 from ruda_compile.cli.options import add_mesh_option, add_step_options, mesh_of, positive, whole_number
 from ruda_compile.cli.steps import add_pass_option
-from ruda_compile.cli.tasks import TASKS
+from ruda_compile.cli.tasks import DPO, TASKS
 from ruda_compile.cli.train.options import add_adapter_options, add_memory_options, budget_of
 from ruda_compile.errors import BudgetError, UsageError
 from ruda_compile.planning.cluster import GPUS, Cluster
@@ -48,7 +48,7 @@ def register(commands: Any) -> None:
     job = parser.add_argument_group("the job, as for train")
     add_memory_options(job)
     add_adapter_options(job)
-    job.add_argument("--task", choices=TASKS, help="(default: what the model suggests)")
+    job.add_argument("--task", choices=(*TASKS, DPO), help="(default: what the model suggests)")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
 
     views = parser.add_argument_group("views")

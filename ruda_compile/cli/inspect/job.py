@@ -9,9 +9,12 @@ import torch
 import ruda_compile as rc
 from ruda_compile.cli.models import find_model, task_of
 from ruda_compile.cli.options import flag_of, options_for
+from ruda_compile.cli.steps import example_batch
+from ruda_compile.cli.tasks import DPO, model_task
 from ruda_compile.cli.train.adapters import settle_adapter_options, with_lora, with_saved_adapter
 from ruda_compile.hf.conventions import turn_off_layer_drop
 from ruda_compile.mesh import SCHEDULES
+from ruda_compile.objectives.preferences import REFERENCE_LOG_PROBS, SIDES
 from ruda_compile.planning.choices import Candidate
 
 _SHARED = (
@@ -24,7 +27,7 @@ def weightless_model(options: argparse.Namespace) -> torch.nn.Module:
     settle_adapter_options(options)
     # Frozen weights keep their dtype.
     narrow = (options.lora or options.adapter) and options.precision == "bf16"
-    source = find_model(options.model, options.task)
+    source = find_model(options.model, model_task(options.task))
     model = source.build(weights=False, dtype=torch.bfloat16 if narrow else torch.float32)[0]
     options.task = options.task or task_of(model)
     turn_off_layer_drop(model)
@@ -33,6 +36,14 @@ def weightless_model(options: argparse.Namespace) -> torch.nn.Module:
     elif options.lora:
         model = with_lora(model, options)
     return rc.quantize(model, options.quantize) if options.quantize else model
+
+
+def job_batch(model: torch.nn.Module, task: str, rows: int, length: int) -> dict[str, torch.Tensor]:
+    batch = example_batch(model, rows, length)
+    if task != DPO:
+        return batch
+    pairs = {f"{side}_{kind}": batch["labels"].clone() for side in SIDES for kind in ("ids", "labels")}
+    return pairs | {REFERENCE_LOG_PROBS: torch.zeros(rows, len(SIDES))}
 
 
 def train_command(options: argparse.Namespace) -> Callable[[Candidate, int], str]:

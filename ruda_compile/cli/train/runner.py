@@ -144,6 +144,7 @@ class Runner:
         }
         device = own_device(target_named(options.target).device_type, control)
         settings = {"target": options.target, "precision": options.precision, "objective": self._objective}
+        settings["schedule"] = options.pipeline_schedule
         source, example = packed_as_stored(model, self._job.weights), rows.batch(rows.longest(1))
         with control.without_timeout():
             mesh, size = planned_mesh(
