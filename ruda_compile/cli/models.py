@@ -26,6 +26,7 @@ from ruda_compile.hf.conventions import (
     token_list,
     usual_dtype,
 )
+from ruda_compile.hf.sources import quantisation_of
 from ruda_compile.storage.model_folders import ModelFolder
 
 _FUNCTION_NAME = re.compile(r"[\w.]+:[\w.]+")
@@ -67,6 +68,12 @@ class ModelSource:
                 return self._construct(dtype)
         if not self.pretrained:
             return self._construct(dtype)
+        if quantisation_of(ModelFolder(str(self.name))):
+            # transformers drops the scales of some quantised experts without a word.
+            raise UsageError(
+                f"{self.name} is quantised, but verify, and a classifier with a new head, load a model whole "
+                "through transformers. Give the unquantised model."
+            )
         with explained(f"Cannot load the weights of {self.name}", "Check that they are whole."):
             # A classifier whose classes have changed gets a new head.
             options = {"dtype": dtype, "ignore_mismatched_sizes": self.task == CLASSIFICATION}

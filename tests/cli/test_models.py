@@ -37,6 +37,13 @@ def test_saved_weights_are_loaded_and_widened(config_folder):
     torch.testing.assert_close(model.lm_head.weight, saved.lm_head.weight.float(), rtol=0, atol=0)
 
 
+def test_a_quantised_model_is_never_loaded_whole(config_folder):
+    folder = config_folder(quantization_config={"quant_method": "fp8"})
+    (folder / "model.safetensors").touch()
+    with pytest.raises(UsageError, match="is quantised"):
+        find_model(str(folder)).build()
+
+
 def test_damaged_weights_are_refused(config_folder):
     folder = config_folder()
     (folder / "model.safetensors").write_bytes(b"cut short")
