@@ -22,6 +22,7 @@ from ruda_compile.passes.parallel.overlap import overlap_communication
 from ruda_compile.passes.parallel.shard import shard_parameters
 from ruda_compile.passes.patterns.block_masks import make_masks_in_blocks
 from ruda_compile.passes.patterns.causal_masks import fold_causal_masks
+from ruda_compile.passes.patterns.head_statistics import share_logits
 from ruda_compile.passes.patterns.linear_cross_entropy import fuse_linear_cross_entropy
 from ruda_compile.passes.patterns.projections import merge_projections
 from ruda_compile.passes.patterns.sinkhorn import fold_sinkhorn
@@ -73,6 +74,7 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
         "offload": partial(offload_activations, level=LEVELS[level]),
         "weight_gradients": partial(defer_weight_gradients, level=LEVELS[level]),
         "stages": cut_into_stages,
+        "head_statistics": share_logits,
         "shard": shard_parameters,
         "schedule": overlap_communication,
         "embedding_rows": reduce_embedding_rows,

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -39,24 +40,24 @@ def fuse_linear_cross_entropy(step: Step) -> None:
 
     A bias, a scale and a soft cap may lie between them. A loss that is linear in the rows' losses gets its
     gradients in the forward; any other makes the logits again in the backward. `logit_statistics` of the
-    same logits makes them once more.
+    same logits is fused with the head too.
     """
-    graph = step.forward.graph
+    graph, on_host = step.forward.graph, cache(partial(_from_host, step))
     for picked in graph.find_nodes(op="call_function", target=aten.gather.default):
         _as_cross_entropy(picked)
     for statistics in graph.find_nodes(op="call_function", target=ops.logit_statistics):
         if (head := _head_of(arguments(statistics)[0])) is not None:
-            _fuse_statistics(step, statistics, head)
+            _fuse_statistics(statistics, head, on_host(arguments(statistics)[1]))
     for loss in graph.find_nodes(op="call_function", target=ops.cross_entropy):
         head = _head_of(arguments(loss)[0])
         if head is not None and not _needs_gradient(arguments(loss)[4]):
-            _fuse(step, loss, head)
+            _fuse(step, loss, head, on_host(arguments(loss)[1]))
     remove_dead_nodes(graph)
 
 
-def _fuse(step: Step, loss: fx.Node, head: _Head) -> None:
+def _fuse(step: Step, loss: fx.Node, head: _Head, labels: fx.Node) -> None:
     graph = step.forward.graph
-    _, labels, ignore_index, smoothing, class_weights = arguments(loss)
+    ignore_index, smoothing, class_weights = arguments(loss)[2:]
     dtype, rule = spec_of(loss).dtype, head.rule(ignore_index, smoothing)
     width, classes = spec_of(arguments(head.product)[-1]).shape
     total = _weighted_sum_of(step, loss)
@@ -66,7 +67,7 @@ def _fuse(step: Step, loss: fx.Node, head: _Head) -> None:
 
     with graph.inserting_before(total or loss):
         operands = _operands(head)
-        args = *operands, _from_host(step, labels), class_weights, rule
+        args = *operands, labels, class_weights, rule
         if total is None:
             loss.replace_all_uses_with(add(ops.linear_row_losses, args, spec_of(loss)))
             return
@@ -88,10 +89,10 @@ def _fuse(step: Step, loss: fx.Node, head: _Head) -> None:
         )
 
 
-def _fuse_statistics(step: Step, statistics: fx.Node, head: _Head) -> None:
-    graph, (_, labels, ignore_index) = step.forward.graph, arguments(statistics)
+def _fuse_statistics(statistics: fx.Node, head: _Head, labels: fx.Node) -> None:
+    graph, ignore_index = statistics.graph, arguments(statistics)[2]
     with graph.inserting_before(statistics):
-        args = *_operands(head), _from_host(step, labels), head.rule(ignore_index, 0.0)
+        args = *_operands(head), labels, head.rule(ignore_index, 0.0)
         fused = add_node(graph, ops.linear_logit_statistics, args, spec_of(statistics), head.product)
     statistics.replace_all_uses_with(fused)
     graph.erase_node(statistics)

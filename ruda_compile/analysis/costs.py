@@ -22,6 +22,13 @@ _NOMINAL_SIZES = {"batch": 4, "tokens": 4096, "sent": 4096, "received": 4096, "p
 _NOMINAL_SIZE = 1024
 _RANKS = set(map(str, RANK_ON.values()))
 TOKENS = symbol("tokens")
+# These make the logits of a head, a chunk at a time.
+HEADS = (
+    ops.linear_cross_entropy,
+    ops.linear_row_losses,
+    ops.linear_logit_statistics,
+    ops.loss_with_statistics,
+)
 
 
 def nominal(amount: Size) -> int:
@@ -39,8 +46,8 @@ def flops(node: fx.Node) -> Size:
         return 2 * spec_of(node).numel * spec_of(args[0]).shape[-1]
     if node.target is ops.grouped_outer:
         return 2 * spec_of(args[0]).numel * spec_of(args[1]).shape[1]
-    if node.target in (ops.linear_cross_entropy, ops.linear_row_losses, ops.linear_logit_statistics):
-        gradients = sum(args[8][:2]) if node.target is ops.linear_cross_entropy else 0
+    if node.target in HEADS:
+        gradients = sum(args[8][:2]) if len(args) > 8 else 0
         return 2 * spec_of(args[0]).shape[0] * spec_of(args[1]).numel * (1 + gradients)
     if node.target in (ops.attention, ops.attention_backward):
         inputs = args if node.target is ops.attention else args[3:]

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from ruda_compile import ops
-from ruda_compile.analysis.costs import ROUTING_IMBALANCE, gathered_bytes, result_bytes, shard_bytes
+from ruda_compile.analysis.costs import HEADS, ROUTING_IMBALANCE, gathered_bytes, result_bytes, shard_bytes
 from ruda_compile.analysis.flatten import flat_graph
 from ruda_compile.analysis.pipeline_schedule import most_held, segments_of
 from ruda_compile.analysis.scenario import Scenario
@@ -154,7 +154,7 @@ class MemoryModel:
             self._freed.setdefault(reader, []).append(owner)
 
     def _scratch_bytes(self, node: fx.Node) -> Size:
-        if node.target in (ops.linear_cross_entropy, ops.linear_row_losses, ops.linear_logit_statistics):
+        if node.target in HEADS:
             hidden, weight = map(spec_of, arguments(node)[:2])
             logits = minimum(
                 hidden.shape[0] * weight.shape[0] * hidden.dtype.itemsize, self._logit_chunk_bytes

@@ -18,7 +18,10 @@ _STATISTICS_PER_CHUNK = 8
 
 
 class HeadLoss:
-    """Rows that the host can see to be ignored, such as padding and prompts, never reach the matmuls."""
+    """Rows that the host can see to be ignored, such as padding and prompts, never reach the matmuls.
+
+    With `statistics`, each pass also takes those of its logits, in rows of weight 0 too.
+    """
 
     def __init__(
         self,
@@ -31,12 +34,14 @@ class HeadLoss:
         rule: LossRule,
         classes: ClassRange | None,
         row_weights: Tensor | None = None,
+        statistics: bool = False,
     ) -> None:
         self.classes = classes
         self.kernels, self.weight, self.bias, self.rule = kernels, weight, bias, rule
         self.work, self.device = accumulation_dtype(hidden.dtype), hidden.device
         self.class_weights = None if class_weights is None else class_weights.to(self.work).contiguous()
-        if row_weights is not None and row_weights.device == labels.device:
+        skips_weightless = row_weights is not None and row_weights.device == labels.device and not statistics
+        if row_weights is not None and skips_weightless:
             labels = torch.where(row_weights != 0, labels, rule.ignore_index)
         self._selection: tuple[Tensor, Tensor] | None = None
         if labels.is_cpu:
@@ -48,23 +53,22 @@ class HeadLoss:
                 hidden, labels = kernels.permute_rows(hidden, *self._selection), labels[source]
                 row_weights = None if row_weights is None else row_weights[self._selection[0]]
         self.hidden, self.labels, self.row_weights = hidden, to_device(labels, self.device), row_weights
-        if row_weights is not None and row_weights.device != labels.device:
+        self._all_labels = self.labels
+        if row_weights is not None and not skips_weightless:
             self.labels = torch.where(row_weights != 0, self.labels, rule.ignore_index)
         self._losses = empty((len(hidden),), self.work, self.device)
+        self._statistics = empty((len(hidden), len(STATISTICS) * statistics), self.work, self.device)
 
     def row_losses(self) -> Tensor:
         for _ in self._chunks(None):
             pass
         return self._for_every_row(self._losses)
 
-    def statistics(self) -> Tensor:
-        rule, found = self.rule, empty((len(self.hidden), len(STATISTICS)), self.work, self.device)
-        for span, outputs in self._outputs():
-            rows = max(len(outputs) // _STATISTICS_PER_CHUNK, 1)
-            pieces = (each.split(rows) for each in (outputs, self.labels[span], found[span]))
-            for own, labels, place in zip(*pieces, strict=True):
-                place.copy_(logit_statistics.reference(rule.logits(own), labels, rule.ignore_index))
-        return self._for_every_row(found)
+    def statistics(self, alone: bool) -> Tensor:
+        """From a pass `alone`, or else from the latest."""
+        for _ in self._outputs() if alone else ():
+            pass
+        return self._for_every_row(self._statistics)
 
     def total(self, scale: Tensor | None, wanted: tuple[bool, bool, bool]) -> tuple[Tensor | None, ...]:
         """The weighted sum, and `scale` times the `wanted` gradients of hidden, weight and bias."""
@@ -105,7 +109,15 @@ class HeadLoss:
         for start in range(0, max(rows, 1), chunk):
             span = slice(start, start + chunk)
             part = self.hidden[span]
-            yield span, kernels.matmul(part, self.weight.T, self.bias, dtype, out=scratch[: len(part)])
+            outputs = kernels.matmul(part, self.weight.T, self.bias, dtype, out=scratch[: len(part)])
+            if self._statistics.numel():
+                self._describe(outputs, self._all_labels[span], self._statistics[span])
+            yield span, outputs
+
+    def _describe(self, outputs: Tensor, *rest: Tensor) -> None:
+        pieces = (each.split(max(len(outputs) // _STATISTICS_PER_CHUNK, 1)) for each in (outputs, *rest))
+        for own, labels, place in zip(*pieces, strict=True):
+            place.copy_(logit_statistics.reference(self.rule.logits(own), labels, self.rule.ignore_index))
 
     def _chunks(self, seeds: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
         """Fills in the losses. Given `seeds`, each chunk is yielded as the gradient of the head's outputs."""

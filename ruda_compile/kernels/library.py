@@ -214,7 +214,18 @@ class KernelLibrary(CompressionKernels, ABC):
     def linear_logit_statistics(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, rule: tuple[Any, ...]
     ) -> Tensor:
-        return HeadLoss(self, hidden, weight, bias, labels, None, LossRule(*rule), None).statistics()
+        return HeadLoss(
+            self, hidden, weight, bias, labels, None, LossRule(*rule), None, statistics=True
+        ).statistics(alone=True)
+
+    def loss_with_statistics(self, *args: Any) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, labels, class_weights, rule, *rest = args
+        row_weights = rest[0] if rest else None
+        head = HeadLoss(
+            self, hidden, weight, bias, labels, class_weights, LossRule(*rule), None, row_weights, True
+        )
+        results = head.total(*rest[1:]) if rest else [head.row_losses()]
+        return head.statistics(alone=False), *results
 
     def linear_cross_entropy(
         self,

@@ -14,7 +14,7 @@ from ruda_compile.ops.collectives import (
     wait,
 )
 from ruda_compile.ops.dense import embedding_gradient, matmul, stack_rows
-from ruda_compile.ops.logit_statistics import linear_logit_statistics, logit_statistics
+from ruda_compile.ops.logit_statistics import linear_logit_statistics, logit_statistics, loss_with_statistics
 from ruda_compile.ops.loss import cross_entropy, linear_cross_entropy, linear_row_losses, rescale
 from ruda_compile.ops.masks import attention_mask, padding_mask, window_edges
 from ruda_compile.ops.pipelining import begin_segment, receive, send

@@ -1,12 +1,13 @@
 """What trainers log about each token's logits, alone and joined with the linear head before it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ruda_compile.ops.base import Op, accumulation_dtype, composite
-from ruda_compile.ops.loss import LossRule
+from ruda_compile.ops.loss import LossRule, linear_cross_entropy, linear_row_losses
 
 # The columns of the result. The last is the logarithm of the sum of the squared probabilities.
 STATISTICS = ("entropy", "is_top", "mean_logit", "log_collision")
@@ -51,3 +52,23 @@ def _(rows: Tensor, *_: object) -> Tensor:
 
 
 linear_logit_statistics.shape(logit_statistics.shape_rule)
+
+
+def head_loss_of(args: Sequence[Any]) -> Op:
+    """The operator whose arguments `loss_with_statistics` has."""
+    return linear_row_losses if len(args) == 6 else linear_cross_entropy
+
+
+@Op
+def loss_with_statistics(*args: Any) -> tuple[Tensor | None, ...]:
+    """`linear_logit_statistics`, then the results of the head's loss, from one pass over the logits."""
+    hidden, weight, bias, labels, _, rule = args[:6]
+    losses = head_loss_of(args).reference(*args)
+    statistics = linear_logit_statistics.reference(hidden, weight, bias, labels, rule)
+    return statistics, *(losses if isinstance(losses, tuple) else [losses])
+
+
+@loss_with_statistics.shape
+def _(*args: Any) -> tuple[Tensor | None, ...]:
+    losses = head_loss_of(args).shape_rule(*args)
+    return logit_statistics.shape_rule(*args), *(losses if isinstance(losses, tuple) else [losses])

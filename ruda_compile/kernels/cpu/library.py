@@ -20,7 +20,7 @@ from ruda_compile.ops import accumulation_dtype
 from ruda_compile.ops.loss import LossRule
 from ruda_compile.support.allocator import empty
 
-_HEADS = {"linear_cross_entropy", "linear_row_losses"}
+_HEADS = {"linear_cross_entropy", "linear_row_losses", "loss_with_statistics"}
 # The methods that each template serves, slowest to build first.
 _METHODS = {
     "attention": {"attention", "attention_backward"},

@@ -286,7 +286,9 @@ def _kernels_behind(methods: Sequence[str], dtype: torch.dtype) -> Iterator[tupl
         "combine_rows": [("combine_rows", (dtype,))],
         "cross_entropy_rows": loss,
         "embedding_gradient": [("embedding_gradient", (dtype,))],
-        "linear_cross_entropy": [*loss, permute, ("combine_rows", (dtype,))],
+        **dict.fromkeys(
+            ("linear_cross_entropy", "loss_with_statistics"), (*loss, permute, ("combine_rows", (dtype,)))
+        ),
         "linear_row_losses": [("cross_entropy_rows", (dtype,)), permute],
         "permute_rows": [permute],
         "rescale": [("rescale", (dtype,)), ("rescale", (work,))],

@@ -158,6 +158,20 @@ def test_statistics_of_the_logits_do_not_make_them_whole():
     torch.testing.assert_close(rc.compile(model, batch).step(batch).global_mean().cpu(), model(**batch))
 
 
+@pytest.mark.parametrize("reduced", [lambda losses, kept: losses * kept, lambda losses, _: losses.square()])
+def test_statistics_share_the_logits_of_the_loss_even_in_rows_of_no_weight(reduced):
+    def with_statistics(a, b, c, x, labels):
+        logits, labels = b(a(x)).flatten(0, 1), labels.flatten()
+        found = ops.logit_statistics(logits, labels, 2).detach()
+        return reduced(ops.cross_entropy(logits, labels, 2, 0.0, None), labels != 1).mean() + found.mean()
+
+    model, batch = Custom(with_statistics), rows()
+    program = rc.compile(model, batch)
+
+    assert [node.target for node in program.graph().nodes].count(ops.loss_with_statistics) == 1
+    assert_matches_eager(program, program.step(batch), model, [batch])
+
+
 def test_the_statistics_of_logits():
     logits, labels = torch.tensor([[0.0, 2.0, 2.0, -1.0]] * 3), torch.tensor([1, 2, -100])
     chances = logits[0].softmax(0)
