@@ -66,7 +66,7 @@ def test_twenty_steps_log_what_the_original_logs(ranks, base, tmp_path, method):
 
     losses = [entry["loss"] for entry in logs[:20]]
     assert min(losses[-4:]) < losses[0] - 0.1
-    assert "kernels.linear_logit_statistics" in source
+    assert "kernels.loss_with_statistics" in source
     assert "log_softmax" not in source
 
 
