@@ -70,8 +70,9 @@ def _share(own: dict[str, Any] | None) -> str:
 def _row(name: str, own: dict[str, Any]) -> str:
     error = f"{own['error']:.0e}" if "error" in own else ""
     note = _brief(own["note"]) if "note" in own else ", ".join(f"`{key}`" for key in own["aten"])
-    shares = " | ".join(_share(own.get(axis)) for axis in AXES)
-    name += " †" * _is_squared(own)
+    shares = " | ".join(
+        _share(own.get(axis)) + " †" * (axis == "context" and _is_squared(own)) for axis in AXES
+    )
     return f"| {name} | {own['outcome']} | {error} | {shares} | {own.get('experts', '')} | {note} |\n"
 
 

@@ -154,6 +154,7 @@ def test_closing_the_terminal_saves_the_run(tmp_path):
         cwd=tmp_path,
         env=environment,
         start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # the tests may run under nohup
     )
     shown = b""
     while b"tokens/s" not in shown and job.poll() is None:
