@@ -10,9 +10,12 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
+from benchmarks.zoo.settings import text_settings
+
 VOCABULARY = 96
 FAMILIES = {
     "causal": (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, transformers.AutoModelForCausalLM),
+    "masked": (modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, transformers.AutoModelForMaskedLM),
     "seq2seq": (
         modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
         transformers.AutoModelForSeq2SeqLM,
@@ -41,46 +44,6 @@ _SIZES = {
 }
 _DEPTH = re.compile(r"(num|n)_(\w+_)?layers?|(en|de)coder_layers|depth|num_blocks")
 _NEEDED = re.compile(r"head_dim|num_key_value_heads|n_(routed|shared)_experts|num_experts_per_tok")
-_MIXED = ["linear_attention", "full_attention"]
-_SECTIONED_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
-# What a default configuration leaves open, or what the patterns would break.
-_OWN_SETTINGS: dict[str, dict[str, Any]] = {
-    "bamba": {"attn_layer_indices": [1]},
-    "blt": {"encoder_hash_byte_group_vocab": 101, "use_cache": False},
-    "codegen": {"n_head": 4},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": _SECTIONED_ROPE}},
-    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
-    "dory": {
-        "num_hidden_layers": 3,
-        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
-        **dict.fromkeys(["n_input_layers", "n_recurrent_layers", "n_output_layers"], 1),
-    },
-    "falcon_h1": {"mamba_d_head": 16},
-    "granitemoehybrid": {"layer_types": _MIXED},
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
-    "longcat_flash": {"qk_head_dim": 16, "head_dim": 8},
-    "mamba2": {"num_heads": 4},
-    "mimo_v2_flash": {"num_attention_heads": 4},
-    "qwen4_exp_text": {
-        "indexer_n_heads": 2,
-        "indexer_kv_heads": 1,
-        "indexer_head_dim": 16,
-        "indexer_budget": 4,
-        "indexer_compress_ratio": 2,
-    },
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "lsh"], "hash_seed": 0},
-    "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
-    "vibevoice_asr": {"acoustic_tokenizer_chunk_size": 3200},
-    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "use_cache": False},
-    "xmod": {"default_language": "en_XX"},
-    "zamba": {
-        "num_hidden_layers": 3,
-        "layers_block_type": ["hybrid", "linear_attention", "hybrid"],
-        "attention_hidden_size": 64,
-        "attention_head_dim": 32,
-    },
-}
 _NOISE = re.compile(r".*(drop|jitter).*")
 
 
@@ -110,7 +73,7 @@ def tiny_model(name: str, batch: dict[str, Tensor]) -> nn.Module:
     failures = []
     for depth in (2, 4, None):
         try:
-            config = _shrunk(_default_config(kind), depth)
+            config = _shrunk(_default_config(kind), depth, family)
             with torch.device("meta"):
                 size = FAMILIES[family][1].from_config(copy.deepcopy(config)).num_parameters()
             if size > _MOST_PARAMETERS:
@@ -136,7 +99,7 @@ def _default_config(kind: str) -> Any:
     return transformers.AutoConfig.for_model(kind)
 
 
-def _shrunk(config: Any, depth: int | None) -> Any:
+def _shrunk(config: Any, depth: int | None, family: str) -> Any:
     """Without a `depth`, it keeps all its layers."""
     names = [*(field.name for field in dataclasses.fields(config)), *config.sub_configs]
     settings = {key: value for key, value in vars(config).items() if key in names}
@@ -144,7 +107,7 @@ def _shrunk(config: Any, depth: int | None) -> Any:
     for key, value in settings.items():
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)), None)
         if isinstance(value, transformers.PreTrainedConfig):
-            settings[key] = _shrunk(value, depth)
+            settings[key] = _shrunk(value, depth, family)
         elif _NOISE.fullmatch(key) and type(value) is float:
             settings[key] = 0.0
         elif key.endswith(("token_id", "token_index", "pad_index", "bos_index", "eos_index")):
@@ -160,11 +123,11 @@ def _shrunk(config: Any, depth: int | None) -> Any:
     if getattr(config, "is_encoder_decoder", False):
         settings.setdefault("decoder_start_token_id", 1)
     elif "is_decoder" in settings and config.model_type in FAMILIES["causal"][0]:
-        settings["is_decoder"] = True
+        settings["is_decoder"] = family != "masked"
     if config.model_type == "encoder-decoder":
         settings |= {side: settings[side].to_dict() for side in config.sub_configs} | {"pad_token_id": 0}
         settings["encoder"]["is_decoder"] = False
-    return type(config)(**settings | _OWN_SETTINGS.get(config.model_type, {}))
+    return type(config)(**settings | text_settings(config.model_type, settings))
 
 
 def _special_token(key: str, value: Any) -> Any:
