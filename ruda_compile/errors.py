@@ -17,6 +17,13 @@ class UnsupportedError(RudaError):
     """The request is understood, but cannot be computed exactly."""
 
 
+class SamplesMixError(UnsupportedError):
+    """A graph lets samples affect each other. `node` is where, and `fault` says how."""
+
+    node: object = None
+    fault: str = ""
+
+
 class DocumentsMixError(UnsupportedError):
     """A model might let the documents of a packed sequence affect each other."""
 

@@ -11,7 +11,7 @@ from ruda_compile.analysis.axes import named_arguments
 from ruda_compile.analysis.lookups import WRITES
 from ruda_compile.analysis.mixing import mixing_of
 from ruda_compile.analysis.sharding_rules import kind_of
-from ruda_compile.errors import UnsupportedError
+from ruda_compile.errors import SamplesMixError
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import ancestors, in_order, symbols_of, where
 from ruda_compile.ir.listing import target_name
@@ -42,11 +42,13 @@ class Scope(Enum):
     REDUCED = "made from several samples"
 
 
-def refusal(node: fx.Node, fault: str) -> UnsupportedError:
-    return UnsupportedError(
+def refusal(node: fx.Node, fault: str) -> SamplesMixError:
+    error = SamplesMixError(
         f"{target_name(node.target)} {where(node)} {fault}, so the loss would depend on how the batch is "
         "split over ranks. Make the loss from sums or means over samples, each sample computed alone."
     )
+    error.node, error.fault = node, fault
+    return error
 
 
 def counts_samples(size: Size, samples: frozenset[str]) -> bool:

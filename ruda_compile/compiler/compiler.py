@@ -28,6 +28,7 @@ from ruda_compile.compiler.plan_cache import Plans
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.hf.exporting import Export
 from ruda_compile.ir.batch import BatchForm, batch_size, outline_of, stand_in_for
+from ruda_compile.ir.facts import Facts
 from ruda_compile.ir.levels import CHECKPOINTED, usable_levels
 from ruda_compile.ir.sizes import symbol
 from ruda_compile.ir.specs import TensorSpec
@@ -114,8 +115,13 @@ class Compiler:
 
         return next(self.packing.parts(example, make))
 
-    def plan_loss(self, batch: Mapping[str, Any], trainable: frozenset[str]) -> list[Planned]:
-        """What has to run for a micro-batch: nothing, itself, its parts, or the documents that it packs."""
+    def plan_loss(
+        self, batch: Mapping[str, Any], trainable: frozenset[str], facts: Facts | None = None
+    ) -> list[Planned]:
+        """What has to run for a micro-batch: nothing, itself, its parts, or the documents that it packs.
+
+        Where the step's `facts` lack a number, the micro-batch's own stands in for it.
+        """
         make = partial(self.planned, trainable=trainable, task=self._loss_task)
         return [
             part for own in self.packing.parts(batch, make, empty_too=False) for part in self._divided(own)

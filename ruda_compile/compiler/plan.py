@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ from ruda_compile.compiler.executable import Executable
 from ruda_compile.compiler.report import Report, make_report
 from ruda_compile.errors import RudaError
 from ruda_compile.ir.batch import BatchForm
+from ruda_compile.ir.facts import Facts
 from ruda_compile.ir.layout import Layout
 from ruda_compile.ir.levels import CHECKPOINTED, LEVELS
 from ruda_compile.ir.listing import list_step, operator_names
@@ -240,9 +242,13 @@ def _is_seed(node: fx.Node) -> bool:
 
 
 class Planned(NamedTuple):
-    """What the runtime is handed for a micro-batch: a plan that holds for it, and that plan's inputs."""
+    """What the runtime is handed for a micro-batch: a plan that holds for it, and that plan's inputs.
+
+    `facts` are this micro-batch's parts of the numbers that chose the plan.
+    """
 
     batch: Mapping[str, Any]
     plan: Plan
     sizes: dict[str, int]
     outside: Outside
+    facts: Facts = MappingProxyType({})

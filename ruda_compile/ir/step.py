@@ -77,6 +77,13 @@ class IndexCheck(NamedTuple):
     ignored: int | None = None
 
 
+class Join(NamedTuple):
+    """A group's micro-batches have to run as one, or with `all_ranks` those of the whole step."""
+
+    all_ranks: bool
+    why: str
+
+
 @dataclass
 class Step:
     """`forward` returns the loss, then the new values of `updated_buffers`.
@@ -128,6 +135,11 @@ class Step:
     prepare: Function | None = None
     backward: Function | None = None
     results: Any = None
+    join: Join | None = None
+
+    def run_unsplit(self, why: str) -> None:
+        """For a model whose samples cannot be kept apart. One micro-batch then holds all of the step's."""
+        self.join, self.batch_symbols = Join(True, why), frozenset()
 
     @property
     def entries(self) -> list[Function]:
