@@ -13,6 +13,7 @@ from ruda_compile.passes.loss.batch_checks import check_batch_on_host
 from ruda_compile.passes.loss.buffers import complete_buffers
 from ruda_compile.passes.loss.completion import complete_loss
 from ruda_compile.passes.loss.document_isolation import keep_documents_apart
+from ruda_compile.passes.loss.mixing import complete_mixing
 from ruda_compile.passes.loss.weights import apply_loss_weights
 from ruda_compile.passes.memory.offload import offload_activations
 from ruda_compile.passes.memory.pieces import work_in_pieces
@@ -50,6 +51,7 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
 
     return {
         "loss_weights": apply_loss_weights,
+        "mixing": complete_mixing,
         "buffers": complete_buffers,
         "loss": complete_loss,
         "batch_checks": check_batch_on_host,

@@ -24,6 +24,7 @@ from ruda_compile.ir.sizes import terms_of
 from ruda_compile.ir.specs import TensorSpec, arguments, spec_of
 from ruda_compile.ir.step import IndexCheck, Input, Step, input_of
 from ruda_compile.ops.base import OwnFunction
+from ruda_compile.ops.step_samples import sum_over_ranks
 from ruda_compile.passes.loss.hoisting import compute_on_host, known_on_host
 from ruda_compile.tracing.checking import with_checks
 
@@ -124,7 +125,10 @@ class _Checker:
         positions = [position for position, own in enumerate(block.inputs) if own in nodes]
         variants = {tuple(arguments(call)[at] for at in positions): call for call in calls}
         if (
-            any(node.target is ops.draw_seed or isinstance(node.target, Function) for node in nodes)
+            any(
+                node.target in (ops.draw_seed, sum_over_ranks) or isinstance(node.target, Function)
+                for node in nodes
+            )
             # A table of all pairs of positions takes too long there, and a buffer would have to be fetched.
             or any(len(set(atoms)) < len(atoms) for atoms, _ in terms_of(spec_of(values).numel))
             or any(feed.kind != "batch" for feed in _feeds(list(variants)))

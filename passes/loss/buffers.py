@@ -1,6 +1,7 @@
 """Finds how each buffer that the forward updates can get the value that one process would give it."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ruda_compile.ir.graph import symbols_of, where
 from ruda_compile.ir.sizes import Expr
 from ruda_compile.ir.specs import arguments, spec_of
 from ruda_compile.ir.step import Input, Step, input_of
+from ruda_compile.ops.step_samples import COMPLETED
 
 aten = torch.ops.aten
 
@@ -37,20 +39,35 @@ def complete_buffers(step: Step) -> None:
                 "leave the tensor, context and pipeline axes out."
             )
         return
+    for name, update, kind in _kinds(step):
+        if kind not in ("shared", "summed"):
+            raise _refusal(name, update, kind)
+        (step.shared_buffers if kind == "shared" else step.summed_buffers).append(name)
+
+
+def unsummed_updates(step: Step) -> list[fx.Node]:
+    """The new values that follow the samples, and that the runtime cannot add up after the step."""
+    return [update for _, update, kind in _kinds(step) if kind not in ("shared", "summed")]
+
+
+def _kinds(step: Step) -> Iterator[tuple[str, fx.Node, str]]:
+    """Each buffer and its new value, with "shared", "summed", or how it follows the samples otherwise."""
     outputs = step.forward.outputs
-    updates = dict(zip(step.updated_buffers, outputs[-len(step.updated_buffers) :], strict=True))
+    updates = dict(
+        zip(step.updated_buffers, outputs[len(outputs) - len(step.updated_buffers) :], strict=True)
+    )
     for name, update in updates.items():
         buffer = next(node for node in step.forward.inputs if input_of(node) == Input("buffer", name))
         sums = _Sums(step.batch_symbols)
         if not sums.follows_samples(update):
-            step.shared_buffers.append(name)
+            yield name, update, "shared"
         elif not sums.gains(update, buffer):
-            raise _refusal(name, update, "in another way than by adding a sum over them")
+            yield name, update, "in another way than by adding a sum over them"
         elif buffer in influences([other for other in outputs if other is not update], {}):
-            raise _refusal(name, update, "and the same forward reads it")
+            yield name, update, "and the same forward reads it"
         else:
             check_sample_order(step, [part for part in sums.summed if part.graph is step.forward.graph])
-            step.summed_buffers.append(name)
+            yield name, update, "summed"
 
 
 def _refusal(name: str, update: fx.Node, how: str) -> UnsupportedError:
@@ -73,7 +90,7 @@ class _Sums:
     def follows_samples(self, value: Any) -> bool:
         if not isinstance(value, fx.Node):
             return bool(self._rows & symbols_of(value))
-        nodes = (node for node in influences(value, {}) if not isinstance(node.target, Function))
+        nodes = (node for node in influences(value, {}, COMPLETED) if not isinstance(node.target, Function))
         return any(
             self._rows & symbols_of((node.meta["spec"], node.args))
             or ((inner := _inside(node)) is not None and self.follows_samples(inner))

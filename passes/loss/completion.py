@@ -8,14 +8,13 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.analysis.sample_dependence import LINEAR, Scope, counts_samples, refusal, sample_scopes
-from ruda_compile.analysis.sample_order import check_sample_order
 from ruda_compile.ir.graph import add_node, may_need_gradient, remove_dead_nodes, symbols_of
 from ruda_compile.ir.sizes import Expr, Size, product, symbols_in
 from ruda_compile.ir.specs import TensorSpec, arguments, spec_of
 from ruda_compile.ir.step import Step, Term
+from ruda_compile.ir.step_sizes import total_of
 from ruda_compile.passes.loss.hoisting import compute_on_host, known_on_host
-from ruda_compile.passes.loss.own_gradients import check_own_functions
-from ruda_compile.passes.loss.statistics import Statistics
+from ruda_compile.passes.loss.statistics import Statistics, note_step_sizes
 
 aten = torch.ops.aten
 
@@ -55,12 +54,10 @@ def complete_loss(step: Step) -> None:
     loss, *updates = step.forward.outputs
     graph = step.forward.graph
     splitter = _Splitter(step, loss)
-    check_sample_order(step, [loss])
-    check_own_functions(step)
     late_totals = []
     with graph.inserting_before(graph.output_node()):
         sums = dict(sorted(splitter.split(loss).items(), key=lambda item: item[0] == _SHARED))
-        statistics = splitter.statistics.finish()
+        statistics = splitter.statistics.finish(ops.step_total)
         for divisor in sums:
             count, weight = splitter.totals(divisor)
             late = not known_on_host(step, [count, weight])
@@ -73,6 +70,7 @@ def complete_loss(step: Step) -> None:
                 late_totals += [splitter.as_tensor(count, loss), splitter.as_tensor(weight or count, loss)]
     step.forward.outputs = (*sums.values(), *late_totals, *updates)
     remove_dead_nodes(graph)
+    note_step_sizes(step)
 
 
 def _free_name(wanted: str, terms: list[Term]) -> str:
@@ -155,6 +153,8 @@ class _Splitter:
 
     def _loss_term(self, node: fx.Node) -> _Sums:
         values, normalizers, valid = arguments(node)
+        if symbols_of(spec_of(values)) & set(map(total_of, self.rows)):
+            return self._shared(node)
         if self.scopes[values] is not Scope.SAMPLE:
             raise refusal(node, "is given values that are already reduced over the samples")
         dims = list(range(len(spec_of(values).shape)))

@@ -10,6 +10,7 @@ from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import ancestors, copy_node, in_order
 from ruda_compile.ir.simplify import simplify
 from ruda_compile.ir.step import Step, input_of
+from ruda_compile.ops.step_samples import sum_over_ranks
 
 
 def known_on_host(step: Step, value: Any) -> bool:
@@ -20,6 +21,8 @@ def known_on_host(step: Step, value: Any) -> bool:
     for node in ancestors(value):
         feed = input_of(node)
         if node.target is ops.draw_seed or isinstance(node.target, Function) or node.meta.get("weights"):
+            return False
+        if node.target in (ops.step_total, sum_over_ranks):
             return False
         fixed = feed and feed.kind == "buffer" and feed.key not in step.updated_buffers
         if feed and feed.kind not in ("batch", "outside") and not fixed:

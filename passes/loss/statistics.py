@@ -1,6 +1,7 @@
 """Rewrites any function of sums over samples into the same function of the whole step's sums."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,22 +9,52 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.analysis.sample_dependence import Scope, counts_samples, refusal
-from ruda_compile.ir.graph import add_node, copy_node, symbols_of
+from ruda_compile.ir.graph import add_node, copy_node, map_sizes, symbols_of
 from ruda_compile.ir.listing import target_name
-from ruda_compile.ir.sizes import Expr, Size, product
-from ruda_compile.ir.specs import TensorSpec, arguments, is_tensor, spec_of
+from ruda_compile.ir.sizes import Expr, Size, product, substitute, symbols_in
+from ruda_compile.ir.specs import TensorSpec, arguments, is_tensor, spec_of, tensor_specs
+from ruda_compile.ir.step import Step
+from ruda_compile.ir.step_sizes import first_of, in_step, total_of
+from ruda_compile.ops.step_samples import among_step, sum_over_ranks
 
 aten = torch.ops.aten
 
 _WITH_A_NUMBER = {aten.add, aten.sub, aten.mul, aten.div}
 
 
+def is_sum(node: fx.Node, scopes: Mapping[fx.Node, Scope]) -> bool:
+    """For a node without samples: whether it is a sum over them, or reads none."""
+    kind = getattr(node.target, "overloadpacket", node.target)
+    if all(scopes[source] is not Scope.SAMPLE for source in node.all_input_nodes):
+        return True
+    if kind in (aten.scatter_add, aten.index_add):
+        return scopes[arguments(node)[0]] is not Scope.SAMPLE
+    return kind in (aten.sum, aten.mean, aten.mm, aten.dot, ops.loss_term, among_step)
+
+
+def note_step_sizes(step: Step) -> None:
+    """Fill in `step.gathered`, `step.common_sizes` and `step.sum_lengths`."""
+    owners = {of(name): name for name in step.batch_symbols for of in (total_of, first_of)}
+    groups: list[set[str]] = []
+    for node in (node for function in step.functions() for node in function.graph.nodes):
+        map_sizes((node.args, node.kwargs), lambda size: groups.append(set(symbols_in(size))))
+        groups.extend(map(symbols_of, tensor_specs(node.meta.get("spec"))))
+        if node.target in (ops.step_total, sum_over_ranks):
+            step.sum_lengths.add(spec_of(node).numel)
+    found = {name for group in groups if group & owners.keys() for name in group}
+    step.gathered = sorted({owners[name] for name in found & owners.keys()})
+    step.common_sizes = sorted(
+        {*symbols_of(list(step.sum_lengths)), *found} - owners.keys() - step.batch_symbols
+    )
+
+
 class Statistics:
-    """New nodes go to the graph's insertion point. `finish` joins all the sums into one `step_total`."""
+    """New nodes go to the graph's insertion point. `finish` joins the sums so far into one collective."""
 
     def __init__(self, graph: fx.Graph, scopes: dict[fx.Node, Scope], samples: frozenset[str]) -> None:
         self.graph, self.scopes, self.rows = graph, scopes, samples
         self._done: dict[fx.Node, fx.Node] = {}
+        self._counts: dict[Size, fx.Node] = {}
         self._totals: list[tuple[fx.Node, fx.Node]] = []
 
     def of_step(self, node: fx.Node) -> fx.Node:
@@ -35,7 +66,7 @@ class Statistics:
             self._done[node] = self._reduction(node) if over_samples else self._arithmetic(node)
         return self._done[node]
 
-    def finish(self) -> str:
+    def finish(self, collective: ops.Op, *options: Any) -> str:
         """Returns a digest of what is added up, which ranks compare; empty if nothing is."""
         if not self._totals:
             return ""
@@ -50,7 +81,7 @@ class Statistics:
                 parts.append(self._add(aten.view.default, (wide, [size]), (size,), float64, local))
             shape = (1 + sum(sizes),)
             joined = self._add(aten.cat.default, (parts, 0), shape, float64, like)
-            totals = self._add(ops.step_total, (joined,), shape, float64, like)
+            totals = self._add(collective, (joined, *options), shape, float64, like)
             start: Size = 1
             for (local, total), size in zip(self._totals, sizes, strict=True):
                 part = self._add(
@@ -63,6 +94,7 @@ class Statistics:
                     ),
                 )
                 start = start + size
+        self._totals = []
         outline = [
             (target_name(node.target), node.meta["spec"], node.meta.get("source", "").rpartition("/")[2])
             for node in self._done
@@ -71,8 +103,6 @@ class Statistics:
 
     def _reduction(self, node: fx.Node) -> fx.Node:
         kind, args, spec = getattr(node.target, "overloadpacket", None), arguments(node), node.meta["spec"]
-        if symbols_of(spec):
-            raise refusal(node, "gives a statistic whose shape follows the batch's")
         if node.target is ops.loss_term:
             return self._loss_term(node)
         if kind is aten.mean:
@@ -82,7 +112,7 @@ class Statistics:
             return self._add(
                 aten.div.Tensor, (total, self._count(node, entries)), spec.shape, spec.dtype, node
             )
-        if kind in (aten.sum, aten.mm, aten.dot):
+        if kind in (aten.sum, aten.mm, aten.dot) or node.target is among_step:
             return self._total(node, node)
         if kind in (aten.scatter_add, aten.index_add) and self.scopes[args[0]] is not Scope.SAMPLE:
             with self.graph.inserting_before(node):
@@ -113,8 +143,13 @@ class Statistics:
             operands, spec = (self.of_step(args[0]), self._count(node, args[1])), spec_of(node)
             return self._add(kind.Tensor, operands, spec.shape, spec.dtype, node)
         if kind is aten.full and not args[0]:
-            return self._count(node, args[1])
-        raise refusal(node, "uses the batch size on this rank")
+            dtype = spec_of(node).dtype
+            return self._add(
+                aten._to_copy.default, (self._count(node, args[1]),), (), dtype, node, dtype=dtype
+            )
+        copy = copy_node(self.graph, node, self.of_step)
+        copy.args, copy.kwargs = in_step((copy.args, copy.kwargs), self.rows)
+        return copy
 
     def _local_sum(self, node: fx.Node, source: fx.Node, dims: Any = None, keep: bool = False) -> fx.Node:
         with self.graph.inserting_before(node):
@@ -125,11 +160,18 @@ class Statistics:
             )
 
     def _count(self, node: fx.Node, entries: Size) -> fx.Node:
-        if not counts_samples(entries, self.rows):
-            raise refusal(node, "uses the batch size on this rank")
-        with self.graph.inserting_before(node):
-            local = self._add(aten.full.default, ([], entries), (), torch.int64, node, dtype=torch.int64)
-        return self._total(node, local)
+        """`entries` for the whole step, as an integer. Micro-batches may differ in their lengths."""
+        integer, fixed = torch.int64, substitute(entries, dict.fromkeys(self.rows, 0))
+        if not counts_samples(own := entries - fixed, self.rows) or not isinstance(fixed, int):
+            return self._add(
+                aten.full.default, ([], in_step(entries, self.rows)), (), integer, node, dtype=integer
+            )
+        if own not in self._counts:
+            with self.graph.inserting_before(node):
+                local = self._add(aten.full.default, ([], own), (), integer, node, dtype=integer)
+            self._counts[own] = self._total(local, local)
+        count = self._counts[own]
+        return self._add(aten.add.Tensor, (count, fixed), (), integer, node) if fixed else count
 
     def _total(self, node: fx.Node, local: fx.Node) -> fx.Node:
         dtype = spec_of(node).dtype

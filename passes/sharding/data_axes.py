@@ -13,6 +13,7 @@ from ruda_compile.ir.sizes import symbols_in
 from ruda_compile.ir.specs import TensorSpec, arguments, place, placement_of
 from ruda_compile.ir.step import Step
 from ruda_compile.ops.collectives import ROUTING_SYMBOLS
+from ruda_compile.ops.step_samples import sum_over_ranks
 
 # Stands for the replicas, data and expert axes at once, over all of which the samples are split.
 DATA = "data"
@@ -43,7 +44,9 @@ def _placements(node: fx.Node, samples: set[str], forward: Function | None) -> l
     if sources is not None:
         pairs = zip(results_of(node), sources, strict=True)
         return [_holding(spec, samples) or (placement_of(own, DATA) and PARTIAL) for spec, own in pairs]
-    own = node.target is not ops.step_total and any(placement_of(each, DATA) for each in node.all_input_nodes)
+    own = node.target not in (ops.step_total, sum_over_ranks) and any(
+        placement_of(each, DATA) for each in node.all_input_nodes
+    )
     return [_holding(spec, samples) or (PARTIAL if own else None) for spec in results_of(node)]
 
 

@@ -9,8 +9,9 @@ from ruda_compile.analysis.costs import nominal, result_bytes
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.specs import arguments
 from ruda_compile.ir.step import Step, input_of, is_parameter
+from ruda_compile.ops.step_samples import sum_over_ranks
 
-_ONCE = (ops.draw_seed, ops.record_fault, ops.step_total)
+_ONCE = (ops.draw_seed, ops.record_fault, ops.step_total, sum_over_ranks)
 
 
 class Values:

@@ -27,11 +27,11 @@ class Event(NamedTuple):
     """A gather, a reduction, all the all-to-alls of one call of an expert layer, or a segment's start.
 
     For an expert layer, `inputs` holds the width and dtype of its tokens, ids and weights, and `variant`
-    the adapters in use. For rows of an embedding, `parameter` names the table. For a total over the step,
-    `inputs` holds its size and dtype.
+    the adapters in use. For rows of an embedding, `parameter` names the table. For a total over the step or
+    a sum over ranks, `variant` is its length, which may be symbolic, and `bucket` the sum's place.
     """
 
-    kind: Literal["gather", "reduce", "reduce rows", "experts", "experts backward", "total", "segment"]
+    kind: Literal["gather", "reduce", "reduce rows", "experts", "experts backward", "total", "sum", "segment"]
     bucket: str
     repeat: int = 0
     inputs: tuple[tuple[int, str], ...] = ()
@@ -139,8 +139,8 @@ def _events(function: Function, buckets: dict[fx.Node, str]) -> Iterator[Event]:
     for node in function.graph.nodes:
         args = arguments(node)
         kind: Any = COLLECTIVES[node.target].event if node.target in COLLECTIVES else None
-        if kind == "total":
-            yield Event(kind, "", inputs=((int(str(spec_of(node).numel)), "float64"),))
+        if kind in ("total", "sum"):
+            yield Event(kind, "".join(args[1:]), variant=str(spec_of(node).numel))
         elif node.target is ops.begin_segment:
             yield Event("segment", "")
         elif kind is not None:

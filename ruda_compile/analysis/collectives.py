@@ -14,6 +14,7 @@ from ruda_compile.ir.parts import parts_of
 from ruda_compile.ir.sharding import TENSOR
 from ruda_compile.ir.sizes import Size
 from ruda_compile.ir.specs import arguments, spec_of
+from ruda_compile.ops.step_samples import sum_over_ranks
 
 
 class Transfer(NamedTuple):
@@ -82,6 +83,10 @@ def _along(kind: str) -> Callable[[fx.Node, Setting], Transfer]:
     return transfer
 
 
+def _over_stage(node: fx.Node, setting: Setting) -> Transfer:
+    return Transfer("all_reduce", setting.layout.mesh.stage_group, setting.bytes([node]))
+
+
 def _class_range(node: fx.Node, setting: Setting) -> Transfer:
     """The loss does this a chunk of labels at a time, and leaves out those that it ignores."""
     labels, axis = arguments(node)[:2]
@@ -96,13 +101,8 @@ COLLECTIVES: dict[Any, Collective] = {
     ops.gather: Collective(_gather, "the parameters are sharded", "gather"),
     ops.reduce_scatter: Collective(_reduce, "the ranks have different samples", "reduce"),
     ops.reduce_rows: Collective(_reduce_rows, "each rank looked up its own rows of the table", "reduce rows"),
-    ops.step_total: Collective(
-        lambda node, setting: Transfer(
-            "all_reduce", setting.layout.mesh.stage_group, setting.bytes(arguments(node))
-        ),
-        "the loss is a function of sums over the whole batch",
-        "total",
-    ),
+    ops.step_total: Collective(_over_stage, "the loss is a function of sums over the whole batch", "total"),
+    sum_over_ranks: Collective(_over_stage, "a sum over the whole batch flows back into its samples", "sum"),
     ops.all_to_all_counts: Collective(_all_to_all, "the experts' owners must know how many tokens come"),
     ops.all_to_all: Collective(_all_to_all, _EXPERTS_ELSEWHERE),
     ops.start_all_to_all: Collective(_all_to_all, _EXPERTS_ELSEWHERE),

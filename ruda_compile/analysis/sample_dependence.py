@@ -17,6 +17,7 @@ from ruda_compile.ir.graph import ancestors, in_order, symbols_of, where
 from ruda_compile.ir.listing import target_name
 from ruda_compile.ir.sizes import Size, symbols_in, terms_of
 from ruda_compile.ir.specs import arguments, is_tensor, spec_of, tensor_specs
+from ruda_compile.ops.step_samples import COMPLETED
 from ruda_compile.support.torch_private import OpOverload
 
 aten = torch.ops.aten
@@ -70,7 +71,7 @@ def sample_scopes(graph: fx.Graph, results: Any, samples: frozenset[str]) -> dic
     checked: set[tuple[Function, int]] = set()
     influential = influences(results, {})
     for node in in_order(graph, ancestors(results)):
-        if node not in influential:
+        if node not in influential or node.target in COMPLETED:
             scopes[node] = Scope.SHARED
             continue
         sources = {scopes[source] for source in node.all_input_nodes}
@@ -94,8 +95,11 @@ def sample_scopes(graph: fx.Graph, results: Any, samples: frozenset[str]) -> dic
     return scopes
 
 
-def influences(results: Any, known: dict[fx.Node, set[fx.Node]]) -> set[fx.Node]:
-    """The ancestors, less what only a call's other results read, such as the buffer that it counts in."""
+def influences(results: Any, known: dict[fx.Node, set[fx.Node]], up_to: Any = ()) -> set[fx.Node]:
+    """The ancestors, less what only a call's other results read, such as the buffer that it counts in.
+
+    The search ends at the targets `up_to`.
+    """
     pending, found = list(ancestors(results, stop=lambda _: True)), set()
     while pending:
         if (node := pending.pop()) in found:
@@ -103,11 +107,11 @@ def influences(results: Any, known: dict[fx.Node, set[fx.Node]]) -> set[fx.Node]
         found.add(node)
         call = arguments(node)[0] if node.target is operator.getitem else None
         if call is None or not isinstance(call.target, Function):
-            pending += node.all_input_nodes
+            pending += () if node.target in up_to else node.all_input_nodes
             continue
         found.add(call)
         if (result := call.target.outputs[arguments(node)[1]]) not in known:
-            known[result] = influences(result, known)
+            known[result] = influences(result, known, up_to)
         pending += [
             arg for own, arg in zip(call.target.inputs, call.args, strict=True) if own in known[result]
         ]
@@ -115,9 +119,9 @@ def influences(results: Any, known: dict[fx.Node, set[fx.Node]]) -> set[fx.Node]
 
 
 def _check_result(function: Function, position: int, samples: frozenset[str]) -> None:
-    for node, scope in sample_scopes(function.graph, function.outputs[position], samples).items():
-        if scope is Scope.REDUCED:
-            raise refusal(node, "takes a statistic over samples")
+    result = function.outputs[position]
+    if sample_scopes(function.graph, result, samples).get(result) is Scope.REDUCED:
+        raise refusal(result, "takes a statistic over samples")
 
 
 def _check_sample_by_sample(node: fx.Node, samples: frozenset[str]) -> None:

@@ -22,6 +22,7 @@ from ruda_compile.ir.sharding import Split, through_view
 from ruda_compile.ir.sizes import Expr, Size, evaluate, exact_quotient, product, symbol_name, symbols_in
 from ruda_compile.ir.specs import arguments, is_tensor, spec_of, tensor_specs
 from ruda_compile.ir.step import Step
+from ruda_compile.ops.step_samples import own_samples
 
 aten = torch.ops.aten
 
@@ -222,6 +223,8 @@ class _Follower:
     def _begin(self, node: fx.Node) -> _Order | _Fault | None:
         """For a node none of whose operands differs by sample."""
         kind, order = getattr(node.target, "overloadpacket", None), self.order_of(node, ())
+        if node.target is own_samples:
+            return order
         operands = [source.meta["spec"] for source in node.all_input_nodes]
         if (
             order is None

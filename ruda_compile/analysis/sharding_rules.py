@@ -25,6 +25,7 @@ from ruda_compile.ir.sizes import Size
 from ruda_compile.ir.specs import TensorSpec, arguments, is_tensor, spec_of
 from ruda_compile.ops import packed, sinkhorn, sparse
 from ruda_compile.ops.collectives import received_pairs
+from ruda_compile.ops.step_samples import among_step, own_samples, sum_over_ranks
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -83,6 +84,7 @@ _ALONG_DIMS = {
 ALWAYS_REPLICATED = {
     *(aten.arange, prims.iota, ops.constant, ops.draw_seed, ops.padding_mask, ops.record_fault),
     *(ops.sort_pairs, ops.all_to_all_counts, received_pairs, ops.step_total),
+    *(among_step, own_samples, sum_over_ranks),
 }
 
 # Those of an axis that has been lowered, with the slot of the full value. Their rule is in `strategies`.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ruda_compile import ops
+from ruda_compile.ops.step_samples import among_step, own_samples
 from ruda_compile.support.allocator import empty, to_device, to_host
 
 HOST = torch.device("cpu")
@@ -26,6 +27,8 @@ class Check(NamedTuple):
 
 class Context:
     restore = staticmethod(ops.restore.reference)
+    among_step = staticmethod(among_step.reference)
+    own_samples = staticmethod(own_samples.reference)
     to_host = staticmethod(to_host)
 
     def __init__(self, sizes: Mapping[str, int], device: torch.device) -> None:

@@ -131,6 +131,8 @@ class Compiler:
         """Only if its plan holds for every part, as it does not for half of a pair of samples."""
         if self.micro_batch_size is None or batch_size(whole.batch) <= self.micro_batch_size:
             return [whole]
+        if whole.plan.step.join:
+            return [whole]
         parts = [
             self._plans.bound(whole.plan, own) for own in divided(whole.batch, self.micro_batch_size) or ()
         ]
@@ -194,6 +196,7 @@ class Compiler:
         sizes = step.example_sizes = BatchForm.of(batch)[1]
         step.stage = self._stage
         made = Plan(step, form, sizes, self.target, self._dtype, user_passes=self._user_passes, guards=guards)
+        made.sizes = sizes = sizes | made.step.assumed_sizes(sizes)
         if not all(guard.holds({**step.hints, **sizes}) for guard in made.step.guards[len(step.guards) :]):
             # A gradient formula depends on the batch size, for which capture chose a generic value.
             hints = step.hints | {name: max(size, 2) for name, size in sizes.items()}

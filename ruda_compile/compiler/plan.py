@@ -167,6 +167,7 @@ class Plan:
         if sizes is None:
             return None
         sizes |= known
+        sizes |= self.step.assumed_sizes(sizes)
         return sizes if all(guard.holds(sizes) for guard in self.step.guards) else None
 
     def step_after(self, name: str | None) -> Step:

@@ -17,6 +17,7 @@ from ruda_compile.distributed.groups import Ranks
 from ruda_compile.distributed.in_process import run_in_process
 from ruda_compile.errors import MeshError
 from ruda_compile.inspection.reference import Outcome
+from ruda_compile.ir.facts import Facts
 from ruda_compile.mesh import Mesh
 from ruda_compile.runtime.budget import Budget
 from ruda_compile.runtime.coordinator import Coordinator
@@ -57,8 +58,10 @@ class InProcess:
         def on_rank(ranks: Ranks) -> None:
             compiler = self._compilers[ranks.stage]
 
-            def plan(given: list[dict[str, Any]]) -> list[Planned]:
-                return [own for batch in given for own in compiler.plan_loss(batch, compiler.trainable)]
+            def plan(given: list[dict[str, Any]], facts: Facts) -> list[Planned]:
+                return [
+                    own for batch in given for own in compiler.plan_loss(batch, compiler.trainable, facts)
+                ]
 
             shards = Shards(
                 compiler.layout, ranks, compiler.target.library, dict(compiler.model.named_parameters())

@@ -30,6 +30,7 @@ class Evaluation:
         if step.layout.mesh.ranks != 1:
             raise UnsupportedError("Only a step for one rank runs in one process. Leave the mesh out.")
         self.step, self._sizes = step, BatchForm.of(batch)[1]
+        self._sizes |= step.assumed_sizes(self._sizes)
         infos = step.layout.parameters
         self._parameters = {
             name: infos[name].as_sharded(value.detach()).to(infos[name].compute_dtype)

@@ -13,6 +13,7 @@ from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import copy_function, map_sizes
 from ruda_compile.ir.layout import Layout
 from ruda_compile.ir.sizes import Size, evaluate, substitute
+from ruda_compile.ir.step_sizes import first_of, total_of
 
 
 class Input(NamedTuple):
@@ -105,6 +106,10 @@ class Step:
     the batch's `differentiated_inputs`. After sharding neither function takes parameters, and `backward`
     returns only the latter.
 
+    The graph reads where the samples of the `gathered` symbols lie among the step's (`ir.step_sizes`).
+    Where samples meet, all micro-batches must have the same `common_sizes`. A rank with no samples is told
+    the `sum_lengths` of the collectives that add them up.
+
     `without_rule` names the operators that run replicated for want of a sharding rule.
 
     The `example_sizes` are those for which a pipeline is balanced. From the `stages` pass on, the functions
@@ -136,6 +141,15 @@ class Step:
     backward: Function | None = None
     results: Any = None
     join: Join | None = None
+    gathered: list[str] = field(default_factory=list)
+    common_sizes: list[str] = field(default_factory=list)
+    sum_lengths: set[Size] = field(default_factory=set)
+
+    def assumed_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Until the ranks have told their sizes: as if each group had one such micro-batch."""
+        groups = self.layout.mesh.ranks // self.layout.mesh.model_ranks
+        totals = {total_of(name): sizes[name] * groups for name in self.gathered}
+        return totals | dict.fromkeys(map(first_of, self.gathered), 0)
 
     def run_unsplit(self, why: str) -> None:
         """For a model whose samples cannot be kept apart. One micro-batch then holds all of the step's."""

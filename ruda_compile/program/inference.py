@@ -65,7 +65,7 @@ class Inference:
             self._compiler.copy.check()
             return rank, request()
 
-        def planned(given: tuple[int, tuple[Any, ...] | None]) -> list[Planned]:
+        def planned(given: tuple[int, tuple[Any, ...] | None], _: object) -> list[Planned]:
             owner, arguments = given
             call = made[owner] = None if arguments is None else plan(*arguments)
             return call.pieces if call else []

@@ -14,6 +14,7 @@ from ruda_compile.compiler.compiler import Compiler
 from ruda_compile.compiler.plan import Planned
 from ruda_compile.compiler.report import Report
 from ruda_compile.errors import BatchError, RudaError, UnsupportedError
+from ruda_compile.ir.facts import Facts
 from ruda_compile.program.inference import Inference
 from ruda_compile.program.module import IN_DDP
 from ruda_compile.program.state import ShardedState
@@ -156,9 +157,9 @@ class Program(ShardedState):
                 "every input named, or program(batch)."
             )
 
-        def plan(batches: list[dict[str, Any]]) -> list[Planned]:
+        def plan(batches: list[dict[str, Any]], facts: Facts) -> list[Planned]:
             trainable = self._compiler.trainable if gradients else frozenset()
-            return [own for batch in batches for own in self._compiler.plan_loss(batch, trainable)]
+            return [own for batch in batches for own in self._compiler.plan_loss(batch, trainable, facts)]
 
         return self._coordinator.open(action, checked, plan, gradients)
 

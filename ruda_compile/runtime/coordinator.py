@@ -14,16 +14,18 @@ from ruda_compile.compiler.executable import Executable, Prepared
 from ruda_compile.compiler.plan import Planned
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.ir.levels import LEVELS
+from ruda_compile.ir.sizes import evaluate
 from ruda_compile.ir.step import Term
 from ruda_compile.runtime.accumulation import Accumulation, sum_totals, term_totals
 from ruda_compile.runtime.budget import Budget, Needs, fit_budget, spend
 from ruda_compile.runtime.buffers import BufferUpdates
 from ruda_compile.runtime.communication import Communication, Residency
-from ruda_compile.runtime.group_plans import Given, GroupPlans
+from ruda_compile.runtime.group_plans import Given, GroupPlans, Planner
 from ruda_compile.runtime.micro_batch import MicroBatch
 from ruda_compile.runtime.settings import Settings, digest_of, require_equal_states, training_states
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.runtime.step_sums import StepSums
+from ruda_compile.runtime.whole_step import WholeStep
 
 # The digests of the schedules that a stage's ranks have for one micro-batch. None stands for having no such.
 _Mix = frozenset[str | None]
@@ -55,6 +57,7 @@ class _Announcement(NamedTuple):
     settings: Any
     fits: bool
     graphs: int
+    sum_lengths: list[dict[str, int]]
 
 
 class Coordinator:
@@ -77,7 +80,7 @@ class Coordinator:
         self,
         action: str,
         given: Callable[[], Given],
-        plan: Callable[[Given], list[Planned]],
+        plan: Planner[Given],
         gradients: bool,
         loss: bool = True,
     ) -> Accumulation:
@@ -107,16 +110,29 @@ class Coordinator:
     ) -> tuple[list[Prepared], list[_Announcement]]:
         """Again if the step has to save memory, or if the ranks of a group have cached different plans."""
 
-        def exchange() -> tuple[list[Prepared], list[_Announcement]]:
-            batches, messages = self.control.agree(action, partial(self._prepare, group, gradients, loss))
-            return batches, [_Announcement(*own) for own in messages]
+        ranks = self.shards.ranks
+        whole = WholeStep(group, ranks.mesh, ranks.rank, self._services.statistics == "round")
+
+        def say(prepare: bool) -> tuple[list[Prepared], Any]:
+            needs, ready = whole.announcement()
+            batches, said = (
+                self._prepare(group, whole.planned(), gradients, loss) if ready and prepare else ([], None)
+            )
+            return batches, [[needs, ready], said]
+
+        def exchange(prepare: bool = True) -> tuple[list[Prepared], list[_Announcement]]:
+            while True:
+                batches, messages = self.control.agree(action, partial(say, prepare))
+                if whole.settle([needs for needs, _ in messages]):
+                    return batches, [_Announcement(*own) for _, own in messages if own]
 
         self.level = 0
         if self.budget and self.budget.is_given:
-            self._fit(action, self.budget, group, gradients)
+            exchange(prepare=False)
+            self._fit(action, self.budget, whole.planned(), gradients)
         batches, said = exchange()
         if self.budget and not all(own.fits for own in said):
-            self._fit(action, self.budget, group, gradients)
+            self._fit(action, self.budget, whole.planned(), gradients)
             batches, said = exchange()
         if group.differing(own.graphs for own in said):
             # One of them may have cached a more general plan for the same batch.
@@ -126,13 +142,14 @@ class Coordinator:
         return batches, said
 
     def _prepare(
-        self, group: GroupPlans[Any], gradients: bool, loss: bool
+        self, group: GroupPlans[Any], planned: list[Planned], gradients: bool, loss: bool
     ) -> tuple[list[Prepared], _Announcement]:
         buffers, budget, compared = self._buffers, self.budget, loss or group.size > 1
         batches = group.each(
             lambda own: own.plan.at_level(self.level).executable.prepare(
                 own.batch, own.sizes, buffers, own.outside.inputs
-            )
+            ),
+            planned,
         )
         executables, brought = [own.executable for own in batches], zip(batches, group.owners(), strict=True)
         read = {name: buffers[name] for each in executables if compared for name in each.fixed_buffers}
@@ -141,19 +158,23 @@ class Coordinator:
             sum_totals([own.totals for own, owner in brought if owner == self.control.rank]),
             BufferUpdates.announcement(executables),
             gradients and digest_of(training_states(self.shards.parameters)),
-            self._settings.digests(group.planned() if compared else [], read),
+            self._settings.digests(planned if compared else [], read),
             # Most steps fit the device as they are, and need no message of their own to find that out.
             not (gradients and budget)
             or budget.is_given
-            or all(own.plan.memory.fits(own.sizes, budget.bytes) for own in group.planned()),
+            or all(own.plan.memory.fits(own.sizes, budget.bytes) for own in planned),
             group.digest(self.level),
+            [
+                {str(size): evaluate(size, own.sizes.__getitem__) for size in own.plan.step.sum_lengths}
+                for own in planned
+            ],
         )
 
-    def _fit(self, action: str, budget: Budget, group: GroupPlans[Any], gradients: bool) -> None:
+    def _fit(self, action: str, budget: Budget, planned: list[Planned], gradients: bool) -> None:
         shards = self.shards.parameters
 
         def needs_at(level: int) -> Needs:
-            models = [(own.plan.at_level(level).memory, own.sizes) for own in group.planned()]
+            models = [(own.plan.at_level(level).memory, own.sizes) for own in planned]
             fresh, accumulating = (
                 max((model.peak(sizes, kind) for model, sizes in models), default=0) for kind in (False, True)
             )
@@ -192,6 +213,10 @@ class Coordinator:
         per_micro_batch = self._services.statistics == "round"
         sums = StepSums(ranks.groups[ranks.mesh.stage_group], per_micro_batch)
         checked = staged and any(schedule.checks_values for schedule in schedules)
+        lengths = [
+            {text: size for own in turn for text, size in own.items()}
+            for turn in zip_longest(*(own.sum_lengths for own in said), fillvalue={})
+        ]
         owners = group.owners() + [rank] * (len(mixes) - len(batches))
         micro_batches = [
             MicroBatch(
@@ -202,6 +227,7 @@ class Coordinator:
                 batch,
                 owner,
                 f"{seeds[owner]} {owner} {index}" + f" {ranks.stage}" * staged,
+                lengths[index],
             )
             for index, (mix, batch, owner) in enumerate(zip_longest(mixes, batches, owners))
         ]

@@ -40,6 +40,23 @@ def of_model_group(ranks: Ranks, action: str, make: Callable[[], Given]) -> list
         ]
 
 
+def of_all_ranks(ranks: Ranks, action: str, given: Given) -> list[Given]:
+    """Collective. Rank 0's group gets what each rank gives, with its tensors on the host. Others get none."""
+    control, readers = ranks.control, ranks.mesh.model_group(0)
+
+    def pack() -> tuple[Tensor, int]:
+        data = _packed(given, _HOST)[0]
+        return data, len(data)
+
+    own, sizes = control.agree(action, pack)
+    sources = range(control.world) if control.rank in readers else ()
+    theirs = {peer: own.new_empty(sizes[peer]) for peer in sources if peer != control.rank}
+    with control.guarding():
+        sends = [(peer, own) for peer in readers if peer != control.rank]
+        control.transfer("hand-over of batches", sends, list(theirs.items()))
+        return [_unpacked(theirs[peer], theirs[peer]) if peer in theirs else given for peer in sources]
+
+
 def of_rank_0(control: Control, action: str, make: Callable[[], Given]) -> Given:
     """Collective. What `make` gives on rank 0, with its tensors on the host."""
 

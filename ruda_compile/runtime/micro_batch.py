@@ -40,13 +40,17 @@ class MicroBatch(AllToAllContext):
         prepared: Prepared | None,
         owner: int,
         seed: str,
+        sum_lengths: Mapping[str, int],
     ) -> None:
         self._layout, ranks = communication.shards.layout, communication.shards.ranks
         self._layout_sizes = self._layout.sizes(ranks.rank)
         super().__init__((prepared.sizes if prepared else {}) | self._layout_sizes, ranks)
         self.owner, self.is_own = owner, owner == ranks.rank
         self.communication, self.agreed, self.servers = communication, agreed, servers
-        self.prepared, self._sums, self._seed = prepared, sums, seed
+        self.prepared, self._sums, self._seed, self._sum_lengths = prepared, sums, seed, sum_lengths
+        # Of the ranks that run it together, one adds its sums.
+        self._counted = (owner - ranks.rank) % ranks.mesh.stage_ranks == 0
+        self._valid_checks: int | None = None
         # The buffers' new values, and the user's tensors that the backward may read again.
         self.updates: dict[str, Tensor] = {}
         self.read: dict[str, Tensor] = {}
@@ -121,7 +125,7 @@ class MicroBatch(AllToAllContext):
     def _forward(self, buffers: BufferUpdates, scale: Tensor | None) -> Iterator[None]:
         self._own_events, self._agreed_events = deque(self._own.forward), deque(self.agreed.forward)
         self._seeds.seed(self._seed)
-        self.checks = []
+        self.checks, self._valid_checks = [], None
         if self.prepared:
             executable, batch = self.prepared.executable, self.prepared.batch
             sources: dict[str, Any] = {
@@ -140,6 +144,7 @@ class MicroBatch(AllToAllContext):
                 inputs.append(value if value is None or stays_on_host else to_device(value, self.device))
             self._returned = yield from _results_of(executable.module.forward(self, *inputs))
             self._saved = self._returned.pop() if "backward" in executable.inputs else None
+            self.checks = self.checks[: self._valid_checks]
         yield from self._rest()
 
     def _backward(self, term_gradients: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
@@ -182,7 +187,13 @@ class MicroBatch(AllToAllContext):
 
     def step_total(self, sums: Tensor) -> Tensor:
         self._arrive()
-        return self._sums.add(sums, (self.owner - self.ranks.rank) % self.ranks.mesh.stage_ranks == 0)
+        # What follows from a total that is not yet complete is never used, and may hold anything.
+        self._valid_checks = len(self.checks) if self._sums.is_collecting else None
+        return self._sums.add(sums, self._counted)
+
+    def sum_over_ranks(self, sums: Tensor, place: str) -> Tensor:
+        self._arrive()
+        return self._sums.over_ranks(sums, self._counted)
 
     def all_to_all_counts(self, counts: Tensor, variant: str) -> tuple[AllToAllPlan, int, int, int]:
         self._arrive()
@@ -199,8 +210,9 @@ class MicroBatch(AllToAllContext):
             self._take_part_without_data(event)
 
     def _take_part_without_data(self, event: Event) -> None:
-        if event.kind == "total":
-            self._sums.add(self.empty((event.inputs[0][0],), torch.float64), counted=False)
+        if event.kind in ("total", "sum"):
+            add = self._sums.add if event.kind == "total" else self._sums.over_ranks
+            add(self.empty((self._sum_lengths[event.variant],), torch.float64), counted=False)
             return
         bucket = self._layout.bucket_named[event.bucket]
         if event.kind == "gather":

@@ -19,12 +19,20 @@ class StepSums:
         self._partial: Tensor | None = None
         self._total: Tensor | None = None
 
+    @property
+    def is_collecting(self) -> bool:
+        return not (self.closing or self._per_micro_batch)
+
+    def over_ranks(self, sums: Tensor, counted: bool) -> Tensor:
+        """Of the micro-batches that run at the same time."""
+        return self._group.all_reduce(sums.clone() if counted else torch.zeros_like(sums))
+
     def add(self, sums: Tensor, counted: bool) -> Tensor:
         """Of the ranks that run a micro-batch together, only one is `counted`."""
-        own = sums.clone() if counted else torch.zeros_like(sums)
         if self._per_micro_batch:
-            return self._group.all_reduce(own)
+            return self.over_ranks(sums, counted)
         if self._total is None:
+            own = sums.clone() if counted else torch.zeros_like(sums)
             self._partial = own if self._partial is None else self._partial + own
             if not self.closing:
                 return sums

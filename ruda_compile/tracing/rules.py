@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ruda_compile import ops
-from ruda_compile.errors import UnsupportedError
 from ruda_compile.support.torch_private import schema_of
+from ruda_compile.tracing.batch_norm import batch_norm
 
 aten = torch.ops.aten
 Rules = dict[Any, Callable[..., Any]]
@@ -191,21 +191,7 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: i
     return values.sum() / total if reduction == _MEAN else values.sum(), total
 
 
-@rule(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
-def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
-    training, _, eps = options
-    if training:
-        raise UnsupportedError(
-            "BatchNorm in training mode takes statistics over the rows that happen to share a rank, so its "
-            "result would depend on the mesh. Put the layer in eval mode, or use LayerNorm or GroupNorm."
-        )
-    shape = [-1] + [1] * (x.dim() - 2)
-    result = (x - mean.reshape(shape)) * (variance.reshape(shape) + eps).rsqrt()
-    result = result if weight is None else result * weight.reshape(shape)
-    result = result if bias is None else result + bias.reshape(shape)
-    return result.to(x.dtype), mean.new_zeros(0), mean.new_zeros(0)
-
-
-CAPTURE_RULES[aten._native_batch_norm_legit_no_training.default] = lambda *args: _batch_norm(
+rule(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)(batch_norm)
+CAPTURE_RULES[aten._native_batch_norm_legit_no_training.default] = lambda *args: batch_norm(
     *args[:5], False, *args[5:]
 )

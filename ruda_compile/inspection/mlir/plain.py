@@ -18,6 +18,7 @@ from ruda_compile.ir.layout import ParameterInfo
 from ruda_compile.ir.specs import TensorSpec, arguments, is_tensor, spec_of
 from ruda_compile.ir.step import Step, input_of
 from ruda_compile.ops.collectives import received_pairs
+from ruda_compile.ops.step_samples import among_step, own_samples, sum_over_ranks
 from ruda_compile.support.torch_private import functional_collectives as collectives
 
 aten = torch.ops.aten
@@ -43,6 +44,9 @@ class PlainStep(PlainGraph):
             ops.all_to_all_counts: self._all_to_all_counts,
             ops.start_all_to_all: self._all_to_all,
             ops.step_total: self._all_reduce,
+            sum_over_ranks: self._all_reduce,
+            among_step: self._among_step,
+            own_samples: self._own_samples,
             ops.all_reduce: self._all_reduce,
             **Reshards(self).handlers,
             ops.begin_segment: lambda node, segment: None,
@@ -156,6 +160,17 @@ class PlainStep(PlainGraph):
     def _all_to_all(self, node: fx.Node, rows: fx.Node, *_: object) -> Any:
         started = self._exchange(node, rows)
         return lambda _: self.finish([started])[0]
+
+    def _among_step(self, node: fx.Node, own: fx.Node, dim: int, first: int, total: int) -> fx.Node:
+        spec = self.fixed(node.meta["spec"])
+        after = total - first - spec_of(own).shape[dim]
+        padding = [*[0, 0] * (len(spec.shape) - dim - 1), first, after]
+        return self.add(aten.constant_pad_nd.default, (own, padding), spec)
+
+    def _own_samples(self, node: fx.Node, whole: fx.Node, dim: int, first: int, count: int) -> fx.Node:
+        return self.add(
+            aten.slice.Tensor, (whole, dim, first, first + count, 1), self.fixed(node.meta["spec"])
+        )
 
     def _all_reduce(self, node: fx.Node, addend: fx.Node, *_: object) -> fx.Node:
         shape, group = self.fixed(node.meta["spec"]).shape, self.scenario.transfer(node).group
