@@ -19,7 +19,7 @@ from ruda_compile.ops.step_samples import of_step, sum_over_ranks
 from ruda_compile.passes.loss.buffers import unsummed_updates
 from ruda_compile.passes.loss.gathering import Gathering, InseparableError, marked
 from ruda_compile.passes.loss.own_gradients import check_own_functions
-from ruda_compile.passes.loss.statistics import Statistics, is_sum
+from ruda_compile.passes.loss.statistics import Statistics, is_sum, note_step_sizes
 
 aten = torch.ops.aten
 
@@ -46,6 +46,7 @@ def complete_mixing(step: Step) -> None:
         step.run_unsplit(f"{target_name(node.target)} {where(node)} {(error or first).fault}")
     else:
         vars(step).update(vars(mended))
+        note_step_sizes(step)
 
 
 def _next_fault(step: Step) -> SamplesMixError | None:

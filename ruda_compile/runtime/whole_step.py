@@ -80,8 +80,8 @@ class WholeStep:
         step = own.plan.step
         if not (own.facts or step.join or step.gathered or step.common_sizes):
             return None
-        join, whole = step.join, own.sizes | {name: own.sizes[total_of(name)] for name in step.gathered}
-        if self._sizes and not all(guard.holds(whole) for guard in step.guards):
+        join = step.join
+        if self._sizes and not _holds_for_the_step(own):
             join = Join(True, "the model treats the step's number of samples otherwise than a rank's")
         return _Needs(
             {key: list(fact) for key, fact in own.facts.items()},
@@ -124,3 +124,11 @@ class WholeStep:
                 total.update(samples)
                 turns[group] += 1
         return [firsts | {total_of(name): total[name] for name in names} for firsts, names, total in found]
+
+
+def _holds_for_the_step(own: Planned) -> bool:
+    """`x[:4]` has as many samples as `x` on a rank with three. A shortcut for one sample changes no shape."""
+    step = own.plan.step
+    traced = own.sizes | {name: max(own.sizes[name], 2) for name in step.gathered}
+    whole = own.sizes | {name: max(own.sizes[total_of(name)], 2) for name in step.gathered}
+    return all(guard.holds(whole) for guard in step.guards if guard.holds(traced))

@@ -193,5 +193,5 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: i
 
 rule(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)(batch_norm)
 CAPTURE_RULES[aten._native_batch_norm_legit_no_training.default] = lambda *args: batch_norm(
-    *args[:5], False, *args[5:]
+    *(*args[:5], False, *args[5:])
 )

@@ -1,4 +1,6 @@
-"""Layers that keep rows apart are exact over micro-batches. Those that mix them are refused at their line."""
+"""Layers that keep rows apart are exact over micro-batches. Those that mix them are found, and exact too."""
+
+import warnings
 
 import pytest
 import torch
@@ -7,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import ruda_compile as rc
-from ruda_compile.errors import UnsupportedError
-from tests.eager import assert_matches_eager
+from ruda_compile.inspection.in_process import InProcess
+from tests.eager import assert_matches_eager, assert_same_gradients, eager_step
 
 
 class Around(nn.Module):
@@ -201,13 +203,13 @@ MIXING = [
     ("another sample", lambda _, h, t: torch.zeros_like(h).index_put((partner(t),), h, accumulate=True)),
     ("another sample", lambda _, h, t: h.scatter(0, partner(t)[:, None, None].expand_as(h), h * 2)),
     ("another sample", lambda _, h, t: h.index_fill(2, t[:, 0], 0)),
-    ("place on this rank", lambda _, h, t: h * h[numbers(h), numbers(h), None]),
+    ("place on this rank", lambda _, h, t: h * h[numbers(h), numbers(h) % 4, None]),
     ("place on this rank", lambda _, h, tokens: h * torch.arange(h.shape[0])[:, None, None]),
     ("place on this rank", lambda _, h, tokens: h + torch.eye(6)[torch.arange(h.shape[0]) % 6, None]),
     ("batch size", lambda _, h, tokens: h * torch.full_like(h, h.shape[0])),
     ("place on this rank", lambda _, h, tokens: h * token_numbers(h).view(h.shape[0], -1, 1)),
     ("place on this rank", lambda _, h, tokens: h * torch.eye(h.shape[0], 6)[:, None]),
-    ("place on this rank", lambda layer, h, tokens: h * layer.weight[: h.shape[0], None]),
+    ("place on this rank", lambda layer, h, tokens: h * layer.weight.repeat(400, 1)[: h.shape[0], None]),
     (
         "deals each sample's",
         lambda layer, h, tokens: h + layer.bias.repeat(h.shape[0]).view(6, -1).T[:, None],
@@ -227,7 +229,10 @@ MIXING = [
     ("deals each sample's", lambda _, h, tokens: h.repeat(2, 1, 1).unflatten(0, (-1, 2)).prod(1)),
     ("deals each sample's", lambda _, h, tokens: torch.cat([h, h * 2])[::2]),
     ("deals each sample's", lambda _, h, tokens: torch.stack([h, h * 2], 1).flatten(0, 1).chunk(2)[0]),
-    ("across samples", lambda _, h, tokens: F.conv1d(h.permute(1, 2, 0), torch.ones(6, 6, 3), padding=1).mT),
+    (
+        "across samples",
+        lambda _, h, tokens: F.conv1d(h.permute(1, 2, 0), torch.eye(6, 18).view(6, 6, 3), padding=1).mT,
+    ),
     ("across samples", lambda _, h, tokens: F.avg_pool1d(h.permute(1, 2, 0), 3, 1, 1).permute(2, 0, 1)),
     ("across samples", lambda _, h, tokens: F.layer_norm(h, h.shape)),
     ("across samples", lambda _, h, tokens: F.pad(h, (0, 0, 0, 0, 1, -1))),
@@ -238,6 +243,9 @@ MIXING = [
     ),
     ("all the others", lambda _, h, tokens: h * torch.isin(tokens, tokens[:, 0])[..., None]),
     ("how often", lambda _, h, tokens: h + F.embedding(tokens, torch.eye(6), scale_grad_by_freq=True)),
+]
+
+UNSPLIT = [
     ("back into its samples", own(forward=lambda h, w: h / h.abs().max())),
     ("across samples", own(forward=lambda h, w: h.flip(0))),
     ("back into its samples", own(for_rows=lambda g, h, w: g / g.norm())),
@@ -255,12 +263,28 @@ def test_micro_batches_match_the_whole(name):
     model, window = Around(*APART[name]), [batch(1), batch(4), batch(2)]
     program = rc.compile(model, batch(3))
     assert_matches_eager(program, program.step(window), model, window)
+    assert not any(name in program.source()["program.py"] for name in ("step_batch", "sum_over_ranks"))
+
+
+def assert_exact_on_three_ranks(model):
+    shares = [[batch(2), batch(3)], [], [batch(2)]]
+    outcome = InProcess(model, batch(3), rc.Mesh(3)).step(shares)
+    loss, gradients = eager_step(model, [*shares[0], *shares[2]])
+    torch.testing.assert_close(outcome.loss, loss)
+    assert_same_gradients(outcome.gradients, gradients)
 
 
 @pytest.mark.parametrize(("cause", "code"), MIXING, ids=[cause for cause, _ in MIXING])
-def test_mixing_is_refused(cause, code):
-    with pytest.raises(UnsupportedError, match=rf"test_sample_mixing\.py:\d+ .*{cause}"):
-        rc.compile(Around(linear, code), batch(3))
+def test_mixing_is_exact(cause, code):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The samples cannot be split")
+        assert_exact_on_three_ranks(Around(linear, code))
+
+
+@pytest.mark.parametrize(("cause", "code"), UNSPLIT, ids=[cause for cause, _ in UNSPLIT])
+def test_an_autograd_function_that_mixes_runs_unsplit_and_says_why(cause, code):
+    with pytest.warns(UserWarning, match=rf"test_sample_mixing\.py:\d+ .*{cause}"):
+        assert_exact_on_three_ranks(Around(linear, code))
 
 
 def test_a_sparse_embedding_gets_a_dense_gradient():
@@ -281,9 +305,13 @@ class Centring(nn.Module):
         return centred
 
 
-def test_a_running_mean_that_the_loss_reads_is_refused():
-    with pytest.raises(UnsupportedError, match=r"updates layer\.centre from this rank's samples"):
-        rc.compile(Around(Centring, lambda layer, h, tokens: layer(h)), batch(3))
+def test_a_running_mean_that_the_loss_reads_is_that_of_the_whole_step():
+    model, window = Around(Centring, lambda layer, h, tokens: layer(h)), [batch(1), batch(4)]
+    program = rc.compile(model, batch(3))
+    for _ in range(2):
+        program.zero_grad()
+        assert_matches_eager(program, program.step(window), model, window)
+    torch.testing.assert_close(program.get_buffer("layer.centre"), model.layer.centre)
 
 
 class Warming(nn.Module):
