@@ -99,6 +99,10 @@ class Gathering:
         spec, name = spec_of(node), str(spec_of(node).shape[dim])
         if spec.dtype.is_complex:
             raise InseparableError
+        order = list(self._graph.nodes).index
+        for user in node.users:
+            if user.target is among_step and order(user) < order(self._start):
+                return user
         whole = in_step(spec, self._samples)
         # As floats, the samples' own numbers cannot slip past `check_sample_order`.
         floating = node if spec.dtype.is_floating_point else self._cast(node, torch.float64)

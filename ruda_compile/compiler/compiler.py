@@ -97,6 +97,10 @@ class Compiler:
         return frozenset(name for name, value in self.model.named_parameters() if value.requires_grad)
 
     @property
+    def gathers_samples(self) -> bool:
+        return any(plan.step.gathered for plan in self._plans)
+
+    @property
     def objective_name(self) -> str:
         """The same in every process."""
         objective = self._loss_task.objective
@@ -196,7 +200,9 @@ class Compiler:
         sizes = step.example_sizes = BatchForm.of(batch)[1]
         step.stage = self._stage
         made = Plan(step, form, sizes, self.target, self._dtype, user_passes=self._user_passes, guards=guards)
-        made.sizes = sizes = sizes | made.step.assumed_sizes(sizes)
+        mesh = self.layout.mesh
+        made.sizes = sizes | made.step.assumed_sizes(sizes, mesh.ranks // mesh.model_ranks)
+        sizes = sizes | made.step.assumed_sizes(sizes)
         if not all(guard.holds({**step.hints, **sizes}) for guard in made.step.guards[len(step.guards) :]):
             # A gradient formula depends on the batch size, for which capture chose a generic value.
             hints = step.hints | {name: max(size, 2) for name, size in sizes.items()}

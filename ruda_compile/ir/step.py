@@ -145,10 +145,9 @@ class Step:
     common_sizes: list[str] = field(default_factory=list)
     sum_lengths: set[Size] = field(default_factory=set)
 
-    def assumed_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """Until the ranks have told their sizes: as if each group had one such micro-batch."""
-        groups = self.layout.mesh.ranks // self.layout.mesh.model_ranks
-        totals = {total_of(name): sizes[name] * groups for name in self.gathered}
+    def assumed_sizes(self, sizes: Mapping[str, int], micro_batches: int = 1) -> dict[str, int]:
+        """Until the ranks have told their sizes: those of the first of so many equal micro-batches."""
+        totals = {total_of(name): sizes[name] * micro_batches for name in self.gathered}
         return totals | dict.fromkeys(map(first_of, self.gathered), 0)
 
     def run_unsplit(self, why: str) -> None:

@@ -38,6 +38,9 @@ class Services(Protocol):
     levels: int
     statistics: str
 
+    @property
+    def gathers_samples(self) -> bool: ...
+
     def loss_digest(self, outline: Mapping[str, Any]) -> str: ...
 
     def expert_server(self, event: Event, trainable: frozenset[str]) -> Executable: ...
@@ -89,7 +92,9 @@ class Coordinator:
         `given` and `plan` are called inside an agreement, so that their errors reach every rank. The ranks'
         parts of a `loss` must come from the same model.
         """
-        group = GroupPlans(self.shards.ranks, action, given, plan)
+        group = GroupPlans(
+            self.shards.ranks, action, given, plan, lambda: loss and self._services.gathers_samples
+        )
         batches, said = self._announce(action, group, gradients, loss)
         require_equal_states(self.control, self.shards.parameters, [own.training_state for own in said])
         self._settings.require_equal(group.planned(), [own.settings for own in said], loss)

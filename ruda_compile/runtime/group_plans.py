@@ -10,7 +10,7 @@ from ruda_compile.batches.validation import is_empty
 from ruda_compile.compiler.plan import Planned
 from ruda_compile.distributed.control import on_every_rank
 from ruda_compile.distributed.groups import Ranks
-from ruda_compile.errors import BatchError, MeshError, RudaError
+from ruda_compile.errors import BatchError, CaptureError, MeshError, RudaError
 from ruda_compile.ir.batch import BatchForm
 from ruda_compile.ir.facts import Facts
 from ruda_compile.ir.step import Join
@@ -23,13 +23,25 @@ Planner = Callable[[Given, Facts], list[Planned]]
 
 
 class GroupPlans(Generic[Given]):
-    """Making one is collective. Nothing is planned before it is asked for."""
+    """Making one is collective. Nothing is planned before it is asked for.
 
-    def __init__(self, ranks: Ranks, action: str, given: Callable[[], Given], plan: Planner[Given]) -> None:
+    If the model `gathers` samples, a micro-batch may be too small for it while the step is not, as for the
+    five hardest negatives. Such a one is `unplanned`, until all are joined.
+    """
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        action: str,
+        given: Callable[[], Given],
+        plan: Planner[Given],
+        gathers: Callable[[], bool],
+    ) -> None:
         self._ranks, self._action = ranks, action
         self._mesh, self._rank, self._plan, self._own = ranks.mesh, ranks.rank, plan, given
         self.size = ranks.mesh.model_ranks
         self.facts: Facts = {}
+        self.unplanned, self._gathers = "", gathers
         self._members = self._mesh.model_group(self._rank)
         self._given = of_model_group(ranks, action, given) if self.size > 1 else None
         self._join: Join | None = None
@@ -92,11 +104,16 @@ class GroupPlans(Generic[Given]):
 
     def _pairs(self) -> list[tuple[int, Planned]]:
         if self._found is None:
-            found, self._given = [], self._given or [self._own()]
+            found, self._given, self.unplanned = [], self._given or [self._own()], ""
             given = self._joined(self._join) if self._join else zip(self._members, self._given, strict=True)
             for owner, own in given:
-                with self._blaming(owner):
-                    found += [(owner, planned) for planned in self._plan(own, self.facts)]
+                try:
+                    with self._blaming(owner):
+                        found += [(owner, planned) for planned in self._plan(own, self.facts)]
+                except (BatchError, CaptureError) as error:
+                    if (self._join and self._join.all_ranks) or not self._gathers():
+                        raise
+                    self.unplanned = str(error).rstrip(".")
             self._found = found
         return self._found
 

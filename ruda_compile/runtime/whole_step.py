@@ -8,6 +8,7 @@ from ruda_compile.compiler.plan import Planned
 from ruda_compile.distributed.control import on_every_rank
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.ir.facts import combined
+from ruda_compile.ir.sizes import symbols_in
 from ruda_compile.ir.step import Join
 from ruda_compile.ir.step_sizes import first_of, total_of
 from ruda_compile.mesh import Mesh
@@ -42,6 +43,9 @@ class WholeStep:
         """What this rank's micro-batches need, and whether the group's are ready to be prepared."""
         needs = [self._needs(own) for own in self.planned()]
         own = [each for each, owner in zip(needs, self._group.owners(), strict=True) if owner == self._rank]
+        if self._group.unplanned:
+            why = f"a micro-batch does not run alone ({self._group.unplanned})"
+            return [_Needs({}, [True, why], {}, {})] * 2, False
         members = self._mesh.model_group(self._rank)
         before = [each for member in members for each in self._said[member]] if self._said else None
         return own, not any(needs) or needs == before
@@ -131,4 +135,10 @@ def _holds_for_the_step(own: Planned) -> bool:
     step = own.plan.step
     traced = own.sizes | {name: max(own.sizes[name], 2) for name in step.gathered}
     whole = own.sizes | {name: max(own.sizes[total_of(name)], 2) for name in step.gathered}
-    return all(guard.holds(whole) for guard in step.guards if guard.holds(traced))
+    places = {of(name) for name in step.gathered for of in (first_of, total_of)}
+    return all(
+        guard.holds(own.sizes)
+        if places & symbols_in(guard.size)
+        else guard.holds(whole) or not guard.holds(traced)
+        for guard in step.guards
+    )

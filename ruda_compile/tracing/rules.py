@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ruda_compile import ops
 from ruda_compile.support.torch_private import schema_of
-from ruda_compile.tracing.batch_norm import batch_norm
+from ruda_compile.tracing.moments import MOMENT_RULES
 
 aten = torch.ops.aten
 Rules = dict[Any, Callable[..., Any]]
 
-CAPTURE_RULES: Rules = {}
+CAPTURE_RULES: Rules = dict(MOMENT_RULES)
 
 
 def registering(table: Rules) -> Callable[..., Any]:
@@ -189,9 +189,3 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: i
     if reduction == _NO_REDUCTION:
         return values, total
     return values.sum() / total if reduction == _MEAN else values.sum(), total
-
-
-rule(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)(batch_norm)
-CAPTURE_RULES[aten._native_batch_norm_legit_no_training.default] = lambda *args: batch_norm(
-    *(*args[:5], False, *args[5:])
-)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ruda_compile as rc
+from examples import embeddings
 from ruda_compile.errors import BatchError
 from ruda_compile.inspection.in_process import InProcess
 from ruda_compile.ops.step_samples import among_step, sum_over_ranks
@@ -101,26 +102,31 @@ def assert_exact(model, mesh, shares, **options):
     return job.plan.step
 
 
-@pytest.mark.parametrize("name", LOSSES)
+def quick_only(first, values):
+    return [*values[:first], *(pytest.param(value, marks=pytest.mark.slow) for value in values[first:])]
+
+
+@pytest.mark.parametrize("name", quick_only(3, list(LOSSES)))
 def test_only_the_embeddings_are_gathered_and_micro_batches_stay_apart(name):
     step = assert_exact(Embedder(LOSSES[name]), rc.Mesh(3), [[texts(3, 4), texts(1, 7)], [], [texts(2, 3)]])
     assert (step.gathered, step.common_sizes, step.join) == (["batch"], [], None)
 
 
-MESHES = [rc.Mesh(2, **{axis: 2}) for axis in ("replicas", "tensor", "context", "pipeline")]
+MESHES = [rc.Mesh(2, **{axis: 2}) for axis in ("tensor", "replicas", "context", "pipeline")]
 
 
-@pytest.mark.parametrize("mesh", MESHES, ids=repr)
+@pytest.mark.parametrize("mesh", quick_only(1, MESHES), ids=repr)
 def test_in_batch_negatives_on_each_axis(mesh):
     assert_exact(Embedder(), mesh, [[texts(3, 4)], [], [texts(1, 6), texts(2)], [texts(4)]])
 
 
-@pytest.mark.parametrize("mesh", [pytest.param(mesh, marks=pytest.mark.slow) for mesh in MESHES], ids=repr)
+@pytest.mark.parametrize("mesh", quick_only(0, MESHES), ids=repr)
 def test_batch_norm_in_blocks_on_each_axis(mesh):
     step = assert_exact(resnet(), mesh, [[images(3)], [], [images(1), images(2)], [images(4)]])
     assert not step.gathered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [rc.Mesh(2, tensor=2), rc.Mesh(1, tensor=2, pipeline=2)], ids=repr)
 def test_batch_norm_before_in_batch_negatives(mesh):
     assert_exact(Embedder(simclr, with_batch_norm), mesh, [[texts(3)], [], [texts(1), texts(2)], [texts(4)]])
@@ -167,6 +173,35 @@ def test_by_round_the_negatives_are_those_that_run_at_the_same_time():
     torch.testing.assert_close(outcome.loss, sum(rounds) / 2)
 
 
+def test_a_gradient_formula_that_fixes_the_number_of_samples_runs_unsplit():
+    model = Embedder(lambda first, second: first.var(0, correction=0.5).sum())
+    job, shares = InProcess(model, texts(2), rc.Mesh(2)), [texts(2), texts(3)]
+    with pytest.warns(UserWarning, match="number of samples"):
+        outcome = job.step(shares)
+    assert_same_gradients(outcome.gradients, eager_step(model, shares)[1])
+
+
+def test_a_rank_may_have_fewer_samples_than_the_negatives_that_are_chosen():
+    model = Embedder(lambda first, second: (first @ second.T).topk(3).values.mean())
+    job, shares = InProcess(model, texts(4), rc.Mesh(2)), [texts(4), texts(1)]
+    with pytest.warns(UserWarning, match="does not run alone"):
+        outcome = job.step(shares)
+    assert_same_gradients(outcome.gradients, eager_step(model, shares)[1])
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda x: F.batch_norm(x, None, None, training=True),
+        lambda x: x / x.std(),
+        lambda x: x * sum(torch.var_mean(x, 0, correction=0)),
+    ],
+)
+def test_variances(scale):
+    model = Embedder(lambda first, second: (scale(first) @ torch.eye(8) * second).mean())
+    assert_exact(model, rc.Mesh(2), [[texts(1)], [texts(3), texts(2)]])
+
+
 def test_micro_batches_that_cannot_be_joined_are_refused_with_the_cause():
     job = InProcess(Embedder(ranking, with_batch_norm), texts(3), rc.Mesh(1))
     with pytest.raises(BatchError, match=r"run as one, since .*head\.0 .*input_ids is \[4\].* and \[6\]"):
@@ -186,6 +221,7 @@ def steps_on_ranks(make_model, make_batch):
         torch.testing.assert_close(program.get_buffer(name), buffer)
 
 
+@pytest.mark.slow
 def test_in_batch_negatives_on_real_ranks(ranks):
     ranks.run(2, steps_on_ranks, Embedder, texts)
 
@@ -215,3 +251,15 @@ def with_a_queue():
 @pytest.mark.slow
 def test_a_buffer_that_collects_samples_on_real_ranks(ranks):
     ranks.run(2, steps_on_ranks, with_a_queue, texts)
+
+
+def example_losses(eager):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    return list(embeddings.losses(name, 4, *(() if eager else (dist.get_rank(), 2)), eager=eager))
+
+
+@pytest.mark.slow
+def test_the_example_has_the_losses_of_one_process(ranks):
+    expected = example_losses(eager=True)
+    assert expected[-1] < 0.9 * expected[0]
+    assert ranks.run(2, example_losses, False)[0] == pytest.approx(expected, abs=1e-4)
