@@ -152,6 +152,9 @@ class Planner:
     ) -> tuple[list[tuple[float, int, Candidate]], Candidate]:
         """A heap of those that may fit, and the smallest of all."""
         most = -(-samples // ranks)
+        if self._traced(1).step.join:
+            # A group's micro-batches would run as one, so neither smaller ones nor larger groups save memory.
+            rows, fixed = most, dict.fromkeys(("tensor", "context", "pipeline"), 1) | dict(fixed)
         sizes = (
             [min(rows, most)] if rows else sorted({-(-most // 2**at) for at in range(most.bit_length() + 1)})
         )

@@ -25,6 +25,10 @@ class Inference:
 
     def generate(self, input_ids: Any, options: Mapping[str, Any]) -> Any:
         """Collective. Each rank runs the model's own loop, then serves the others until all have finished."""
+        with self._coordinator.keeping_weights():
+            return self._generate(input_ids, options)
+
+    def _generate(self, input_ids: Any, options: Mapping[str, Any]) -> Any:
         calls, shared_errors = self._compiler.calls, []
 
         def compiled(module: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -21,13 +21,23 @@ class Residency(NamedTuple):
     reduced_once: frozenset[str] = frozenset()
 
 
-class Communication:
-    """`closing` says that the step's last backward has begun. All stages together give the `gradients`."""
+Gathered = dict[str, Callable[[], tuple[Tensor, ...]]]
 
-    def __init__(self, shards: Shards, residency: Residency, gradients: Collection[str]) -> None:
+
+class Communication:
+    """`closing` says that the step's last backward has begun. All stages together give the `gradients`.
+
+    What it gathers once goes into `kept`, if that is given, and so outlasts it.
+    """
+
+    def __init__(
+        self, shards: Shards, residency: Residency, gradients: Collection[str], kept: Gathered | None = None
+    ) -> None:
         self._gradients = gradients
         self.shards, self.residency, self.closing = shards, residency, False
-        self._gathered: dict[str, Callable[[], tuple[Tensor, ...]]] = {}
+        self._gathered: Gathered = {} if kept is None else kept
+        for name in self._gathered.keys() - residency.gathered_once:
+            del self._gathered[name]
         self._held: dict[str, dict[str, Tensor | None]] = {}
         self._given_away: list[range] = []
         self._copied = CopiedGradients(shards)
@@ -100,7 +110,7 @@ class Communication:
 
     def finish(self) -> None:
         """Reduce what was held back, one bucket ahead of the wait. Then add up the copies of each shard."""
-        self._gathered.clear()
+        self._gathered = {}
         self._latest = pending = None
         for bucket in self.shards.layout.buckets:
             if held := self._held.pop(bucket.name, None):

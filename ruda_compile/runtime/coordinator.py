@@ -1,6 +1,7 @@
 """Agrees on a step's micro-batches with all ranks before any state changes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -17,9 +18,9 @@ from ruda_compile.ir.levels import LEVELS
 from ruda_compile.ir.sizes import evaluate
 from ruda_compile.ir.step import Term
 from ruda_compile.runtime.accumulation import Accumulation, sum_totals, term_totals
-from ruda_compile.runtime.budget import Budget, Needs, fit_budget, spend
+from ruda_compile.runtime.budget import Budget, Needs, fit_budget, spend, state_bytes
 from ruda_compile.runtime.buffers import BufferUpdates
-from ruda_compile.runtime.communication import Communication, Residency
+from ruda_compile.runtime.communication import Communication, Gathered, Residency
 from ruda_compile.runtime.group_plans import Given, GroupPlans, Planner
 from ruda_compile.runtime.micro_batch import MicroBatch
 from ruda_compile.runtime.settings import Settings, digest_of, require_equal_states, training_states
@@ -73,6 +74,8 @@ class Coordinator:
         self.control = shards.ranks.control
         # What the budget chose for the latest step.
         self.level, self.residency = 0, Residency()
+        self._kept: Gathered | None = None
+        self._has_room = False  # whether the room for them has been agreed on
         self._terms: tuple[Term, ...] = (Term("loss"),)
         self._schedules: dict[str, CollectiveSchedule] = {}
         self._agreed: dict[_Mix, tuple[CollectiveSchedule, list[Event]]] = {}
@@ -110,11 +113,19 @@ class Coordinator:
             self._agree_on([mix for own in by_stage for mix in own], batches)
         return self._accumulation(group, batches, said, by_stage)
 
+    @contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        """Around calls between which no weight changes. As many blocks as fit are gathered only once."""
+        before, self._kept, self._has_room = self.residency, {}, False
+        try:
+            yield
+        finally:
+            self._kept, self.residency = None, before
+
     def _announce(
         self, action: str, group: GroupPlans[Any], gradients: bool, loss: bool
     ) -> tuple[list[Prepared], list[_Announcement]]:
         """Again if the step has to save memory, or if the ranks of a group have cached different plans."""
-
         ranks = self.shards.ranks
         whole = WholeStep(group, ranks.mesh, ranks.rank, self._services.statistics == "round")
 
@@ -144,7 +155,19 @@ class Coordinator:
             self._services.forget_plans()
             group.forget()
             batches, said = exchange()
+        if self._kept is not None and self.budget and not (self.budget.is_given or self._has_room):
+            self._make_room(action, self.budget, whole.planned())
         return batches, said
+
+    def _make_room(self, action: str, budget: Budget, planned: list[Planned]) -> None:
+        """Half of what is spare, since a KV cache has yet to grow."""
+
+        def spare() -> tuple[None, int]:
+            peak = max((own.plan.memory.peak(own.sizes, False) for own in planned), default=0)
+            return None, (budget.bytes - peak - state_bytes(self.shards)) // 2
+
+        room, self._has_room = min(self.control.agree(action, spare)[1]), True
+        self.residency = spend(self.shards.layout, self.shards.ranks.stage, room, 1, frozenset())
 
     def _prepare(
         self, group: GroupPlans[Any], planned: list[Planned], gradients: bool, loss: bool
@@ -214,7 +237,7 @@ class Coordinator:
         seeds = self.control.all_gather(seed) if draws and group.size > 1 else [seed] * self.control.world
         updates = BufferUpdates(self._buffers, ranks, [own.updated_buffers for own in said], draws)
         gradients = {name for own in schedules for name in own.gradients}
-        communication = Communication(self.shards, self.residency, gradients)
+        communication = Communication(self.shards, self.residency, gradients, self._kept)
         per_micro_batch = self._services.statistics == "round"
         sums = StepSums(ranks.groups[ranks.mesh.stage_group], per_micro_batch)
         checked = staged and any(schedule.checks_values for schedule in schedules)

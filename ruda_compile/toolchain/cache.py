@@ -21,6 +21,7 @@ import filelock
 
 from ruda_compile.errors import BuildError
 from ruda_compile.support.timeouts import slow_work
+from ruda_compile.toolchain.eviction import evict, note_use
 
 _FORMAT = "v1"
 _LOCK_SECONDS = 300  # a builder that holds a lock for longer is taken to be stuck
@@ -95,6 +96,7 @@ def _obtain(entry: Entry, wait: bool = True) -> Path:
         try:
             if found := _find(home, entry.suffix):
                 return found
+            _evict_once(home.parent)
             content = _produce(entry) if content is None else content
             with suppress(OSError):
                 return _store(home, content, entry.suffix)
@@ -102,6 +104,11 @@ def _obtain(entry: Entry, wait: bool = True) -> Path:
             with suppress(OSError):
                 lock.release()
     raise _nowhere_to_write()
+
+
+@cache
+def _evict_once(folder: Path) -> None:
+    evict(folder)
 
 
 def _acquire(home: Path, wait: bool) -> filelock.BaseFileLock:
@@ -125,6 +132,7 @@ def _find(home: Path, suffix: str) -> Path | None:
             if path.name != "lock" and path.name.endswith(suffix) and not path.name.startswith("."):
                 with suppress(OSError):
                     if path.name == _digest(path.read_bytes()) + suffix:
+                        note_use(home)
                         return path
     return None
 

@@ -1,6 +1,7 @@
 """Outputs and generated tokens from the shards equal transformers' own."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 import transformers
 
 import ruda_compile as rc
+from ruda_compile.runtime.shards import Shards
 from tests.models import VOCABULARY, causal_model, token_batch
 from tests.objectives.support import on_meshes, random_tokens, run_on, seq2seq_model
 
@@ -114,3 +116,23 @@ def generate_with_pretrained(name, texts):
 )
 def test_pretrained_models_give_transformers_tokens(ranks, name, texts):
     ranks.run(2, generate_with_pretrained, name, texts)
+
+
+def gathers_while_generating():
+    model, batch = causal_model("gpt2", pad_token_id=0).eval(), prompts("left")
+    program, counts = rc.compile(model, token_batch(2, 8)), []
+    for tokens in (2, 6):
+        with mock.patch.object(Shards, "gather", autospec=True, side_effect=Shards.gather) as gather:
+            assert_same_tokens(program, model, batch, max_new_tokens=tokens, min_new_tokens=tokens)
+        counts.append(gather.call_count)
+        with torch.no_grad():
+            for own in (model, program):
+                own.transformer.h[0].mlp.c_fc.weight.mul_(-9)
+    assert not program._coordinator.residency.gathered_once
+    return counts
+
+
+@pytest.mark.slow
+def test_generation_gathers_each_block_once_and_sees_later_changes(ranks):
+    for short, long in ranks.run(2, gathers_while_generating):
+        assert short == long > 0

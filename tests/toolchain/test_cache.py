@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from ruda_compile.errors import BuildError
 from ruda_compile.toolchain import cache
 from ruda_compile.toolchain.cache import cache_directory, cached_file
 
@@ -174,3 +175,21 @@ def test_a_disk_that_refuses_writes_still_serves_old_entries(folder, monkeypatch
     assert fetch("rebuilt", ["old"]) == old
     assert fetch("new").read_text() == "new"
     assert fetch("newer").read_text() == "new"
+
+
+def test_a_full_cache_loses_the_entries_that_were_used_longest_ago(monkeypatch):
+    paths = {key: fetch("x" * 100, [key]) for key in "abcd"}
+    for day, key in enumerate("abc"):
+        os.utime(paths[key].parent, (day * 86_400,) * 2)
+    fetch("", ["a"])
+    for limit, kept in (("3e-7", "acd"), ("0", "ad")):
+        monkeypatch.setenv("RUDA_CACHE_GB", limit)
+        cache._evict_once.cache_clear()
+        fetch("", [limit])
+        assert "".join(key for key, path in paths.items() if path.exists()) == kept
+
+
+def test_a_size_that_is_no_number_is_refused(monkeypatch):
+    monkeypatch.setenv("RUDA_CACHE_GB", "2 GB")
+    with pytest.raises(BuildError, match="RUDA_CACHE_GB is '2 GB'"):
+        fetch("first")
