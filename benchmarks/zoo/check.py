@@ -13,7 +13,6 @@ import ruda_compile as rc
 from benchmarks.zoo.tiny import NoInstanceError, batch_for, tiny_model
 from ruda_compile.analysis.costs import result_bytes
 from ruda_compile.compiler.report import Report
-from ruda_compile.hf.experts import expert_layers
 from ruda_compile.inspection.comparison import compare, eager_outcome
 from ruda_compile.inspection.in_process import InProcess
 from ruda_compile.inspection.reference import Outcome
@@ -31,7 +30,7 @@ def check(name: str, axis: str | None = None) -> dict[str, Any]:
     """Collective, on two ranks. The program is compiled for one shape, and runs on two others."""
 
     def run(model: nn.Module, example: Batch, shares: list[Batch]) -> tuple[Outcome, Report, fx.Graph]:
-        mesh = rc.Mesh(**{axis or "expert": 2 if axis or expert_layers(model) else 1})
+        mesh = rc.Mesh(**{axis or "expert": 2})
         program = rc.compile(model, example, mesh=mesh)
         loss = program.step(shares[dist.get_rank()])
         return Outcome(loss.global_mean(), program.full_gradients()), program.report(), program.graph()
@@ -72,7 +71,7 @@ def _judged(
     worst = max(found.gradient_errors, key=found.gradient_errors.__getitem__)
     result = {
         "error": max(found.loss_error, found.gradient_errors[worst]),
-        "experts": _experts(model),
+        "experts": _experts(model, graph),
         "aten": sorted({key.split(".")[1] for key in report.aten_operators}),
         "split": min(report.split_flops.values(), default=0),
         "squared": any(map(_grows_with_the_square, graph.nodes)),
@@ -89,11 +88,11 @@ def _grows_with_the_square(node: fx.Node) -> bool:
     return size_at(2**17) > 3 * size_at(2**16) > 0
 
 
-def _experts(model: nn.Module) -> str:
-    if expert_layers(model):
+def _experts(model: nn.Module, graph: fx.Graph) -> str:
+    if any("grouped_matmul" in str(node.target) for node in graph.nodes):
         return "parallel"
     own = [
         type(module).__name__ for module in model.modules() if _EXPERT_MODULE.fullmatch(type(module).__name__)
     ]
     routed = any(re.search(r"router|experts", name) for name, _ in model.named_parameters())
-    return f"sharded as dense: `{own[-1]}` lacks transformers' common interface" if own and routed else ""
+    return f"sharded as dense: `{own[-1]}` is not recognised" if own and routed else ""

@@ -83,7 +83,10 @@ def _exchanged(
         return ops.all_to_all(ops.permute_rows(rows, source, place), plan, "dispatch", received)
 
     hidden, ids, weights = dispatch(hidden), dispatch(ids), dispatch(weights)
-    result = run_local_experts(body, hidden, ids - sizes.symint(ownership.first), weights, pairs, *parameters)
+    owned = sizes.symint(spec_of(body.inputs[2]).shape[0] - 1)
+    result = run_local_experts(
+        body, owned, hidden, ids - sizes.symint(ownership.first), weights, pairs, *parameters
+    )
     output = ops.combine_rows(ops.all_to_all(result, plan, "return", sent), source, place)
     return output, sent_pairs, received_pairs(plan, counts)
 

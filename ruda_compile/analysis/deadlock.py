@@ -65,7 +65,7 @@ def _exchange_faults(function: Function, layout: Layout) -> Iterator[str]:
             phases.append("counts")
             degree = spec_of(arguments(node)[0]).shape[0]
             owned = {spec_of(own).shape[0] for own in function.inputs if is_parameter(own)}
-            if not any(owned == {own.owned} and degree == own.degree for own in layout.ownerships):
+            if not owned <= {own.owned for own in layout.ownerships if own.degree == degree}:
                 yield f"{function.name} exchanges among {degree} ranks, which is not its experts' degree"
     if any(phases) and phases not in _PROTOCOLS:
         found = ", ".join(phase or "another collective" for phase in phases)

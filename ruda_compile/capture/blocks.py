@@ -21,6 +21,7 @@ from ruda_compile.ir.graph import identifier
 from ruda_compile.ir.step import Input
 from ruda_compile.support.torch_private import pytree
 from ruda_compile.tracing.recorder import ForeignTensorError, differentiable
+from ruda_compile.tracing.selections import selections_in
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.SymInt)
 
@@ -63,11 +64,16 @@ class Blocks:
         forward = block.forward
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if self.session.depth > 1:
+            if self.session.depth > 1 or self._has_selected_rows((args, kwargs)):
                 return forward(*args, **kwargs)
             return self._call(block, forward, args, kwargs)
 
         return call
+
+    def _has_selected_rows(self, values: Any) -> bool:
+        """Those have to stay in the graph that has their mask."""
+        tensors = (leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor))
+        return any(selections_in(self.session.sizes.spec(tensor)) for tensor in tensors)
 
     def _call(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         recorder = self.session.recorder
@@ -141,6 +147,7 @@ class Blocks:
             del found[earlier[name] :]
         opaque = not all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in leaves)
         changed = any(id(values[at]) not in buffers for at in updated) or added.get("hidden_states")
+        opaque = opaque or self._has_selected_rows(leaves)
         if changed or opaque or scalar or buffers != list(map(id, block.buffers())):
             raise NotABlockError(block)
         outside = [node.meta["outside"] for node in function.inputs[len(nodes) :]]

@@ -16,6 +16,7 @@ from ruda_compile.capture.blocks import Blocks, NotABlockError
 from ruda_compile.capture.guards import Guards, in_batch
 from ruda_compile.capture.outside import Knowledge, Outsiders
 from ruda_compile.capture.repetition import Repetition, Trace, Traced
+from ruda_compile.capture.selections import resolve_selections
 from ruda_compile.capture.session import Session
 from ruda_compile.capture.skeleton import repeated_blocks
 from ruda_compile.capture.slots import Walk
@@ -43,6 +44,7 @@ from ruda_compile.support.torch_private import (
 )
 from ruda_compile.tracing.intercepts import Intercepts
 from ruda_compile.tracing.recorder import ForeignTensorError, Recorder
+from ruda_compile.tracing.selections import Selecting
 from ruda_compile.tracing.shapes import GENERIC_SIZE, SymbolicSizes
 from ruda_compile.tracing.source import last_model_line
 
@@ -77,6 +79,7 @@ def capture(
     if traced.step.results is None:
         check_batch_size_branches(traced, actual, tracer.at)
     step, settled, session = traced
+    resolve_selections(step, lambda: tracer.at(actual).step)
     guards = session.outsiders.guards(Walk(model, tracer.others, known.reads))
     varying = {key: Number(type(batch[key])) for key in batch if in_batch(key) in session.outsiders.varying}
     outside = guards.check(batch)
@@ -176,6 +179,7 @@ class _Capture:
                 whole_masks(batch),
                 Intercepts(),
                 session.outsiders.active(),
+                Selecting(lambda: session.recorder).active() as selecting,
             ):
                 outputs, outline = self.task.run(self.model, batch)
             for name, value in parameters.items():
@@ -187,7 +191,9 @@ class _Capture:
             forward = recorder.finish([*outputs, *updates.values()])
         step = Step(forward, self.layout, self.trainable, updated_buffers=list(updates), results=outline)
         step.checkpointed = checkpointed
-        return Traced(step, self._settle_sizes(step, sizes), session)
+        form = self._settle_sizes(step, sizes)
+        selecting.settle(step)
+        return Traced(step, form, session)
 
     def _batch_entry(self, session: Session, key: str) -> Any:
         entry = self.form.entries[key]
@@ -222,7 +228,7 @@ class _Capture:
         real_parameters, real_buffers = dict(self.model.named_parameters()), dict(self.model.named_buffers())
         parameters, buffers = {}, {}
         for name, info in self.layout.parameters.items():
-            parameters[name] = recorder.example(info.spec).requires_grad_(name in self.trainable)
+            parameters[name] = recorder.example(info.traced_spec).requires_grad_(name in self.trainable)
             node = recorder.add_input(name, parameters[name], Input("parameter", name))
             node.meta["trainable"] = name in self.trainable
         for name, buffer in real_buffers.items():

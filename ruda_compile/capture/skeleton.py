@@ -138,7 +138,7 @@ def plan_layout(model: nn.Module, mesh: Mesh, precision: str) -> Layout:
         infos.sort(key=lambda info: place_in_bucket(info.name, len(info.shape)))
         ownership = infos[0].ownership
         group = mesh.axes(ownership.degree).data if ownership else mesh.shard_group
-        buckets.append(Bucket(name, tuple(infos), group))
+        buckets.append(Bucket(name, tuple(infos), group, ownership=ownership))
     return Layout(mesh, tuple(buckets))
 
 

@@ -75,7 +75,7 @@ class Compiler:
             (dtype for dtype in (torch.float64, torch.bfloat16) if dtype in dtypes), torch.float32
         )
         self.loss_dtype = torch.promote_types(self._dtype, torch.float32)
-        self._plans, self._stage = Plans(self.layout.sizes(rank)), mesh.stage_of(rank)
+        self._plans, self._rank, self._stage = Plans(self.layout.sizes(rank)), rank, mesh.stage_of(rank)
         # The labels of changing numbers that the model uses in a way that a trace cannot follow.
         self._unfollowed: set[str] = set()
         self._example: tuple[dict[str, Any], Plan]
@@ -196,6 +196,8 @@ class Compiler:
     def _trace(self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task) -> Plan:
         with default_modes():
             step, form, guards = capture(self.model, self.layout, batch, trainable, task, self.copy.known)
+        if self.layout.loops is None:
+            self.layout, self._plans = step.layout, Plans(step.layout.sizes(self._rank))
         self.copy.updated_buffers.update(step.updated_buffers)
         sizes = step.example_sizes = BatchForm.of(batch)[1]
         step.stage = self._stage

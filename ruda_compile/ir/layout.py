@@ -76,13 +76,25 @@ class Ownership:
         return f"{self.experts}_on_{self.degree}{uneven}"
 
 
+class ExpertLoop(NamedTuple):
+    """The experts that a model loops over. Each role has one stack of them all, or a parameter for each."""
+
+    experts: int
+    roles: tuple[tuple[str, ...], ...]
+
+    @property
+    def names(self) -> list[str]:
+        return [name for role in self.roles for name in role]
+
+
 @dataclass(frozen=True)
 class ParameterInfo:
     """With an `ownership`, the first dimension of `shape` is the experts.
 
     peft folds them into a matrix of `model_shape`; with `experts_last`, they vary fastest there. `split` says
     how the `parts` ranks of a tensor group share the parameter; without one, each has all of it. Only one
-    `stage` of the pipeline's `stages` has any.
+    `stage` of the pipeline's `stages` has any. The model reads a `looped` one in its own shape, and a single
+    expert's is a stack of one.
     """
 
     name: str
@@ -96,6 +108,7 @@ class ParameterInfo:
     split: Split | None = None
     stages: int = 1
     stage: int = 0
+    looped: bool = False
 
     @property
     def numel(self) -> int:
@@ -106,6 +119,11 @@ class ParameterInfo:
         """The gathered parameter as a graph sees it, before it is split over the tensor axis."""
         shape = self.shape if self.ownership is None else (self.ownership.owned, *self.shape[1:])
         return TensorSpec(shape, self.compute_dtype)
+
+    @property
+    def traced_spec(self) -> TensorSpec:
+        """As the model's own code sees it."""
+        return TensorSpec(self.model_shape or self.shape, self.compute_dtype) if self.looped else self.spec
 
     @cached_property
     def local_spec(self) -> TensorSpec:
@@ -156,14 +174,12 @@ class Bucket:
     parameters: tuple[ParameterInfo, ...]
     group: str = "all"
     chunk: int = 0
+    # Of the layer's experts, if it is one.
+    ownership: Ownership | None = None
 
     @property
     def stage(self) -> int:
         return self.parameters[0].stage
-
-    @property
-    def ownership(self) -> Ownership | None:
-        return self.parameters[0].ownership
 
 
 class Chunk(NamedTuple):
@@ -179,13 +195,14 @@ class Layout:
     """A bucket of experts has the name of their layer.
 
     The parameters' splits over the tensor axis, and the `chunks` that a micro-batch passes on its way through
-    a pipeline, come from the first graph, and are then `settled`.
+    a pipeline, come from the first graph, and are then `settled`. So do the `loops` over experts.
     """
 
     mesh: Mesh
     buckets: tuple[Bucket, ...]
     settled: bool = False
     chunks: tuple[Chunk, ...] = ()
+    loops: tuple[ExpertLoop, ...] | None = None
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -229,7 +246,9 @@ class Layout:
 
     @cached_property
     def ownerships(self) -> frozenset[Ownership]:
-        return frozenset(bucket.ownership for bucket in self.buckets if bucket.ownership)
+        """Those of the layers, and of the parameters of single experts."""
+        every = (own.ownership for own in (*self.buckets, *self.parameters.values()))
+        return frozenset(filter(None, every))
 
     def group_size(self, group: str) -> int:
         return len(self.partitions[group][0])
@@ -237,7 +256,13 @@ class Layout:
     def sizes(self, rank: int | None = None) -> dict[str, int]:
         """The values of the symbols that differ by rank; by default, on each layer's fullest rank."""
         parts = self.mesh.tensor
-        tables = [own.sizes(own.fullest if rank is None else rank // parts) for own in self.ownerships]
+        owners = {
+            (own, layer.fullest if rank is None else rank // parts)
+            for bucket in self.buckets
+            if (layer := bucket.ownership)
+            for own in (layer, *(info.ownership or layer for info in bucket.parameters))
+        }
+        tables = [own.sizes(group) for own, group in sorted(owners, key=lambda pair: pair[1])]
         for axis, size, stride in ((TENSOR, parts, 1), (CONTEXT, self.mesh.context, parts)):
             position = size - 1 if rank is None else rank // stride % size
             tables += [{str(RANK_ON[axis]): position}] if size > 1 else []

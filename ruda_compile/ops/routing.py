@@ -110,10 +110,16 @@ def _(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
 
 
 def run_local_experts(
-    body: Callable[..., Any], tokens: Tensor, ids: Tensor, weights: Tensor, pairs: int, *parameters: Tensor
+    body: Callable[..., Any],
+    owned: int,
+    tokens: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    pairs: int,
+    *parameters: Tensor,
 ) -> Tensor:
-    """Each token's weighted sum over those of its experts that `parameters` hold; other ids are holes."""
-    source, place, offsets = sort_pairs(ids, parameters[0].shape[0], pairs)
+    """Each token's weighted sum over its experts among the first `owned`; other ids are holes."""
+    source, place, offsets = sort_pairs(ids, owned, pairs)
     row_weights = permute_rows(weights.reshape(-1, 1), source, place.reshape(-1, 1))
     (rows,) = body(permute_rows(tokens, source, place), row_weights, offsets, *parameters)
     return combine_rows(rows, source, place)
@@ -132,15 +138,22 @@ def routed_experts(
     """A whole expert layer: `tokens` [T, H] go to experts `ids` [T, k] and are summed with `weights` [T, k].
 
     `body(rows, row_weights, offsets, *parameters)` computes the weighted experts on rows sorted by expert.
-    `variant` lists the adapters that it applies, so that a rank with no rows can apply the same.
+    `variant` has its adapters, or a loop's recipe, so that a rank with no rows can do the same.
     Also returns the (token, expert) pairs sent to, and received from, each rank that owns experts.
     """
     pairs = ids.new_full((1,), ids.numel())
-    return run_local_experts(body, tokens, ids, weights, ids.numel(), *parameters), pairs, pairs
+    return (
+        run_local_experts(body, ownership.experts, tokens, ids, weights, ids.numel(), *parameters),
+        pairs,
+        pairs,
+    )
 
 
 @routed_experts.shape
-def _(
-    body: object, ownership: Any, variant: str, tokens: Tensor, ids: Tensor, *_: object
-) -> tuple[Tensor, ...]:
-    return tokens.new_empty(tokens.shape), ids.new_empty(ownership.degree), ids.new_empty(ownership.degree)
+def _(body: Any, ownership: Any, variant: str, tokens: Tensor, ids: Tensor, *_: object) -> tuple[Tensor, ...]:
+    rows = body.outputs[0].meta["spec"]
+    return (
+        tokens.new_empty(tokens.shape[0], rows.shape[1], dtype=rows.dtype),
+        ids.new_empty(ownership.degree),
+        ids.new_empty(ownership.degree),
+    )

@@ -52,7 +52,7 @@ class Estimates:
         self.heads = min((_heads(node, 0) for node in attended), default=None)
         # The keys' and values' size, as a share of the queries'.
         self._key_share = max((_heads(node, 1) * 2 / _heads(node, 0) for node in attended), default=0)
-        self.experts = min((own.experts for own in step.layout.ownerships), default=1)
+        self.experts = min((own.ownership.experts for own in step.layout.buckets if own.ownership), default=1)
         self.blocks = max(len(self._blocks), len(step.layout.buckets) - 2, 1)
 
     def of(self, candidate: Candidate) -> Choice:

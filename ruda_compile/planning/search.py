@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from ruda_compile.analysis.pipeline_schedule import segments_of, stage_loads
+from ruda_compile.capture.ownership import with_loops
 from ruda_compile.capture.skeleton import plan_layout, weightless_copy
 from ruda_compile.codegen.targets import target_named
 from ruda_compile.compiler import compiler
@@ -119,7 +120,8 @@ class Planner:
         mesh, key = candidate.mesh, (candidate.mesh.call, candidate.level)
         if (key, stage) not in self._latest:
             first = self.plan(candidate).step.layout if stage else None
-            layout = first or plan_layout(self._skeleton, mesh, self._precision)
+            loops = self._traced(1).captured.layout.loops or ()
+            layout = first or with_loops(plan_layout(self._skeleton, mesh, self._precision), loops)
             traced = self._traced(mesh.expert if layout.ownerships else 1)
             self._latest = {own: plan for own, plan in self._latest.items() if own[0] == key}
             self._latest[key, stage] = traced.elsewhere(layout, stage, candidate.level)

@@ -143,7 +143,8 @@ def compile(
         control.agree("compile", trace)
         splits = {f"split of {name}": repr(split) for name, split in compiler.layout.splits.items()}
         passes = ", ".join(compiler.example_plan.pass_names)
-        require_equal(control, {"passes": passes, "stages": repr(compiler.layout.chunks)} | splits)
+        settled = {"stages": repr(compiler.layout.chunks), "loops over experts": repr(compiler.layout.loops)}
+        require_equal(control, {"passes": passes} | settled | splits)
         with control.guarding():
             ranks = join_mesh(control, compiler.layout.mesh, device, compiler.target.library)
             parameters = dict(compiler.model.named_parameters())

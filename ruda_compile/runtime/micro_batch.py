@@ -233,6 +233,7 @@ class MicroBatch(AllToAllContext):
 
     def _serve(self, event: Event) -> None:
         context = AllToAllContext(self._layout_sizes, self.ranks)
+        vars(context)["draw_seed"] = self.draw_seed  # for dropout within an expert
         later = any(other[:2] == event[:2] for other in self._agreed_events)
         parameters = (self._served_parameters.get if later else self._served_parameters.pop)(event.bucket, {})
         states = self._served_state.setdefault(event.bucket, [])

@@ -31,6 +31,8 @@ def view_steps(sizes: SymbolicSizes, op: Any, args: tuple[Any, ...], result: Any
     """For each tensor that `op` returned, the steps that lead to it from `args[0]`."""
     source = sizes.spec(args[0])
     specs = [sizes.spec(part) for part in (result if isinstance(result, list | tuple) else [result])]
+    if not specs:
+        return []
     kind, rank, spec = op.overloadpacket, len(source.shape), specs[0]
 
     def argument(position: int, default: Any) -> Any:

@@ -201,7 +201,7 @@ def remember_the_first_batch(layer, x):
             CaptureError,
             r"test_capture\.py:\d+: .*depends on a tensor's values",
         ),
-        (lambda layer, x: x[x > 0], CaptureError, "torch.where or a mask"),
+        (lambda layer, x: x[x > 0].cumsum(0).sum() + x, CaptureError, "torch.where or a mask"),
         (lambda layer, x: torch.from_numpy(x.detach().numpy()), CaptureError, "cannot be traced"),
         (count_calls, CaptureError, "changes its attribute layers.0.index"),
         (count_in_a_new_attribute, CaptureError, "changes its attribute layers.0.calls"),

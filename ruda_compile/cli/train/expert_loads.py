@@ -33,5 +33,6 @@ def load_facts(program: nn.Module) -> dict[str, Any]:
 
 
 def _count(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    counter = layer.get_buffer(COUNTER)
-    counter.add_(expert_loads(args[1] if len(args) > 1 else kwargs["top_k_index"], len(counter)))
+    counter, ids = layer.get_buffer(COUNTER), args[1] if len(args) > 1 else kwargs.get("top_k_index")
+    if isinstance(ids, torch.Tensor):  # some layers are given them only when compiled
+        counter.add_(expert_loads(ids, len(counter)))
