@@ -18,8 +18,7 @@ _LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2}
 _MEMORY_PEER = {"cpu": DEFAULT_ALLOCATOR, "cuda": COMPILED}
 _RATIO_LABELS = {
     "speedup": "speed against {speed_peer}",
-    "time_over_torch.mm_floor": "step time against the torch.mm floor",
-    "time_over_ruda_floor": "step time against the floor of our own GEMM",
+    "time_over_floor": "step time against the floor of the fastest matmul",
     "peak_step_bytes": "peak memory in the steps against {memory_peer}",
     "peak_process_bytes": "peak memory of the process against {memory_peer}",
     "cold_start_seconds": f"launch to first step, cold cache, against {COMPILED}",
@@ -51,8 +50,8 @@ def _add_ratios(ours: Row, finished: dict[str, Row]) -> None:
         fastest = min(peers, key=lambda row: row["step_seconds"])
         ours["speed_peer"] = fastest["system"]
         ratios["speedup"] = fastest["step_seconds"] / ours["step_seconds"]
-    for name, seconds in ours["floor_seconds"].items():
-        ratios[f"time_over_{name}_floor"] = ours["step_seconds"] / seconds
+    if floor := min(ours["floor_seconds"].values(), default=0):
+        ratios["time_over_floor"] = ours["step_seconds"] / floor
     ours["memory_peer"] = memory_peer = _MEMORY_PEER[ours["device"]]
     for key, system in (
         ("peak_step_bytes", memory_peer),

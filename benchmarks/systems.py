@@ -35,7 +35,14 @@ def build_model(workload: Workload, device: torch.device, experts: str | None = 
     options = {"experts_implementation": experts} if workload.is_moe and experts else {}
     torch.manual_seed(0)
     with device:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options).train()
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
+    if workload.lora_rank:
+        import peft
+
+        model = peft.inject_adapter_in_model(
+            peft.LoraConfig(r=workload.lora_rank, target_modules="all-linear"), model
+        )
+    return model.train(not workload.new_tokens)
 
 
 def build_batch(workload: Workload, rank: int) -> dict[str, Tensor]:
@@ -45,9 +52,18 @@ def build_batch(workload: Workload, rank: int) -> dict[str, Tensor]:
         workload.config["vocab_size"], (workload.rows, workload.length), generator=generator
     )
     if workload.packed:
-        tokens, boundaries = tokens.view(1, -1), torch.arange(workload.rows + 1) * workload.length
-        return {"input_ids": tokens, "labels": tokens.clone(), "cu_seqlens": boundaries}
+        tokens, positions = tokens.view(1, -1), torch.arange(workload.length).repeat(1, workload.rows)
+        labels = tokens.masked_fill(positions == 0, _IGNORED_LABEL)
+        return {"input_ids": tokens, "labels": labels, "position_ids": positions}
     return {"input_ids": tokens, "labels": tokens.clone()}
+
+
+def generated(model: Any, batch: dict[str, Tensor], count: int, **options: Any) -> Tensor:
+    """The mean of the new tokens, which stands in for a loss when the systems are compared."""
+    prompts = batch["input_ids"]
+    options |= {"min_new_tokens": count, "max_new_tokens": count, "use_cache": True, "do_sample": False}
+    tokens = model.generate(prompts, attention_mask=torch.ones_like(prompts), pad_token_id=0, **options)
+    return tokens[:, -count:].double().mean()
 
 
 class RudaTrainer:
@@ -67,22 +83,26 @@ class RudaTrainer:
         )
         self._compile_seconds = time.perf_counter() - start
         del model
+        self._new_tokens = workload.new_tokens
         self._optimizer = rc.AdamW(self._program, lr=workload.lr, weight_decay=_WEIGHT_DECAY)
 
     def accumulate(self) -> None:
-        self._loss = self._program.step(self._window)
+        self._loss = self._program.step(self._window).global_mean()
 
     def step(self) -> None:
+        if self._new_tokens:
+            self._loss = generated(self._program, self._batch, self._new_tokens)
+            return
         self.accumulate()
         self._optimizer.step()
         self._optimizer.zero_grad()
 
     def last_loss(self) -> float:
-        return float(self._loss.global_mean())
+        return float(self._loss)
 
     def facts(self) -> dict[str, Any]:
         counts: Counter[str] = Counter()
-        for entry in self._program.report().collectives:
+        for entry in () if self._new_tokens else self._program.report().collectives:
             counts[entry.kind] += entry.count
         return {"collectives": dict(counts), "compile_seconds": self._compile_seconds}
 
@@ -115,26 +135,35 @@ class FsdpTrainer:
         policy = MixedPrecisionPolicy()
         if setup.precision == "bf16":
             policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        self._new_tokens, self._collectives, self._is_first_step = workload.new_tokens, Counter[str](), True
         for block in model.model.layers:
             if system == COMPILED:
                 block.compile()
-            fully_shard(block, mesh=mesh, mp_policy=policy)
+            # In generation it keeps its weights from token to token, as ours does.
+            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=not self._new_tokens)
         head_loss = torch.compile(next_token_loss) if system == COMPILED and device.type == "cuda" else None
-        self._model = WithLoss(model, head_loss)
+        self._model = model if self._new_tokens else WithLoss(model, head_loss)
         fully_shard(self._model, mesh=mesh, mp_policy=policy)
-        self._optimizer = torch.optim.AdamW(
-            self._model.parameters(), lr=workload.lr, weight_decay=_WEIGHT_DECAY, fused=True
-        )
-        self._collectives: Counter[str] = Counter()
-        self._is_first_step = True
+        trained = [each for each in self._model.parameters() if each.requires_grad]
+        self._optimizer = torch.optim.AdamW(trained, lr=workload.lr, weight_decay=_WEIGHT_DECAY, fused=True)
 
     def step(self) -> None:
         with _counting(self._collectives) if self._is_first_step else nullcontext():
-            loss = self._model(**self._batch)
-            loss.backward()
+            loss = self._generate() if self._new_tokens else self._train()
+        self._loss, self._is_first_step = loss.detach(), False
+
+    def _train(self) -> Tensor:
+        loss = self._model(**self._batch)
+        loss.backward()
         self._optimizer.step()
         self._optimizer.zero_grad()
-        self._loss, self._is_first_step = loss.detach(), False
+        return loss
+
+    def _generate(self) -> Tensor:
+        mean = generated(self._model, self._batch, self._new_tokens, synced_gpus=True)
+        for module in (*self._model.model.layers, self._model):
+            module.reshard()
+        return mean
 
     def last_loss(self) -> float:
         return float(self._loss)
@@ -247,10 +276,10 @@ class WithLoss(nn.Module):
         super().__init__()
         self.model, self.head_loss = model, head_loss
 
-    def forward(self, input_ids: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, input_ids: Tensor, labels: Tensor, **inputs: Tensor) -> Tensor:
         if self.head_loss is None:
-            return self.model(input_ids=input_ids, labels=labels).loss
-        hidden = self.model.model(input_ids=input_ids).last_hidden_state
+            return self.model(input_ids=input_ids, labels=labels, **inputs).loss
+        hidden = self.model.model(input_ids=input_ids, **inputs).last_hidden_state
         return self.head_loss(hidden, self.model.lm_head.weight, labels)
 
 

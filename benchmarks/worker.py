@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -68,6 +69,10 @@ class GemmRank:
 
             library = CpuLibrary()
             self._matmuls["ruda"] = lambda: library.matmul(left, right, None, dtype, out)
+            if dtype == torch.float32:  # in bf16, torch.mm calls oneDNN itself, and NumPy has no such type
+                blocked = left.to_mkldnn(), right.to_mkldnn()
+                self._matmuls["oneDNN"] = lambda: torch.nn.functional.linear(*blocked)
+                self._matmuls["NumPy"] = lambda: numpy.matmul(left.numpy(), right.numpy(), out=out.numpy())
         for product in self._matmuls.values():
             product()
 

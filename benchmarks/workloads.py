@@ -15,6 +15,8 @@ class Workload:
     lr: float = 1e-4
     packed: bool = False  # the rows are the documents of one row
     micro_batches: int | None = None  # over all ranks; by default one on each
+    lora_rank: int = 0  # adapters on attention and the MLPs are then all that is trained
+    new_tokens: int = 0  # a step then generates so many after each row, and trains nothing
 
     @property
     def is_moe(self) -> bool:
@@ -40,8 +42,16 @@ class Workload:
         else:
             feed_forward = 3 * width * config["intermediate_size"]
         blocks = config["num_hidden_layers"] * (projections + attention + feed_forward)
+        each_token = blocks + width * config["vocab_size"]
+        if self.new_tokens:
+            return 2 * self.rows * (self.length * blocks + self.new_tokens * each_token)
+        if self.lora_rank:
+            # A frozen weight has no gradient, and an adapter has two narrow factors.
+            sides = 7 * width + 2 * head_dim * (heads + kv_heads) + 3 * config["intermediate_size"]
+            trained = config["num_hidden_layers"] * (3 * self.lora_rank * sides + attention)
+            return 2 * self.tokens * (2 * each_token + trained)
         # Two operations a product, once forward and twice backward.
-        return 6 * self.tokens * (blocks + width * config["vocab_size"])
+        return 6 * self.tokens * each_token
 
 
 class CompressedWorkload(Workload):
@@ -197,6 +207,18 @@ WORKLOADS = {
         ),
     )
 }
+
+
+def _variants(base: Workload, prefix: str) -> dict[str, Workload]:
+    changes: dict[str, dict[str, Any]] = {
+        "lora": {"lora_rank": 16},
+        "packed": {"packed": True, "rows": 16},
+        "generate": {"length": base.length // 8, "new_tokens": base.length // 8},
+    }
+    return {prefix + kind: replace(base, name=prefix + kind, **own) for kind, own in changes.items()}
+
+
+WORKLOADS |= _variants(WORKLOADS["dense"], "") | _variants(WORKLOADS["toy"], "toy-")
 DEFAULT_WORKLOADS = {
     "cpu": ("dense", "head-heavy-moe", "expert-heavy-moe"),
     "tensor": ("dense-12-heads", "head-heavy-moe", "expert-heavy-moe"),

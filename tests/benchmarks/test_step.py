@@ -78,10 +78,10 @@ def sample_rows(our_last_loss=4.0):
 
 def test_each_ratio_uses_its_own_peer():
     rows = sample_rows()
-    add_comparisons(rows, {"torch.mm": 100.0})
+    add_comparisons(rows, {"torch.mm": 50.0, "oneDNN": 100.0})
     assert rows[0]["ratios"] == {
         "speedup": 1.5,
-        "time_over_torch.mm_floor": 2.0,
+        "time_over_floor": 2.0,
         "peak_step_bytes": 0.5,
         "peak_process_bytes": 1.0,
         "cold_start_seconds": 0.25,
@@ -125,8 +125,26 @@ def test_ours_and_eager_reach_the_same_losses(tmp_path):
     assert ours["losses"][-1] < ours["losses"][0] - 0.1
     assert peer["collectives"] == {"all_gather": 5, "reduce_scatter": 3}
     assert ours["collectives"]
-    assert set(ours["floor_seconds"]) == {"torch.mm", "ruda"}
+    assert set(ours["floor_seconds"]) == {"torch.mm", "ruda", "oneDNN", "NumPy"}
     assert 0 < ours["peak_step_bytes"] <= ours["peak_process_bytes"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["toy-lora", "toy-packed", "toy-generate"])
+def test_the_other_kinds_of_work_agree_with_the_peer(name):
+    rows = step.run_workload(name, systems=[RUDA, EAGER], steps=1, startup=False, floor=False)
+    assert [row.get("losses_agree") for row in rows] == [True] * 2, rows
+
+
+def test_the_floor_of_lora_leaves_out_the_frozen_weights_gradients():
+    workload = WORKLOADS["toy-lora"]
+    model = build_model(workload, CPU)
+    model.set_attn_implementation("eager")
+    model.enable_input_require_grads()  # as for every block but the first
+    with FlopCounterMode(display=False) as counter:
+        model(**build_batch(workload, 0)).loss.backward()
+    masked_half = 6 * workload.tokens * workload.length * 2 * 64
+    assert workload.matmul_flops() == pytest.approx(counter.get_total_flops() - masked_half, rel=1e-3)
 
 
 @pytest.mark.slow
