@@ -4,15 +4,20 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from ruda_compile.batches.joining import AMBIGUOUS, is_table
 from ruda_compile.compiler.plan import Planned
 from ruda_compile.distributed.control import on_every_rank
-from ruda_compile.errors import UnsupportedError
+from ruda_compile.errors import BatchError, UnsupportedError
 from ruda_compile.ir.facts import combined
 from ruda_compile.ir.sizes import symbols_in
 from ruda_compile.ir.step import Join
 from ruda_compile.ir.step_sizes import first_of, total_of
 from ruda_compile.mesh import Mesh
+from ruda_compile.runtime.fingerprints import sample
 from ruda_compile.runtime.group_plans import GroupPlans
+from ruda_compile.runtime.settings import digest_of
 
 _MOST_ROUNDS = 256
 
@@ -24,6 +29,8 @@ class _Needs(NamedTuple):
     join: Any
     samples: dict[str, int]
     common_sizes: dict[str, int]
+    # Digests of the gathered tensors that do not have one row for each sample, and of the others under "".
+    tables: dict[str, int]
 
 
 class WholeStep:
@@ -45,7 +52,7 @@ class WholeStep:
         own = [each for each, owner in zip(needs, self._group.owners(), strict=True) if owner == self._rank]
         if self._group.unplanned:
             why = f"a micro-batch does not run alone ({self._group.unplanned})"
-            return [_Needs({}, [True, why], {}, {})] * 2, False
+            return [_Needs({}, [True, why], {}, {}, {})] * 2, False
         members = self._mesh.model_group(self._rank)
         before = [each for member in members for each in self._said[member]] if self._said else None
         return own, not any(needs) or needs == before
@@ -69,6 +76,7 @@ class WholeStep:
             raise on_every_rank(
                 UnsupportedError("The ranks cannot agree on the branches that the model takes.")
             )
+        _refuse_shared_tables([each.tables for own in said for each in own if each])
         facts = combined(each.facts for own in said for each in own if each)
         if facts != self._group.facts:
             self._group.facts = facts
@@ -92,11 +100,12 @@ class WholeStep:
             join and list(join),
             {name: own.sizes[name] for name in step.gathered},
             {name: own.sizes[name] for name in step.common_sizes},
+            _tables(own),
         )
 
     def _join(self) -> Join | None:
         """What has yet to be joined."""
-        every = [each or _Needs({}, None, {}, {}) for own in self._said for each in own]
+        every = [each or _Needs({}, None, {}, {}, {}) for own in self._said for each in own]
         joins = sorted((Join(*each.join) for each in every if each.join), reverse=True)
         if len(every) < 2:
             return None
@@ -128,6 +137,24 @@ class WholeStep:
                 total.update(samples)
                 turns[group] += 1
         return [firsts | {total_of(name): total[name] for name in names} for firsts, names, total in found]
+
+
+def _tables(own: Planned) -> dict[str, int]:
+    gathered = {own.sizes[name] for name in own.plan.step.gathered}
+    keys = [key for key, value in own.batch.items() if is_table(value, own.batch) and len(value) in gathered]
+    if not keys:
+        return {}
+    digests = {key: digest_of(sample(value)) for key, value in own.batch.items() if isinstance(value, Tensor)}
+    return {key: digests[key] for key in keys} | {"": digest_of(digests)}
+
+
+def _refuse_shared_tables(tables: list[dict[str, int]]) -> None:
+    if len({own.get("") for own in tables}) > 1:
+        for key in tables[0]:
+            if len({own.get(key) for own in tables}) == 1:
+                raise on_every_rank(
+                    BatchError(f"The samples meet the rows of {key}, but {AMBIGUOUS.format(key)}.")
+                )
 
 
 def _holds_for_the_step(own: Planned) -> bool:

@@ -202,6 +202,25 @@ def test_variances(scale):
     assert_exact(model, rc.Mesh(2), [[texts(1)], [texts(3), texts(2)]])
 
 
+class WithNegatives(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), norm(4), nn.Linear(4, 4))
+
+    def forward(self, x, negatives):
+        return (self.layers(x) @ negatives.T).logsumexp(1).mean()
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d])
+def test_rows_of_their_own_are_gathered_but_one_table_on_all_ranks_is_ambiguous(norm):
+    model, (x, negatives) = WithNegatives(norm), torch.randn(2, 9, 4)
+    first, second = {"x": x[:2], "negatives": negatives[:5]}, {"x": x[2:5], "negatives": negatives[5:]}
+    assert_exact(model, rc.Mesh(2), [[first], [second]])
+    with pytest.raises(BatchError, match="negatives is the same in every micro-batch"):
+        InProcess(model, first, rc.Mesh(1)).step([[first, first | {"x": x[2:5]}]])
+
+
 def test_micro_batches_that_cannot_be_joined_are_refused_with_the_cause():
     job = InProcess(Embedder(ranking, with_batch_norm), texts(3), rc.Mesh(1))
     with pytest.raises(BatchError, match=r"run as one, since .*head\.0 .*input_ids is \[4\].* and \[6\]"):
