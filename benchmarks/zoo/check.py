@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, fx, nn
 
 import ruda_compile as rc
-from benchmarks.zoo.tiny import NoInstanceError, batch_for, tiny_model
+from benchmarks.zoo.tiny import NoInstanceError, instance
 from ruda_compile.analysis.costs import result_bytes
 from ruda_compile.compiler.report import Report
 from ruda_compile.inspection.comparison import compare, eager_outcome
@@ -22,7 +22,7 @@ Batch = dict[str, Tensor]
 # Those that split the work on a micro-batch.
 AXES = ("tensor", "context", "pipeline")
 _OTHER_ATTENTION = 'Only with attn_implementation="eager"; transformers gives another answer with "sdpa"'
-_SHARES = (slice(0, 2), slice(2, 3))
+_UNSPLIT = "The samples cannot be split"
 _EXPERT_MODULE = re.compile(r"(?i).*(experts|moe|sparsemlp).*")
 
 
@@ -42,7 +42,7 @@ def check_in_process(name: str, axis: str) -> dict[str, Any]:
     """The same for two ranks on `axis`, with no kernels."""
 
     def run(model: nn.Module, example: Batch, shares: list[Batch]) -> tuple[Outcome, Report, fx.Graph]:
-        job = InProcess(model, example, rc.Mesh(1, **{axis: 2}))
+        job = InProcess(model, example, rc.Mesh(**{"data": 1, axis: 2}))
         return job.step(shares), job.plan.report(), job.plan.memory.graph
 
     return _judged(name, run)
@@ -53,11 +53,11 @@ def _judged(
 ) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    whole = batch_for(name, 3, 11)
     try:
-        model = tiny_model(name, whole)
-        shares = [{key: value[own] for key, value in whole.items()} for own in _SHARES]
-        ours, report, graph = run(model, batch_for(name, 2, 9), shares)
+        model, (example, shares, whole) = instance(name)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", _UNSPLIT)
+            ours, report, graph = run(model, example, shares)
     except NoInstanceError as error:
         return {"outcome": "left out", "note": str(error)}
     except rc.RudaError as error:
@@ -76,6 +76,8 @@ def _judged(
         "split": min(report.split_flops.values(), default=0),
         "squared": any(map(_grows_with_the_square, graph.nodes)),
     }
+    if found.matches() and (unsplit := [str(own.message) for own in caught if _UNSPLIT in str(own.message)]):
+        return {"outcome": "unsplit", **result, "note": unsplit[0]}
     if found.matches():
         return {"outcome": "matches", **result, **remark}
     return {"outcome": "differs", "note": f"loss by {found.loss_error:.1e}; most in {worst}", **result}

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import re
+import traceback
 from typing import Any
 
 import torch
@@ -10,11 +11,18 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
+from benchmarks.zoo.image_settings import image_settings
+from benchmarks.zoo.images import Batches, image_batches
 from benchmarks.zoo.settings import text_settings
+from ruda_compile.tracing.source import last_model_line
 
 VOCABULARY = 96
 FAMILIES = {
     "causal": (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, transformers.AutoModelForCausalLM),
+    "image": (
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        transformers.AutoModelForImageTextToText,
+    ),
     "masked": (modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, transformers.AutoModelForMaskedLM),
     "seq2seq": (
         modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -67,8 +75,18 @@ def batch_for(name: str, rows: int, length: int) -> dict[str, Tensor]:
     return {"input_ids": tokens, "attention_mask": visible.long(), "labels": labels}
 
 
+def _text_batches(name: str) -> Batches:
+    whole = batch_for(name, 3, 11)
+    shares = [{key: value[own] for key, value in whole.items()} for own in (slice(0, 2), slice(2, 3))]
+    return Batches(batch_for(name, 2, 9), shares, whole)
+
+
 def tiny_model(name: str, batch: dict[str, Tensor]) -> nn.Module:
-    """The shallowest one that gives a finite loss on `batch`, in training mode unless that is random."""
+    return instance(name, Batches(batch, [batch], batch))[0]
+
+
+def instance(name: str, given: Batches | None = None) -> tuple[nn.Module, Batches]:
+    """The shallowest one that gives a finite loss on its batch, in training mode unless that is random."""
     family, kind = name.split("/")
     failures = []
     for depth in (2, 4, None):
@@ -81,14 +99,19 @@ def tiny_model(name: str, batch: dict[str, Tensor]) -> nn.Module:
             torch.manual_seed(0)
             model = FAMILIES[family][1].from_config(config, dtype=torch.float32).train()
             _stir(model)
-            first, second = (model(**copy.deepcopy(batch)).loss for _ in range(2))
+            batches = given or (
+                image_batches(model, VOCABULARY) if family == "image" else _text_batches(name)
+            )
+            first, second = (model(**copy.deepcopy(batches.whole)).loss for _ in range(2))
             if first is None or not first.isfinite():
                 raise NoInstanceError(f"its loss is {first}")
             first.backward()
             model.zero_grad()
-            return model.train(bool(first == second))
+            return model.train(bool(first == second)), batches
         except Exception as error:
-            failures.append(f"{type(error).__name__}: {error}".removeprefix("NoInstanceError: "))
+            line = last_model_line(traceback.walk_tb(error.__traceback__)).rpartition("/")[2]
+            place = f" ({line})" * line.startswith("modeling")
+            failures.append(f"{type(error).__name__}{place}: {error}".removeprefix("NoInstanceError: "))
     raise NoInstanceError(failures[0])
 
 
@@ -127,7 +150,8 @@ def _shrunk(config: Any, depth: int | None, family: str) -> Any:
     if config.model_type == "encoder-decoder":
         settings |= {side: settings[side].to_dict() for side in config.sub_configs} | {"pad_token_id": 0}
         settings["encoder"]["is_decoder"] = False
-    return type(config)(**settings | text_settings(config.model_type, settings))
+    settings |= text_settings(config.model_type, settings)
+    return type(config)(**settings | (image_settings(config, settings) if family == "image" else {}))
 
 
 def _special_token(key: str, value: Any) -> Any:

@@ -35,6 +35,8 @@ LINEAR = {
 }
 # Those of the operators that only move entries for which no sharding rule says so.
 _SAMPLE_MOVES = {aten.stack, *WRITES}
+# In `node.meta`: it reads or writes rows that are their own samples', though no size counts them.
+OWN_ROWS = "own rows"
 
 
 class Scope(Enum):
@@ -85,6 +87,8 @@ def sample_scopes(graph: fx.Graph, results: Any, samples: frozenset[str]) -> dic
                 raise refusal(node, "feeds a statistic of the whole batch back into its samples")
             _check_sample_by_sample(node, samples)
             scopes[node] = Scope.SAMPLE
+        elif OWN_ROWS in node.meta:
+            scopes[node] = Scope.SHARED
         elif Scope.SAMPLE in sources and is_tensor(node) and spec_of(node).numel == 0:
             scopes[node] = Scope.SAMPLE  # samples of no entries, whose number a reshape has lost
         elif node.target is operator.getitem and isinstance(arguments(node)[0].target, Function):

@@ -26,6 +26,10 @@ from ruda_compile.ops.step_samples import own_samples
 
 aten = torch.ops.aten
 
+# Keys of `node.meta`. An input holds PLACES among those of all samples; an operator reads or writes them
+# IN_ORDER. What a function OF_LIBRARY gives on the host is taken to keep the samples apart.
+PLACES, IN_ORDER, OF_LIBRARY = "places", "in order", "of the library"
+
 _ROWS = 1_000_003  # a prime that no width is a multiple of
 
 
@@ -62,8 +66,14 @@ def check_sample_order(step: Step, results: Sequence[fx.Node]) -> dict[fx.Node, 
 
     Returns the operators that keep samples apart only if their index has the right values.
     """
-    follower = _Follower(step.batch_symbols, step.hints)
-    found = follower.follow(step.forward, [follower.order_of(node, ()) for node in step.forward.inputs])
+    return check_order_in(step.forward, results, step.batch_symbols, step.hints)
+
+
+def check_order_in(
+    function: Function, results: Sequence[fx.Node], samples: frozenset[str], hints: Mapping[str, int]
+) -> dict[fx.Node, Offset]:
+    follower = _Follower(samples, hints)
+    found = follower.follow(function, list(map(follower.of_input, function.inputs)))
     for result in results:
         if isinstance(fault := found[result], _Fault):
             raise refusal(*fault)
@@ -86,12 +96,18 @@ class _Follower:
             given = {source: found[source] for source in node.all_input_nodes if found[source] is not None}
             if isinstance(node.target, Function):
                 found[node] = self._call(node.target, tuple(map(found.get, node.args)))
+            elif PLACES in node.meta or OF_LIBRARY in node.meta:
+                found[node] = self.of_input(node)
             elif node.target is operator.getitem and isinstance(found[arguments(node)[0]], list):
                 found[node] = found[arguments(node)[0]][arguments(node)[1]]
             else:
                 faults = (value for value in given.values() if isinstance(value, _Fault))
                 found[node] = next(faults, None) or self._apply(node, given)
         return found
+
+    def of_input(self, node: fx.Node) -> _Order | None:
+        order = self.order_of(node, ())
+        return order._replace(numbers=SampleIndices()) if order and PLACES in node.meta else order
 
     def order_of(self, node: fx.Node, like: Sequence[_Order]) -> _Order | None:
         """For a result that keeps the order of those of its operands that have its size."""
@@ -111,6 +127,8 @@ class _Follower:
     def _apply(self, node: fx.Node, given: dict[fx.Node, _Order]) -> _Order | _Fault | None:
         kind, args = getattr(node.target, "overloadpacket", None), arguments(node)
         found = lookups(kind, args, spec_of)
+        if node.meta.get(IN_ORDER):
+            return self._in_order(node, found[0], given)
         if found and self._rows & symbols_of(spec_of(args[0])):
             if kind in WRITES or args[0] in given:
                 return self._look_up(node, found, given)
@@ -127,6 +145,22 @@ class _Follower:
             given = {source: self._in_sample_order(order) for source, order in given.items()}
         result = self._arrange(node, given)
         return result._replace(numbers=numbers) if isinstance(result, _Order) else result
+
+    def _in_order(
+        self, node: fx.Node, lookup: Lookup, given: dict[fx.Node, _Order]
+    ) -> _Order | _Fault | None:
+        """Each sample chooses its own places. Those of a step lie in turn if the table's samples do."""
+        table, dim = arguments(node)[0], lookup.dims[0]
+        size = spec_of(table).shape[dim]
+        others = [order for source, order in given.items() if source is not lookup.indices]
+        if any(order.numbers for order in others):
+            return _Fault(node, "uses each sample's place on this rank")
+        for order in others:
+            if order.run and order.run * _ROWS != self._value(order.size):
+                return _Fault(node, "chooses entries of samples that do not lie one after the other")
+        share = per_sample(size, self._rows)
+        like = [] if share is None else [_Order(size, self._value(share))]
+        return self.order_of(node, like)
 
     def _in_sample_order(self, order: _Order) -> _Order:
         """A stride holds for `arange(rows * length)` only if each sample's entries lie together."""

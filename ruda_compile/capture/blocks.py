@@ -107,7 +107,11 @@ class Blocks:
         traces = self._traces.setdefault(key, [])
         counterparts: dict[int, Tensor] = {}
         for trace in traces:
-            if trace.holds() and behaves_alike(trace.block, block, trace.reads, self._wrappers, counterparts):
+            if (
+                trace.holds()
+                and behaves_alike(trace.block, block, trace.reads, self._wrappers, counterparts)
+                and self.session.reads_alike(trace.function, [value for _, value, _ in inputs.values()])
+            ):
                 break
             counterparts.clear()
         else:

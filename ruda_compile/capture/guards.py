@@ -22,6 +22,7 @@ from ruda_compile.capture import own_code
 from ruda_compile.capture.numbers import Formula, is_number
 from ruda_compile.capture.slots import PLAIN, Slot
 from ruda_compile.hf.facts import ORIGINS
+from ruda_compile.tracing.host_graph import HostGraph
 
 _MISSING = (LookupError, AttributeError, TypeError, ValueError)
 _COMPARED_ENTRIES = 1 << 20
@@ -50,6 +51,8 @@ class Guards:
     tensors: dict[str, list[int]] = field(default_factory=dict)
     strays: dict[str, Tensor] = field(default_factory=dict)
     baked: list[Tensor] = field(default_factory=list)
+    # What the trace read from the batch's values, which `Plan.bound` checks.
+    host: HostGraph = field(default_factory=HostGraph)
 
     def __post_init__(self) -> None:
         baked, numbers = set(map(id, self.baked)), set(self.varying.values())

@@ -11,24 +11,30 @@ import torch
 from torch import Tensor, nn
 
 from ruda_compile.capture import experts
-from ruda_compile.capture.batch_size_branches import check_batch_size_branches
+from ruda_compile.capture.attempts import Attempt, Attempts
 from ruda_compile.capture.blocks import Blocks, NotABlockError
 from ruda_compile.capture.guards import Guards, in_batch
 from ruda_compile.capture.outside import Knowledge, Outsiders
+from ruda_compile.capture.reads import reading_values, symbolic_lengths
 from ruda_compile.capture.repetition import Repetition, Trace, Traced
 from ruda_compile.capture.selections import resolve_selections
 from ruda_compile.capture.session import Session
 from ruda_compile.capture.skeleton import repeated_blocks
 from ruda_compile.capture.slots import Walk
+from ruda_compile.capture.splitting import find_samples
 from ruda_compile.capture.tasks import LossTask, Task
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.hf import models
+from ruda_compile.hf.layer_drop import gated_layers
 from ruda_compile.hf.masks import whole_masks
-from ruda_compile.ir.batch import BatchForm, Number, is_batch_symbol
+from ruda_compile.hf.media import images_of_any_size
+from ruda_compile.hf.rope import rotary_tables_by_length
+from ruda_compile.ir.batch import BatchForm, Number
+from ruda_compile.ir.facts import Fact, Facts
 from ruda_compile.ir.graph import map_sizes
 from ruda_compile.ir.layout import Layout
 from ruda_compile.ir.simplify import simplify
-from ruda_compile.ir.sizes import substitute, symbol
+from ruda_compile.ir.sizes import Size, substitute, symbol, symbols_in
 from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.ir.step import Guard, Input, Step
 from ruda_compile.quantization.layers import refuse_trained_parts
@@ -42,11 +48,13 @@ from ruda_compile.support.torch_private import (
     plain_transformer_layers,
     unscripted_functions,
 )
+from ruda_compile.tracing.host_graph import DRAW, HostGraph
 from ruda_compile.tracing.intercepts import Intercepts
 from ruda_compile.tracing.recorder import ForeignTensorError, Recorder
 from ruda_compile.tracing.selections import Selecting
-from ruda_compile.tracing.shapes import GENERIC_SIZE, SymbolicSizes
+from ruda_compile.tracing.shapes import SymbolicSizes
 from ruda_compile.tracing.source import last_model_line
+from ruda_compile.tracing.values import ValueReader
 
 
 class Captured(NamedTuple):
@@ -64,6 +72,7 @@ def capture(
     trainable: frozenset[str],
     task: Task | None = None,
     known: Knowledge | None = None,
+    facts: Facts | None = None,
 ) -> Captured:
     """The graph of `task`, by default the model's loss.
 
@@ -72,21 +81,25 @@ def capture(
     refuse_trained_parts(model, trainable)
     _refuse_backward_hooks(model)
     known, task = known or Knowledge(), task or LossTask()
-    form, found = BatchForm.of(batch)
-    tracer = _Capture(model, layout, form, trainable, task, known)
-    actual = {name: size or 2 for name, size in found.items()}
-    traced = tracer.at(actual)
-    if traced.step.results is None:
-        check_batch_size_branches(traced, actual, tracer.at)
-    step, settled, session = traced
-    resolve_selections(step, lambda: tracer.at(actual).step)
+    facts = {DRAW: Fact("max", 0)} if facts is None else facts
+    attempts = Attempts(model, batch, facts if isinstance(task, LossTask) else None, known)
+    tracer = _Capture(model, layout, attempts, trainable, task, known)
+    step, settled, session = tracer.traced()
+    resolve_selections(step, lambda: tracer.traced().step)
+    reader = session.reader
+    if changing := reader.host.buffers.intersection(step.updated_buffers):
+        raise CaptureError(
+            f"The model's control flow or a shape depends on a tensor's values, those of {min(changing)}, "
+            "which the forward updates. Write that step with torch.where or a mask."
+        )
     guards = session.outsiders.guards(Walk(model, tracer.others, known.reads))
     varying = {key: Number(type(batch[key])) for key in batch if in_batch(key) in session.outsiders.varying}
     outside = guards.check(batch)
     if outside is None:
         changed = min(guards.changes(), default="a value")
         raise CaptureError(f"The model reads {changed}, which changes from one reading to the next.")
-    step.outside = outside.inputs
+    guards.host, step.outside = reader.host, outside.inputs | reader.reading.inputs
+    step.example_sizes = attempts.sizes | {name: reader.sizes.actual[name] for name in reader.symbols}
     return Captured(step, replace(settled, entries=settled.entries | varying), guards)
 
 
@@ -104,30 +117,30 @@ class _Capture:
         self,
         model: nn.Module,
         layout: Layout,
-        form: BatchForm,
+        attempts: Attempts,
         trainable: frozenset[str],
         task: Task,
         known: Knowledge,
     ) -> None:
-        self.model, self.layout, self.form, self.trainable = model, layout, form, trainable
+        self.model, self.layout, self.attempts, self.trainable = model, layout, attempts, trainable
         self.task, self.known = task, known
         objective = task.objective if isinstance(task, LossTask) else None
         self.others = {} if objective is None else {"objective": objective}
         self.blocks = repeated_blocks(model)
 
-    def at(self, actual: dict[str, int]) -> Traced:
-        hints = {name: max(size, 2) for name, size in actual.items()}
+    def traced(self) -> Traced:
+        """The most general trace that holds for the batch."""
         failure: RudaError | None = None
-        # The true batch size might equal a width by chance, so a generic one is tried first.
-        for attempt in ({**hints, "batch": GENERIC_SIZE}, hints):
+        attempts = self.attempts
+        for attempt in attempts:
             try:
-                traced = self._run(partial(self._trace, attempt, actual))
+                traced = self._run(partial(self._trace, attempt))
             except (CaptureError, UnsupportedError) as error:
                 failure = error
                 continue
-            if all(guard.holds({**traced.step.hints, **actual}) for guard in traced.step.guards):
+            if attempts.accepts(attempt, traced):
                 return traced
-        raise failure or BatchError(f"The model cannot run on a batch of these sizes: {actual}.")
+        raise failure or BatchError(f"The model cannot run on a batch of these sizes: {attempts.sizes}.")
 
     def _run(self, trace: Trace) -> Traced:
         while True:
@@ -148,14 +161,22 @@ class _Capture:
 
     def _trace(
         self,
-        hints: dict[str, int],
-        actual: dict[str, int],
+        attempt: Attempt,
         varying: frozenset[str] = frozenset(),
         after: Session | None = None,
     ) -> Traced:
-        sizes = after.sizes if after else SymbolicSizes(hints, actual)
+        form, sizes = attempt.form, after.sizes if after else SymbolicSizes(attempt.hints, attempt.actual)
         outsiders = partial(Outsiders, self.model, self.others, self.known, varying | self.known.varying)
-        session = Session(self.model, sizes, outsiders, after)
+        host, given = HostGraph(symbols=form.places()), self.attempts.given
+        session = Session(
+            self.model,
+            sizes,
+            outsiders,
+            lambda own: ValueReader(sizes, own, given, host, attempt.style),
+            after,
+        )
+        reader = self.attempts.latest = session.reader
+        own_code = Walk(self.model, self.others, self.known.reads)
         with ExitStack() as stack:
             stack.enter_context(self.known.noting_reads())
             checkpointed = any(
@@ -166,9 +187,11 @@ class _Capture:
             stack.enter_context(plain_transformer_layers())
             stack.enter_context(unscripted_functions())
             stack.enter_context(self._standing_in(session))
-            stack.enter_context(torch.set_grad_enabled(bool(self.trainable or self.form.differentiable)))
+            session.wrappers.update(stack.enter_context(gated_layers(self.model, reader)))
+            session.wrappers.update(stack.enter_context(rotary_tables_by_length(self.model, reader)))
+            stack.enter_context(torch.set_grad_enabled(bool(self.trainable or form.differentiable)))
             recorder = stack.enter_context(session.recording("forward", self.model))
-            batch = {key: self._batch_entry(session, key) for key in self.form.entries}
+            batch = {key: self._batch_entry(session, form, key) for key in form.entries}
             parameters, buffers = stack.enter_context(self._fake_state(recorder))
             session.buffers = list(buffers.values())
             nodes = {name: recorder.node_of(value) for name, value in (*parameters.items(), *buffers.items())}
@@ -180,6 +203,9 @@ class _Capture:
                 Intercepts(),
                 session.outsiders.active(),
                 Selecting(lambda: session.recorder).active() as selecting,
+                reading_values(reader),
+                symbolic_lengths(reader, own_code, models.files_of(self.model)),
+                images_of_any_size(self.model, reader),
             ):
                 outputs, outline = self.task.run(self.model, batch)
             for name, value in parameters.items():
@@ -191,15 +217,15 @@ class _Capture:
             forward = recorder.finish([*outputs, *updates.values()])
         step = Step(forward, self.layout, self.trainable, updated_buffers=list(updates), results=outline)
         step.checkpointed = checkpointed
-        form = self._settle_sizes(step, sizes)
+        form = self._settle_sizes(step, form, reader)
         selecting.settle(step)
         return Traced(step, form, session)
 
-    def _batch_entry(self, session: Session, key: str) -> Any:
-        entry = self.form.entries[key]
+    def _batch_entry(self, session: Session, form: BatchForm, key: str) -> Any:
+        entry = form.entries[key]
         if not isinstance(entry, TensorSpec):
             return session.outsiders.in_batch(key, entry)
-        value = session.recorder.example(entry).requires_grad_(key in self.form.differentiable)
+        value = session.recorder.example(entry).requires_grad_(key in form.differentiable)
         node = session.recorder.add_input(key, value, Input("batch", key))
         node.meta["trainable"] = node.meta["needs_gradient"] = value.requires_grad
         return value
@@ -207,7 +233,7 @@ class _Capture:
     def _mixed_precision(self) -> Any:
         """Floating inputs keep their dtype, and are narrowed only where they meet bf16 weights."""
         narrow = any(info.compute_dtype == torch.bfloat16 for info in self.layout.parameters.values())
-        specs = [entry for entry in self.form.entries.values() if isinstance(entry, TensorSpec)]
+        specs = [entry for entry in self.attempts.form.entries.values() if isinstance(entry, TensorSpec)]
         floating = any(spec.dtype.is_floating_point for spec in specs)
         return torch.autocast("cpu", torch.bfloat16, enabled=narrow and floating, cache_enabled=False)
 
@@ -254,29 +280,26 @@ class _Capture:
                 updates[name] = value.detach().to(buffers[name].dtype)
         return updates
 
-    def _settle_sizes(self, step: Step, sizes: SymbolicSizes) -> BatchForm:
+    def _settle_sizes(self, step: Step, form: BatchForm, reader: ValueReader) -> BatchForm:
         """Apply what the trace learnt about the symbols, such as that a width is fixed by a weight."""
+        sizes, read = reader.sizes, set(reader.symbols)
         replacements = sizes.replacements()
-        if step.results is None and (line := sizes.batch_size_fixed_at()):
-            raise UnsupportedError(
-                f"The model fixes the batch size (near {line}), "
-                "so its loss cannot be completed over ranks. Use x.shape[0] rather than len(x) or "
-                "int(...), and do not loop over samples in Python."
-            )
+        # The host gives what it has read after the form is bound, so only a guard can compare the two.
+        compared = {name: size for name, size in replacements.items() if read & {name, *symbols_in(size)}}
+        in_form = {name: size for name, size in replacements.items() if name not in compared}
 
-        def settled(value: Any) -> Any:
-            return map_sizes(value, lambda size: substitute(size, replacements))
+        def settled(value: Any, known: Mapping[str, Size]) -> Any:
+            return map_sizes(value, lambda size: substitute(size, known))
 
         step.substitute(replacements)
         for function in step.functions():
             simplify(function)
-        form = replace(self.form, entries={key: settled(entry) for key, entry in self.form.entries.items()})
         step.hints = dict(sizes.hints)
-        step.guards = [Guard(settled(guard.size), guard.relation) for guard in sizes.guards()]
+        step.guards = [Guard(settled(guard.size, replacements), guard.relation) for guard in sizes.guards()]
+        step.guards += [Guard(settled(symbol(name) - size, in_form), "==") for name, size in compared.items()]
         step.guards = [guard for guard in step.guards if guard.size != 0]
-        firsts = [symbol(name) for name in sizes.actual if is_batch_symbol(name)]
-        step.batch_symbols = frozenset(str(size) for size in firsts if settled(size) == size)
-        return form
+        find_samples(step, self.model, reader, replacements)
+        return replace(form, entries={key: settled(entry, in_form) for key, entry in form.entries.items()})
 
 
 def _explained(error: Exception) -> CaptureError:
@@ -285,8 +308,8 @@ def _explained(error: Exception) -> CaptureError:
     if isinstance(error, VALUE_DEPENDENT_ERRORS):
         return CaptureError(
             f"The model cannot be traced{place}: its control flow or a shape depends on a tensor's values "
-            f"({str(error).splitlines()[0]}). Write that step with torch.where or a mask, not with .item(), "
-            "`if tensor` or boolean indexing."
+            f"that only the device knows ({str(error).splitlines()[0]}). Write that step with torch.where "
+            "or a mask, not with .item(), `if tensor` or boolean indexing."
         )
     return CaptureError(
         f"The model cannot be traced{place}: {type(error).__name__}: {error}. "

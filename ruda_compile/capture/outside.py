@@ -38,6 +38,8 @@ class Knowledge:
     varying: set[str] = field(default_factory=set)
     written: set[tuple[type, str]] = field(default_factory=set)
     left_behind: Mapping[Any, str] = field(default_factory=WeakKeyDictionary)
+    # Whether the model has needed the number and sizes of its images as constants.
+    fixes_media: bool = False
 
     @contextmanager
     def noting_reads(self) -> Iterator[None]:
@@ -54,6 +56,8 @@ class Source:
     spec: TensorSpec
     tensor: Tensor | None = None
     number: Varying | None = None
+    # The node of the host graph that computes it for each batch.
+    host: fx.Node | None = None
     nodes: list[fx.Node] = field(default_factory=list)
 
 
@@ -117,6 +121,9 @@ class Outsiders:
             return None
         return self.fake(self._source_of(tensor))
 
+    def fed(self, name: str, spec: TensorSpec, made_by: fx.Node) -> Tensor:
+        return self.fake(self._sources.setdefault(name, Source(spec, host=made_by)))
+
     def inputs_like(self, sources: Sequence[Source], counterparts: Mapping[int, Tensor]) -> list[Tensor]:
         """For a block that shares another's trace, but has its own tensors in place of the other's."""
         self.baked |= {id(own): own for key, own in counterparts.items() if key in self.baked}
@@ -137,14 +144,14 @@ class Outsiders:
         if (recorder, source) not in self._fakes:
             fake = self._fakes[recorder, source] = recorder.example(source.spec)
             source.nodes.append(node := recorder.add_input("outside", fake, Input("outside")))
-            node.meta["outside"] = source
+            node.meta.update(source.host.meta if source.host else {}, outside=source)
         return self._fakes[recorder, source]
 
-    def value_of(self, node: fx.Node) -> Tensor | None:
-        """The present value of an outside input, on which the model may then branch."""
-        source = node.meta.get("outside")
-        if source is None:
-            return None
+    def value_of(self, node: fx.Node) -> Tensor | fx.Node | None:
+        """The present value of an outside input, on which the model may then branch, or its host node."""
+        source = node.meta["outside"]
+        if source.host is not None or (isinstance(source.tensor, nn.Parameter) and source.tensor.dim() > 1):
+            return source.host  # type: ignore[no-any-return]
         if source.tensor is None:
             return torch.tensor(source.number.fixed(), dtype=source.spec.dtype)
         return self.bake(source.tensor).detach().cpu()
@@ -163,7 +170,9 @@ class Outsiders:
                 holders.setdefault(id(slot.value), []).append(index)
         found: dict[str, Any] = {"formulas": {}, "tensors": {}, "strays": {}}
         for position, source in enumerate(self._sources.values()):
-            if source.number is not None:
+            if source.host is not None:
+                name = str(source.host.args[0])
+            elif source.number is not None:
                 name = f"{source.number.formula.text} as {source.spec.dtype}"
                 found["formulas"][name] = source.number.formula, source.spec.dtype
             elif indices := holders.get(id(source.tensor)):

@@ -7,19 +7,23 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from ruda_compile import ops
+from ruda_compile.analysis.sample_order import OF_LIBRARY
 from ruda_compile.capture.numbers import Varying, as_tensor
 from ruda_compile.capture.outside import Outsiders
+from ruda_compile.ir.function import Function
+from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.ir.step import Step
 from ruda_compile.ops.base import OwnFunction
-from ruda_compile.support.torch_private import pytree
+from ruda_compile.support.torch_private import pytree, real_tensors
 from ruda_compile.tracing.recorder import Differentiable, Recorder
 from ruda_compile.tracing.rules import CAPTURE_RULES
 from ruda_compile.tracing.shapes import SymbolicSizes
 from ruda_compile.tracing.source import model_line
+from ruda_compile.tracing.values import ValueReader
 
 
 class Session:
@@ -28,6 +32,7 @@ class Session:
         model: nn.Module,
         sizes: SymbolicSizes,
         outsiders: Callable[[Callable[[], Recorder]], Outsiders],
+        reader: Callable[["Session"], ValueReader],
         after: "Session | None" = None,
     ) -> None:
         """The tensors of the trace `after` can be read, but the graph is then of no use."""
@@ -39,6 +44,9 @@ class Session:
         self.buffers: list[Tensor] = []
         self._recorders: list[Recorder] = []
         self._finished: list[Recorder] = []
+        self.reader = reader(self)
+        # For each input of a block whose values were read: the host's node for them.
+        self._read: dict[fx.Node, fx.Node | None] = {}
 
     @property
     def recorder(self) -> Recorder:
@@ -52,6 +60,7 @@ class Session:
     def recording(self, name: str, module: nn.Module) -> Iterator[Recorder]:
         """Record a new function, whose nodes name their modules relative to `module`."""
         recorder = Recorder(name, self.sizes, CAPTURE_RULES, keep_detach=True)
+        recorder.reader = self.reader
         recorder.origin = lambda: self._origin(self.paths[id(module)])
         if self._after is not None:
             earlier = self._after._finished
@@ -63,6 +72,34 @@ class Session:
         finally:
             self._finished.append(self._recorders.pop())
 
+    def node_of(self, tensor: Tensor) -> fx.Node:
+        return self.recorder.node_of(tensor)
+
+    def plainly(self, op: Any, *args: Any) -> Any:
+        with real_tensors(), self.sizes.fake_mode:
+            return self.recorder.plainly(op, args, {})
+
+    def fed(self, name: str, spec: TensorSpec, made_by: fx.Node) -> Tensor:
+        return self.outsiders.fed(name, spec, made_by)
+
+    def given_for(self, placeholder: fx.Node) -> fx.Node | Tensor | None:
+        if "outside" in placeholder.meta:
+            self._read[placeholder] = None
+            return self.outsiders.value_of(placeholder)
+        caller = self._recorders[-2].node_of(self.recorder.inputs[placeholder])
+        self._read[placeholder] = self.reader.copy_of(caller)
+        return self._read[placeholder]
+
+    def reads_alike(self, block: Function, inputs: Sequence[Tensor]) -> bool:
+        """Whether a block's trace holds for other inputs, as far as it has read their values."""
+        for at, own in enumerate(block.inputs):
+            if own in self._read and at >= len(inputs):
+                if own.meta["outside"].host is None:
+                    return False  # another block may have its own such tensor
+            elif self._read.get(own) and self.reader.local(inputs[at]) is not self._read[own]:
+                return False
+        return True
+
     def is_cached(self, tensor: Tensor, earlier: Sequence[Any], step: Step) -> bool:
         """Whether the model could keep `tensor` only to save time.
 
@@ -73,7 +110,7 @@ class Session:
             if sources := recorder.made_from(tensor):
                 sources -= {node for value in fixed for node in recorder.made_from(value)}
                 olds = [old for old in earlier if isinstance(old, Tensor) and old.dtype == tensor.dtype]
-                varies = (node.op == "placeholder" and "outside" not in node.meta for node in sources)
+                varies = (node.op == "placeholder" and not _is_steady(node) for node in sources)
                 return not (
                     any(varies)
                     or any(node.target is ops.draw_seed for node in sources)
@@ -122,6 +159,11 @@ class Session:
                 break
             frame = frame.f_back
         return {"module": path.removeprefix(root).lstrip("."), "source": model_line()}
+
+
+def _is_steady(placeholder: fx.Node) -> bool:
+    source = placeholder.meta.get("outside")
+    return source is not None and (source.host is None or OF_LIBRARY in placeholder.meta)
 
 
 def _fresh(result: Any) -> Any:

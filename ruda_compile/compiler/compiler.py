@@ -1,6 +1,6 @@
 """Finds or compiles the plan for each batch."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -27,6 +27,7 @@ from ruda_compile.compiler.plan import Plan, Planned, default_modes
 from ruda_compile.compiler.plan_cache import Plans
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.hf.exporting import Export
+from ruda_compile.hf.media import with_its_media
 from ruda_compile.ir.batch import BatchForm, batch_size, outline_of, stand_in_for
 from ruda_compile.ir.facts import Facts
 from ruda_compile.ir.levels import CHECKPOINTED, usable_levels
@@ -36,6 +37,7 @@ from ruda_compile.mesh import Mesh
 from ruda_compile.objectives.losses import CrossEntropyObjective
 from ruda_compile.passes.pipeline import EXPERT_LAYER_PASSES
 from ruda_compile.storage.lazy import Lazy
+from ruda_compile.tracing.host_graph import WithDraw
 
 
 class Compiler:
@@ -75,7 +77,8 @@ class Compiler:
             (dtype for dtype in (torch.float64, torch.bfloat16) if dtype in dtypes), torch.float32
         )
         self.loss_dtype = torch.promote_types(self._dtype, torch.float32)
-        self._plans, self._rank, self._stage = Plans(self.layout.sizes(rank)), rank, mesh.stage_of(rank)
+        self._plans = Plans(self.layout.sizes(rank), self.model.get_buffer)
+        self._rank, self._stage = rank, mesh.stage_of(rank)
         # The labels of changing numbers that the model uses in a way that a trace cannot follow.
         self._unfollowed: set[str] = set()
         self._example: tuple[dict[str, Any], Plan]
@@ -114,10 +117,13 @@ class Compiler:
         def make(batch: Mapping[str, Any]) -> Plan:
             made = self._trace(batch, trainable, self._loss_task)
             self._plans.add((trainable, self._loss_task), made)
-            self._example = stand_in_for(outline_of(batch)), made
+            self._example = (
+                (stand_in_for(outline_of(batch)) if made.guards.host.is_empty else dict(batch)),
+                made,
+            )
             return made
 
-        return next(self.packing.parts(example, make))
+        return next(self.packing.parts(with_its_media(self.model, example), make))
 
     def plan_loss(
         self, batch: Mapping[str, Any], trainable: frozenset[str], facts: Facts | None = None
@@ -126,36 +132,40 @@ class Compiler:
 
         Where the step's `facts` lack a number, the micro-batch's own stands in for it.
         """
-        make = partial(self.planned, trainable=trainable, task=self._loss_task)
-        return [
-            part for own in self.packing.parts(batch, make, empty_too=False) for part in self._divided(own)
-        ]
+        facts = WithDraw(facts or {})
+        make = partial(self.planned, trainable=trainable, task=self._loss_task, facts=facts)
+        wholes = self.packing.parts(with_its_media(self.model, batch), make, empty_too=False)
+        return [part for own in wholes for part in self._divided(own, facts)]
 
-    def _divided(self, whole: Planned) -> list[Planned]:
+    def _divided(self, whole: Planned, facts: Facts) -> list[Planned]:
         """Only if its plan holds for every part, as it does not for half of a pair of samples."""
         if self.micro_batch_size is None or batch_size(whole.batch) <= self.micro_batch_size:
             return [whole]
         if whole.plan.step.join:
             return [whole]
         parts = [
-            self._plans.bound(whole.plan, own) for own in divided(whole.batch, self.micro_batch_size) or ()
+            self._plans.bound(whole.plan, own, facts)
+            for own in divided(whole.batch, self.micro_batch_size) or ()
         ]
         return list(filter(None, parts)) if parts and all(parts) else [whole]
 
-    def planned(self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task) -> Planned:
+    def planned(
+        self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task, facts: Facts | None = None
+    ) -> Planned:
         """`batch` with a plan that holds for it, and the values of its size symbols."""
         key = trainable, task
         for plan in self._plans.of(key):
-            if (found := self._plans.bound(plan, batch)) is not None:
+            if (found := self._plans.bound(plan, batch, facts)) is not None:
                 return found
         try:
-            plan = self._trace_following(batch, trainable, task, self._plans.changed_numbers(key, batch))
+            trace = partial(self._trace, batch, trainable, task, facts)
+            plan = self._trace_following(trace, self._plans.changed_numbers(key, batch))
         except CaptureError as error:
             known = next((plan.form for plan in reversed(self._plans.of(key))), None)
             if known is not None and known.bind(batch) is None:
                 error.args = (f"This batch is unlike the first one: {known.contrast(batch)}. {error}",)
             raise
-        if (found := self._plans.bound(plan, batch)) is None:
+        if (found := self._plans.bound(plan, batch, facts)) is None:
             shapes = {key: list(value.shape) for key, value in batch.items() if isinstance(value, Tensor)}
             raise BatchError(
                 f"The model needs {plan.form.entries} with {plan.step.guards}, but the batch has shapes "
@@ -172,20 +182,18 @@ class Compiler:
                 capture(self.model, self.layout, batch, self.trainable, self._loss_task, known).step
             )
 
-    def _trace_following(
-        self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task, changed: set[str]
-    ) -> Plan:
+    def _trace_following(self, trace: Callable[[], Plan], changed: set[str]) -> Plan:
         """Makes the `changed` numbers inputs of the graph from now on, if the model lets it."""
         varying = self.copy.known.varying
         varying |= changed - self._unfollowed
         try:
-            return self._trace(batch, trainable, task)
+            return trace()
         except RudaError:
             if not (followed := set(varying)):
                 raise
         varying.clear()
         try:
-            return self._trace(batch, trainable, task)
+            return trace()
         except RudaError:
             changed = set()
             raise
@@ -193,13 +201,20 @@ class Compiler:
             self._unfollowed |= changed
             varying |= followed - changed
 
-    def _trace(self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task) -> Plan:
+    def _trace(
+        self, batch: Mapping[str, Any], trainable: frozenset[str], task: Task, facts: Facts | None = None
+    ) -> Plan:
         with default_modes():
-            step, form, guards = capture(self.model, self.layout, batch, trainable, task, self.copy.known)
+            step, form, guards = capture(
+                self.model, self.layout, batch, trainable, task, self.copy.known, facts
+            )
         if self.layout.loops is None:
-            self.layout, self._plans = step.layout, Plans(step.layout.sizes(self._rank))
+            self.layout, self._plans = (
+                step.layout,
+                Plans(step.layout.sizes(self._rank), self.model.get_buffer),
+            )
         self.copy.updated_buffers.update(step.updated_buffers)
-        sizes = step.example_sizes = BatchForm.of(batch)[1]
+        sizes = step.example_sizes
         step.stage = self._stage
         made = Plan(step, form, sizes, self.target, self._dtype, user_passes=self._user_passes, guards=guards)
         mesh = self.layout.mesh

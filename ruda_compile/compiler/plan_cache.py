@@ -2,12 +2,15 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from torch import Tensor
 
 from ruda_compile.capture.guards import in_batch
 from ruda_compile.capture.numbers import is_number
 from ruda_compile.compiler.plan import Plan, Planned
+from ruda_compile.ir.facts import Facts
 
 _MOST_PLANS = 256
 _TRACES_BEFORE_WARNING = 8
@@ -16,8 +19,10 @@ _TRACES_BEFORE_WARNING = 8
 class Plans:
     """A plan's `key` is what it was traced for, apart from the batch and its guards."""
 
-    def __init__(self, layout_sizes: Mapping[str, int]) -> None:
-        self._layout_sizes = layout_sizes
+    def __init__(self, layout_sizes: Mapping[str, int], buffer: Callable[[str], Tensor]) -> None:
+        self._layout_sizes, self._buffer = layout_sizes, buffer
+        # The model's line at which the latest batch's values have left a plan's path.
+        self._other_values: set[str] = set()
         self._plans: list[tuple[Any, Plan]] = []
         self._causes: Counter[str] = Counter()
 
@@ -36,14 +41,32 @@ class Plans:
     def clear(self) -> None:
         self._plans.clear()
 
-    def bound(self, plan: Plan, batch: Mapping[str, Any]) -> Planned | None:
+    def bound(self, plan: Plan, batch: Mapping[str, Any], facts: Facts | None = None) -> Planned | None:
         """None unless the plan holds."""
-        sizes = plan.sizes_for(batch, self._layout_sizes)
-        outside = None if sizes is None else plan.guards.check(batch)
-        return None if sizes is None or outside is None else Planned(batch, plan, sizes, outside)
+        host, known = plan.guards.host, self._layout_sizes
+        reading = None
+        if not host.is_empty:
+            if plan.form.bind(batch) is None:
+                return None
+            buffers = {name: self._buffer(name) for name in host.buffers}
+            reading = host.read(batch, buffers, {} if facts is None else facts)
+            if isinstance(reading, str):
+                self._other_values = {f"a value at {reading}"}
+                return None
+            known = {**known, **reading.sizes}
+        sizes = plan.sizes_for(batch, known)
+        if sizes is None or (outside := plan.guards.check(batch)) is None:
+            return None
+        self._other_values = set()
+        if reading is None:
+            return Planned(batch, plan, sizes, outside)
+        return Planned(
+            batch, plan, sizes, outside._replace(inputs=outside.inputs | reading.inputs), reading.parts
+        )
 
     def changed_numbers(self, key: Any, batch: Mapping[str, Any]) -> set[str]:
         """After a miss: the labels of the numbers that are not as the latest plan saw them."""
+        self._count([*self._other_values])
         for plan in self.of(key):
             if plan.form.entries.keys() == batch.keys():
                 changes = plan.guards.changes()

@@ -56,14 +56,6 @@ def may_not_shift_labels(model: nn.Module) -> bool:
     return True
 
 
-def turn_off_layer_drop(model: nn.Module) -> bool:
-    """A compiled step has one path. The configuration, which is saved, keeps its chance."""
-    dropping = [module for module in model.modules() if vars(module).get("layerdrop")]
-    for module in dropping:
-        vars(module)["layerdrop"] = 0.0
-    return bool(dropping)
-
-
 def undecayed(model: nn.Module) -> set[str]:
     """The names of norms, biases and other vectors, and of Mamba's rates, which decay would only distort."""
     return {

@@ -96,6 +96,12 @@ def shortcuts() -> list[CodeType]:
     return [module.sdpa_attention_forward.__code__] if module else []
 
 
+def files_of(model: nn.Module) -> list[dict[str, Any]]:
+    """The globals of transformers' files that define the model's parts."""
+    names = {kind.__module__ for part in set(map(type, model.modules())) for kind in part.__mro__}
+    return [vars(sys.modules[name]) for name in sorted(names) if name.startswith("transformers.models.")]
+
+
 def _pretrained_models(model: nn.Module) -> list[Any]:
     return list(filter(is_pretrained, model.modules()))
 

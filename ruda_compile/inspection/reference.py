@@ -29,7 +29,7 @@ class Evaluation:
     def __init__(self, step: Step, model: nn.Module, batch: Mapping[str, Any]) -> None:
         if step.layout.mesh.ranks != 1:
             raise UnsupportedError("Only a step for one rank runs in one process. Leave the mesh out.")
-        self.step, self._sizes = step, BatchForm.of(batch)[1]
+        self.step, self._sizes = step, step.example_sizes | BatchForm.of(batch)[1]
         self._sizes |= step.assumed_sizes(self._sizes)
         infos = step.layout.parameters
         self._parameters = {

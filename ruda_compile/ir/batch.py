@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ruda_compile.ir.sizes import Size, evaluate, symbol, symbol_name
+from ruda_compile.ir.sizes import Size, evaluate, symbol, terms_of
 from ruda_compile.ir.specs import TensorSpec
 
 IGNORED_LABEL = -100
 LOSS_WEIGHTS = "loss_weights"
 # int32, for each token of a packed sample: where its document starts. The model never sees this entry.
 DOCUMENT_STARTS = "document starts"
+# How the symbols begin that count entries which the samples choose by their values, as a mask does.
+COUNTED = "rows_chosen"
+_NO_MEDIA: Mapping[str, int] = MappingProxyType({})
 
 
 def batch_size(batch: Mapping[str, Any]) -> int:
@@ -25,7 +29,7 @@ def batch_size(batch: Mapping[str, Any]) -> int:
 
 
 def is_batch_symbol(name: str) -> bool:
-    """Whether `BatchForm` gives this name to a first dimension."""
+    """Whether `BatchForm` gives this name to a first dimension, or it is `COUNTED`."""
     return name.startswith(("batch", "rows"))
 
 
@@ -45,29 +49,41 @@ class BatchForm:
     differentiable: frozenset[str] = frozenset()
 
     @staticmethod
-    def of(batch: Mapping[str, Any]) -> tuple[BatchForm, dict[str, int]]:
+    def of(
+        batch: Mapping[str, Any], media: Mapping[str, int] = _NO_MEDIA
+    ) -> tuple[BatchForm, dict[str, int]]:
         """The most general form that is worth trying, and its symbols' values in `batch`.
 
         Equal sizes at one position share a symbol. A size of 1 may broadcast, so it stays 1 unless it counts
-        the samples.
+        the samples. Each of the `media` has one symbol of its own, which counts groups of so many rows.
         """
-        names = {(0, batch_size(batch)): "batch"}
+        names: dict[tuple[int | str, int], str] = {(0, batch_size(batch)): "batch"}
 
-        def size(position: int, value: int) -> Size:
-            if value == 1 and (position, value) not in names:
-                return 1
-            stem = ("rows", "length", "size")[min(position, 2)]
+        def size(key: str, position: int, value: int) -> Size:
+            if position if key in media else value == 1 and (position, value) not in names:
+                return value
+            stem, unit = ("rows", "length", "size")[min(position, 2)], media.get(key, 1)
             taken = sum(name.startswith(stem) for name in names.values())
-            return symbol(names.setdefault((position, value), f"{stem}_{taken + 1}" if taken else stem))
+            place = key if key in media else position, value // unit
+            return unit * symbol(names.setdefault(place, f"{stem}_{taken + 1}" if taken else stem))
 
         entries = {
-            key: TensorSpec(tuple(size(*pair) for pair in enumerate(value.shape)), value.dtype)
+            key: TensorSpec(tuple(size(key, *pair) for pair in enumerate(value.shape)), value.dtype)
             if isinstance(value, Tensor)
             else value
             for key, value in batch.items()
         }
         return BatchForm(entries, _needing_gradients(batch)), {
             name: value for (_, value), name in names.items()
+        }
+
+    def places(self) -> dict[str, tuple[str, int, int]]:
+        """For each symbol: an entry, a dimension whose size is a multiple of it, and that factor."""
+        return {
+            name: (key, dim, factor)
+            for key, entry in self.entries.items()
+            for dim, size in enumerate(getattr(entry, "shape", ()))
+            for name, factor in _multiple(size)
         }
 
     def bind(self, batch: Mapping[str, Any]) -> dict[str, int] | None:
@@ -87,7 +103,7 @@ class BatchForm:
                 pairs += zip(entry.shape, value.shape, strict=True)
             else:
                 return None
-        sizes = {name: actual for size, actual in pairs if (name := symbol_name(size))}
+        sizes = {name: actual // factor for size, actual in pairs for name, factor in _multiple(size)}
         return sizes if all(evaluate(size, sizes.__getitem__) == actual for size, actual in pairs) else None
 
     def contrast(self, batch: Mapping[str, Any]) -> str:
@@ -126,3 +142,11 @@ def stand_in_for(outline: Mapping[str, Any]) -> dict[str, Any]:
 
 def _needing_gradients(batch: Mapping[str, Any]) -> frozenset[str]:
     return frozenset(key for key, value in batch.items() if isinstance(value, Tensor) and value.requires_grad)
+
+
+def _multiple(size: Size) -> list[tuple[str, int]]:
+    """The symbol and the factor, if the size is no more than that."""
+    terms = terms_of(size)
+    if len(terms) != 1 or len(terms[0][0]) != 1 or not isinstance(name := terms[0][0][0], str):
+        return []
+    return [(name, terms[0][1])]

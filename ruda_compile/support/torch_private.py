@@ -88,13 +88,20 @@ def fake_mode(shape_env: Any) -> FakeTensorMode:
     return mode
 
 
-def symbolic_int(shape_env: Any, name: str, hint: int) -> Any:
-    """A new size that is taken to be at least 2, and is never merged with another of equal value."""
+def symbolic_int(shape_env: Any, name: str, hint: int, may_be_zero: bool = False) -> Any:
+    """A new size that is taken to be at least 2, and is never merged with another of equal value.
+
+    sympy decides `size > 0` at once, unless it `may_be_zero`.
+    """
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
     source = ConstantSource(name)
-    expression = shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC)
+    expression = shape_env.create_symbol(
+        hint, source, DimDynamic.DYNAMIC, positive=None if may_be_zero else True
+    )
+    if may_be_zero:
+        shape_env.constrain_symbol_range(expression, 2, sys.maxsize - 1)
     return shape_env.create_symintnode(expression, hint=hint, source=source)
 
 

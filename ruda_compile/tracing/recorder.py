@@ -30,9 +30,10 @@ from ruda_compile.support.torch_private import (
     symbolic_kernels,
 )
 from ruda_compile.tracing.batch_size import takes_float_of_batch_size, with_float_as_tensor
+from ruda_compile.tracing.host_selections import VALUE_RULES
 from ruda_compile.tracing.shapes import SymbolicSizes
 from ruda_compile.tracing.source import model_line
-from ruda_compile.tracing.values import fixed_value
+from ruda_compile.tracing.values import ValueReader, constant_value
 from ruda_compile.tracing.views import ViewStep, is_view_op, view_steps, write_through
 
 aten = torch.ops.aten
@@ -50,8 +51,6 @@ class OutsideTensors(Protocol):
     """Takes care of the real tensors that traced code reads; see `capture.outside`."""
 
     def tensor(self, recorder: Recorder, tensor: Tensor) -> Tensor | None: ...
-
-    def value_of(self, node: fx.Node) -> Tensor | None: ...
 
     def bake(self, tensor: Tensor) -> Tensor: ...
 
@@ -111,6 +110,8 @@ class Recorder(TorchDispatchMode):
         # Whether a tensor of an earlier trace may be read, as zeros.
         self.accepts: Callable[[Tensor], bool] = lambda _: False
         self._values: dict[int, _Value] = {}
+        self.reader: ValueReader | None = None
+        self.inputs: dict[fx.Node, Any] = {}
         self._constants: list[Tensor] = []
         self._operands: dict[fx.Node, list[fx.Node]] = {}
 
@@ -140,6 +141,7 @@ class Recorder(TorchDispatchMode):
     def add_input(self, name: str, value: Any, feed: Any = None) -> fx.Node:
         node = add_input(self.function.graph, name, self._spec(value), feed)
         self._bind(value, node)
+        self.inputs[node] = value
         return node
 
     def example(self, spec: Any) -> Any:
@@ -196,20 +198,21 @@ class Recorder(TorchDispatchMode):
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._constant(args[0])
         args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
-        if op is aten._local_scalar_dense.default:
-            outside = outside_tensors.get()
-            if (
-                value := fixed_value(self.node_of(args[0]), outside.value_of if outside else None)
-            ) is not None:
-                return value
         rule = self.rules.get(op) or (op.decompose if is_composite(op) else None)
         if self.keep_detach and takes_float_of_batch_size(self.sizes, op, args):
             rule = partial(with_float_as_tensor, self.sizes, op)
-        if rule is not None:
+        reader = self.reader if op in VALUE_RULES else None
+        for attempt in filter(None, (rule, reader and partial(VALUE_RULES[op], reader))):
             with self:
-                result = rule(*args, **kwargs)
+                result = attempt(*args, **kwargs)
             if result is not NotImplemented:
                 return result
+        if op is aten._local_scalar_dense.default and not reader:
+            return constant_value(self.node_of(args[0]), partial(self.sizes.call, op, args, kwargs))
+        return self.plainly(op, args, kwargs)
+
+    def plainly(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Records a call with no rule in between. No dispatch mode of this recorder's may be active."""
         if schema_of(op).is_mutable:
             return self._mutate(op, args, kwargs)
         if torch.Tag.nondeterministic_seeded in op.tags:

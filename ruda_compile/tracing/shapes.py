@@ -3,7 +3,7 @@
 import functools
 import operator
 import sys
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ruda_compile.ir import sizes
-from ruda_compile.ir.batch import is_batch_symbol
+from ruda_compile.ir.batch import COUNTED, is_batch_symbol
 from ruda_compile.ir.sizes import Size
 from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.ir.step import Guard
@@ -27,7 +27,7 @@ from ruda_compile.support.torch_private import (
     unreplaced_expression,
 )
 from ruda_compile.tracing import layouts
-from ruda_compile.tracing.source import is_library, is_model_code, model_line
+from ruda_compile.tracing.source import is_library_line, is_model_code, model_line
 
 # Unlikely to equal a width by chance, which would make torch take the size for a constant.
 GENERIC_SIZE = 1009
@@ -63,8 +63,9 @@ class SymbolicSizes:
         self.fake_mode = fake_mode(self.environment)
         self._templates: dict[layouts.Strided, torch.Tensor] = {}
         self._guard_lines: list[str] = []
-        # The comparisons in the user's own code, each with its line.
-        self.branches: list[tuple[Guard, str]] = []
+        # Decides comparisons for the whole step, if they are not this batch's own to decide.
+        self.step_branch: Callable[[Sequence[Guard], bool], list[bool] | None] = lambda *_: None
+        self._may_be_zero: set[str] = set()
         self._symints: dict[str, Any] = {}
         self._names: dict[sympy.Expr, str] = {}
         self._converted: dict[sympy.Expr, Size] = {}
@@ -72,6 +73,10 @@ class SymbolicSizes:
 
     def symint(self, size: Size) -> Any:
         return sizes.evaluate(size, self._symbol, torch.sym_min, torch.sym_max)
+
+    def add_symbol(self, name: str, actual: int, hint: int, may_be_zero: bool) -> None:
+        self.actual[name], self.hints[name] = actual, hint
+        self._may_be_zero |= {name} if may_be_zero else set()
 
     def size(self, value: Any) -> Any:
         """The graph's form of a size. One that has no such form is fixed at its present value."""
@@ -82,7 +87,7 @@ class SymbolicSizes:
                 return int(value)
         if isinstance(value, torch.SymFloat):
             return float(value)
-        return self._branch(value, model_line()) if isinstance(value, torch.SymBool) else value
+        return self._branch(value) if isinstance(value, torch.SymBool) else value
 
     def spec(self, tensor: torch.Tensor) -> TensorSpec:
         return TensorSpec(tuple(self.size(size) for size in tensor.shape), tensor.dtype)
@@ -113,7 +118,11 @@ class SymbolicSizes:
         found = list(self._own_guards)
         for guard in self.environment.guards:
             found += [fact for fact in self._facts(guard.expr, self.hints) if fact.relation != "!="]
-        return [guard for guard in dict.fromkeys(found) if not _always_holds(guard)]
+        return [guard for guard in dict.fromkeys(found) if not _always_holds(self._from_one(guard))]
+
+    def _from_one(self, guard: Guard) -> Guard:
+        shifted = {name: sizes.symbol(name) - 1 for name in self._may_be_zero}
+        return Guard(sizes.substitute(guard.size, shifted), guard.relation) if shifted else guard
 
     def note_new_guards(self) -> None:
         """Remember the model's line at which torch's latest guards were found."""
@@ -122,19 +131,23 @@ class SymbolicSizes:
 
     def counts_samples(self, expression: sympy.Expr) -> bool:
         """Whether it follows the main tensor's first dimension. Another's may be that of a shared table."""
-        if "batch" not in self._symints:
-            return False
-        own = {key for key, name in self._names.items() if name == "batch"}
-        return bool(expression.free_symbols & (own | expression_of(self._symints["batch"]).free_symbols))
+        return self._follows(
+            expression, ["batch", *(own for own in self._symints if own.startswith(COUNTED))]
+        )
 
-    def batch_size_fixed_at(self) -> str | None:
-        """The line near which a number made from the samples became a constant, as by `len(x.flatten())`."""
+    def _follows(self, expression: sympy.Expr, names: Sequence[str]) -> bool:
+        own = {key for key, name in self._names.items() if name in names}
+        own = own.union(*(expression_of(self._symints[self._names[key]]).free_symbols for key in own))
+        return bool(expression.free_symbols & own)
+
+    def batch_size_fixed_at(self, *counts: str) -> str | None:
+        """The line near which a number made from the samples, or from `counts`, became a constant."""
         self.note_new_guards()
         more = {
             name: hint * (GENERIC_SIZE if is_batch_symbol(name) else 1) for name, hint in self.hints.items()
         }
         for guard, line in zip(self.environment.guards, self._guard_lines, strict=True):
-            equal = isinstance(guard.expr, sympy.Eq) and self.counts_samples(guard.expr)
+            equal = isinstance(guard.expr, sympy.Eq) and self._follows(guard.expr, ["batch", *counts])
             if equal and not self._value(guard.expr, more):
                 return line or "its end"
         return None
@@ -153,20 +166,24 @@ class SymbolicSizes:
                 caller = caller.f_back
             if not is_model_code(caller) or caller.f_code in shortcuts:
                 return bool(_decide(condition))
-            own = not is_library(caller.f_globals.get("__name__"))
-            return self._branch(condition, f"{caller.f_code.co_filename}:{caller.f_lineno}" if own else "")
+            return self._branch(condition)
 
         def as_int(condition: Any) -> int:
-            return int(self._branch(condition, model_line()))
+            return int(self._branch(condition))
 
         with patched("torch:SymBool", __bool__=watched, __int__=as_int):
             yield
 
-    def _branch(self, condition: Any, line: str) -> bool:
+    def _branch(self, condition: Any) -> bool:
         expression = unreplaced_expression(condition)
-        facts = self._facts(expression, self.actual)
-        self._own_guards += facts
-        self.branches += [(fact, line) for fact in facts if line]
+        comparisons = sorted(expression.atoms(sympy.core.relational.Relational), key=str)
+        with suppress(NotPolynomialError):
+            gaps = list(map(self._as_guard, comparisons))
+            if gaps and (truths := self.step_branch(gaps, not is_library_line(model_line()))) is not None:
+                return bool(
+                    expression.xreplace(dict(zip(comparisons, map(sympy.sympify, truths), strict=True)))
+                )
+        self._own_guards += self._facts(expression, self.actual)
         truth = self._value(expression, self.actual)
         # torch learns from the branch too, when its hints lead the same way.
         return bool(_decide(condition) if truth == self._value(expression, self.hints) else truth)
@@ -192,7 +209,7 @@ class SymbolicSizes:
     def _symbol(self, name: str) -> Any:
         if name not in self._symints:
             hint = self.hints.setdefault(name, GENERIC_SIZE)
-            self._symints[name] = symbolic_int(self.environment, name, hint)
+            self._symints[name] = symbolic_int(self.environment, name, hint, name in self._may_be_zero)
             self._names[expression_of(self._symints[name])] = name
         return self._symints[name]
 
@@ -225,14 +242,16 @@ class SymbolicSizes:
             if not self._value(comparison, values):
                 comparison = comparison.negated
             try:
-                gap = self.convert(comparison.lhs) - self.convert(comparison.rhs)
+                facts.append(self._as_guard(comparison))
             except NotPolynomialError:
                 names = [self._names[key] for key in comparison.free_symbols]
                 facts += [Guard(sizes.symbol(name) - known[name], "==") for name in sorted(names)]
-                continue
-            at_least = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}.get(comparison.rel_op)
-            facts.append(Guard(gap, comparison.rel_op) if at_least is None else Guard(at_least, ">="))
         return facts
+
+    def _as_guard(self, comparison: Any) -> Guard:
+        gap = self.convert(comparison.lhs) - self.convert(comparison.rhs)
+        at_least = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}.get(comparison.rel_op)
+        return Guard(gap, comparison.rel_op) if at_least is None else Guard(at_least, ">=")
 
 
 def _always_holds(guard: Guard) -> bool:

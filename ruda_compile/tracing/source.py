@@ -1,9 +1,11 @@
 """Finds the line of the model that is running."""
 
+import ast
+import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from types import FrameType
 
@@ -44,6 +46,49 @@ def last_model_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """`file:line` of the innermost of a traceback's frames that belongs to the model."""
     lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames if is_model_code(frame)]
     return lines[-1] if lines else ""
+
+
+def is_library_line(line: str) -> bool:
+    """Whether a `file:line` is in transformers or peft."""
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in ("transformers", "peft"))
+    return line.startswith(tuple(os.path.join(os.path.dirname(file), "") for file in files if file))
+
+
+def _model_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_model_code(frame):
+            yield frame
+        if frame.f_code.co_name == "run" and frame.f_globals.get("__name__") == "ruda_compile.capture.tasks":
+            return
+        frame = frame.f_back
+
+
+def model_lines() -> list[str]:
+    """`file:line` of each of the model's calls that is running, the innermost first."""
+    return [f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in _model_frames()]
+
+
+def running_module() -> object:
+    """The `self` of the model's innermost call."""
+    return next((frame.f_locals.get("self") for frame in _model_frames()), None)
+
+
+def in_assertion() -> bool:
+    """Whether the model is in the condition of an `assert`, or of an `if` that only raises."""
+    frame = next(_model_frames(), None)
+    return frame is not None and frame.f_lineno in _assertion_lines(frame.f_code.co_filename)
+
+
+@cache
+def _assertion_lines(path: str) -> frozenset[int]:
+    try:
+        nodes = list(ast.walk(ast.parse("".join(linecache.getlines(path)))))
+    except SyntaxError:
+        return frozenset()
+    tests = [node.test for node in nodes if isinstance(node, ast.Assert)]
+    tests += [node.test for node in nodes if isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)]
+    return frozenset(line for test in tests for line in range(test.lineno, (test.end_lineno or 0) + 1))
 
 
 def model_line() -> str:

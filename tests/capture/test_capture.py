@@ -400,9 +400,11 @@ class Skipping(Regressor):
         return super().forward(x if skipped else x * torch.arange(3).sum().item(), y)
 
 
-def test_a_branch_on_a_constant_is_followed_and_one_on_chance_is_refused():
+def test_a_branch_on_a_constant_is_followed_and_one_on_chance_is_drawn_each_step():
     model, batch = Skipping(0.0), feature_batch(3)
     program = rc.compile(model, batch)
     assert_matches_eager(program, program.step(batch), model, [batch])
-    with pytest.raises(rc.RudaError, match=r"random draw at .*test_capture\.py.*layerdrop"):
-        rc.compile(Skipping(0.1), batch)
+    program = rc.compile(model := Skipping(0.5), batch)
+    torch.manual_seed(0)
+    ours = {round(program.step(batch).global_mean().item(), 4) for _ in range(20)}
+    assert ours == {round(model(**batch).item(), 4) for _ in range(20)} and len(ours) == 2

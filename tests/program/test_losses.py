@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ruda_compile as rc
-from ruda_compile.errors import UnsupportedError
+from ruda_compile.inspection.in_process import InProcess
 from tests.eager import assert_matches_eager
 from tests.models import Regressor, feature_batch
 
@@ -93,15 +93,18 @@ def test_micro_batches_give_the_loss_of_the_whole(name):
         lambda values: 2 ** values.numel(),
     ],
 )
-def test_a_count_of_tokens_that_python_holds_is_refused(count):
+def test_a_count_of_tokens_that_python_holds_is_that_of_the_step(count):
     """Unlike `len(rows)`, these fix no single size, only a product of two."""
 
     def objective(model, batch):
         values = model.predict(batch["x"]).flatten(0, 1).square().sum(1)
         return values.sum() / count(values)
 
-    with pytest.raises(UnsupportedError, match=r"fixes the batch size \(near .*test_losses\.py"):
-        rc.compile(Regressor(), {"x": torch.randn(3, 4, 5)}, objective=objective)
+    model, x = Regressor(), torch.randn(5, 4, 5)
+    job = InProcess(model, {"x": x[:3]}, rc.Mesh(1), objective=objective)
+    torch.testing.assert_close(
+        job.step([[{"x": x[:3]}, {"x": x[3:]}]]).loss, objective(model, {"x": x}).detach()
+    )
 
 
 def test_each_reduction_has_its_own_count():

@@ -33,7 +33,6 @@ from ruda_compile.hf.conventions import (
     position_limit,
     reads_last_position,
     text_setting,
-    turn_off_layer_drop,
     usual_dtype,
 )
 from ruda_compile.hf.peft_settings import rewrites_base
@@ -135,8 +134,6 @@ class TrainingJob:
             )
             self.tokenizer = source.tokenizer(config) if tokenizer is None else tokenizer
             self._take(self._read_once(model), config)
-        if turn_off_layer_drop(model):
-            say("LayerDrop is off in this run, because a compiled step runs every layer.")
         if self.weights:
             fill_pooler(model)
         if options.adapter:

@@ -145,14 +145,13 @@ def test_a_classifier_that_reads_the_last_position_is_padded_on_the_left(tmp_pat
     assert first_loss(tmp_path, model, records, tokenizer=tokenizer) == pytest.approx(expected, rel=1e-5)
 
 
-def test_layer_drop_is_off_for_the_run_and_stays_in_the_config(tmp_path):
-    config = tf.M2M100Config(**BART, encoder_layers=1, encoder_ffn_dim=32, attention_dropout=0.0)
-    model = tf.M2M100ForConditionalGeneration(config).eval()
+def test_layer_drop_stays_on(tmp_path):
+    chances = {"encoder_layerdrop": 1 - 1e-9, "decoder_layerdrop": 0.0, "attention_dropout": 0.0}
+    config = tf.M2M100Config(**BART, encoder_layers=1, encoder_ffn_dim=32, **chances)
+    model = tf.M2M100ForConditionalGeneration(config).train()
     records, batches = zip(*(pair(*words) for words in WORDS), strict=True)
-    assert first_loss(tmp_path, model, records) == pytest.approx(
-        mean_loss(model, batches)[0].item(), rel=1e-5
-    )
-    assert tf.AutoConfig.from_pretrained(tmp_path / "end").encoder_layerdrop == config.encoder_layerdrop > 0
+    expected = mean_loss(model, batches)[0].item()
+    assert first_loss(tmp_path, model, records) == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("options", [[], ["--lora", 8, "--lora-targets", "all-linear", "lm_head"]])

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import ruda_compile as rc
+from ruda_compile.inspection.in_process import InProcess
 from tests.program.habits.support import Small, compiled, rows
 
 CALLS = 0
@@ -73,9 +74,8 @@ def test_a_hook_that_only_records_is_refused():
         program.step(rows())
 
 
-@pytest.mark.parametrize(
-    "test", [lambda rows: rows > 20, lambda rows: rows % 2 == 0, lambda rows: rows == 64]
-)
-def test_a_branch_on_the_number_of_rows_is_refused_by_line(test):
-    with pytest.raises(rc.RudaError, match=r"batch size.*test_python_state.py:\d+"):
-        compiled(Small(lambda _, hidden: hidden / 2 if test(hidden.shape[0]) else hidden))
+@pytest.mark.parametrize("test", [lambda rows: rows > 5, lambda rows: rows % 2 == 0, lambda rows: rows == 7])
+def test_a_branch_on_the_number_of_rows_goes_by_the_whole_step(test):
+    model, whole = Small(lambda _, hidden: hidden / 2 if test(hidden.shape[0]) else hidden), rows(7)
+    shares = [{key: value[own] for key, value in whole.items()} for own in (slice(4), slice(4, 7))]
+    torch.testing.assert_close(InProcess(model, whole, rc.Mesh(2)).step(shares).loss, model(**whole).detach())
