@@ -12,7 +12,6 @@ from ruda_compile.cli.options import flag_of, options_for
 from ruda_compile.cli.steps import example_batch
 from ruda_compile.cli.tasks import DPO, model_task
 from ruda_compile.cli.train.adapters import settle_adapter_options, with_lora, with_saved_adapter
-from ruda_compile.hf.conventions import turn_off_layer_drop
 from ruda_compile.mesh import SCHEDULES
 from ruda_compile.objectives.preferences import REFERENCE_LOG_PROBS, SIDES
 from ruda_compile.planning.choices import Candidate
@@ -30,7 +29,6 @@ def weightless_model(options: argparse.Namespace) -> torch.nn.Module:
     source = find_model(options.model, model_task(options.task))
     model = source.build(weights=False, dtype=torch.bfloat16 if narrow else torch.float32)[0]
     options.task = options.task or task_of(model)
-    turn_off_layer_drop(model)
     if options.adapter:
         model = with_saved_adapter(model, options.adapter)
     elif options.lora:
