@@ -17,10 +17,12 @@ from ruda_compile.passes.loss.mixing import complete_mixing
 from ruda_compile.passes.loss.weights import apply_loss_weights
 from ruda_compile.passes.memory.offload import offload_activations
 from ruda_compile.passes.memory.pieces import work_in_pieces
+from ruda_compile.passes.memory.query_chunks import work_in_query_chunks
 from ruda_compile.passes.parallel.embedding_rows import reduce_embedding_rows
 from ruda_compile.passes.parallel.experts import distribute_experts
 from ruda_compile.passes.parallel.overlap import overlap_communication
 from ruda_compile.passes.parallel.shard import shard_parameters
+from ruda_compile.passes.patterns.block_biases import make_biases_in_blocks
 from ruda_compile.passes.patterns.block_masks import make_masks_in_blocks
 from ruda_compile.passes.patterns.causal_masks import fold_causal_masks
 from ruda_compile.passes.patterns.head_statistics import share_logits
@@ -32,6 +34,7 @@ from ruda_compile.passes.patterns.written_attention import fold_written_attentio
 from ruda_compile.passes.sharding.context import split_sequences
 from ruda_compile.passes.sharding.key_heads import repeat_key_heads
 from ruda_compile.passes.sharding.lower import lower_shardings
+from ruda_compile.passes.sharding.pairwise import prepare_pairwise_work
 from ruda_compile.passes.sharding.propagate import propagate_shardings
 from ruda_compile.passes.sharding.reshard import insert_reshards
 from ruda_compile.passes.stages.cut import cut_into_stages
@@ -56,6 +59,7 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
         "loss": complete_loss,
         "batch_checks": check_batch_on_host,
         "block_masks": make_masks_in_blocks,
+        "block_biases": make_biases_in_blocks,
         "sinks": fold_sink_attention,
         "written_attention": fold_written_attention,
         "causal_masks": fold_causal_masks,
@@ -66,12 +70,14 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
         "projections": merge_projections,
         "autodiff": differentiate,
         "gradient_sums": fold_gradient_sums,
+        "pairwise": prepare_pairwise_work,
         "recompute": partial(recompute, policy=LEVELS[level]),
         "key_heads": repeat_key_heads,
         "propagate": propagate_shardings,
         "reshard": insert_reshards,
         "lower": lower_shardings,
         "context": split_sequences,
+        "query_chunks": partial(work_in_query_chunks, on_cpu=target in ("cpu", "reference")),
         "pieces": partial(work_in_pieces, level=LEVELS[level]),
         "offload": partial(offload_activations, level=LEVELS[level]),
         "weight_gradients": partial(defer_weight_gradients, level=LEVELS[level]),

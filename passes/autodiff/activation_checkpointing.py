@@ -11,6 +11,8 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.analysis.costs import flops, nominal, result_bytes
+from ruda_compile.analysis.lengths import Lengths
+from ruda_compile.analysis.pairwise import PairwiseWork
 from ruda_compile.fusion import is_fusible, is_view
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import (
@@ -40,7 +42,8 @@ def recompute(step: Step, policy: Level = LEVELS[0]) -> None:
     """Afterwards each forward saves what minimises its bytes, at their price, plus the FLOPs repeated.
 
     No parameter or view is saved. Routing, seeds and buffer updates are never repeated, nor is any
-    all-to-all but the dispatch of tokens.
+    all-to-all but the dispatch of tokens. Values for pairs of positions always are, if they can be made a
+    chunk at a time.
     """
     if step.backward is None:
         return
@@ -49,10 +52,12 @@ def recompute(step: Step, policy: Level = LEVELS[0]) -> None:
     for call in calls[: math.ceil(policy.share * len(calls))]:
         _use_twin(call, step.forward, checkpointed)
     priced = {*checkpointed.values(), *([step.forward] if policy.share == 1 else [])}
+    lengths = Lengths(step)
     for function in step.functions():
         if function.backward is not None:
-            resent = _token_dispatches(function) if policy.repeats_dispatch else set()
-            _recompute(function, function.backward, policy.price if function in priced else 0, resent)
+            unsaved = PairwiseWork(function, lengths).avoidable()
+            unsaved |= _token_dispatches(function) if policy.repeats_dispatch else set()
+            _recompute(function, function.backward, policy.price if function in priced else 0, unsaved)
 
 
 def _token_dispatches(function: Function) -> set[fx.Node]:
@@ -84,10 +89,10 @@ def _use_twin(call: fx.Node, caller: Function, twins: dict[Function, Function]) 
     next(iter(restored.users)).target = twins[original].backward
 
 
-def _recompute(forward: Function, backward: Function, price: float, resent: set[fx.Node]) -> None:
+def _recompute(forward: Function, backward: Function, price: float, unsaved: set[fx.Node]) -> None:
     save = forward.outputs[-1]
     needed = list(arguments(save))
-    kept = in_order(forward.graph, _cheapest_cut(needed, price, resent))
+    kept = in_order(forward.graph, _cheapest_cut(needed, price, unsaved))
     save.args = tuple(kept)
 
     graph = backward.graph
@@ -130,28 +135,29 @@ def _is_matmul(node: fx.Node) -> bool:
     return source.target in _MATMULS and "overwrites" not in source.meta
 
 
-def _cheapest_cut(needed: list[fx.Node], price: float, resent: set[fx.Node]) -> Iterable[fx.Node]:
+def _cheapest_cut(needed: list[fx.Node], price: float, unsaved: set[fx.Node]) -> Iterable[fx.Node]:
     """A minimum cut between what cannot be repeated and what the backward reads; of equals, the latest.
 
-    What is `resent` is not left to the costs, since all ranks must do alike.
+    What is `unsaved` is not left to the costs.
     """
 
     def repeatable(node: fx.Node) -> bool:
-        return node in resent or _is_cheap(node) or (price > 0 and _is_matmul(node))
+        return node in unsaved or _is_cheap(node) or (price > 0 and _is_matmul(node))
 
     nodes = [
         node
         for node in sorted(ancestors(needed, lambda node: not repeatable(node)))
         if not is_parameter(node)
     ]
-    rates = [nominal(flops(node)) / nominal(result_bytes(node)) for node in nodes if node.target in _MATMULS]
+    matmuls = {node for node in nodes if node.target in _MATMULS and node not in unsaved}
+    rates = [nominal(flops(node)) / nominal(result_bytes(node)) for node in matmuls]
     flops_per_byte = price * statistics.median_low(rates or [1])
     flow = networkx.DiGraph()
     flow.add_nodes_from(["source", "sink"])
     for node in nodes:
         # An edge with no capacity is unbounded.
         savable = not (is_view(node) or node.target in _FREE or isinstance(node.meta["spec"], tuple))
-        savable &= node not in resent
+        savable &= node not in unsaved
         flow.add_edge(
             (node, "in"), (node, "out"), **({"capacity": nominal(result_bytes(node))} if savable else {})
         )
@@ -159,7 +165,7 @@ def _cheapest_cut(needed: list[fx.Node], price: float, resent: set[fx.Node]) -> 
             flow.add_edge("source", (node, "in"))
             continue
         flow.add_edges_from(((source, "out"), (node, "in")) for source in node.all_input_nodes)
-        if node.target in _MATMULS:
+        if node in matmuls:
             flow.add_edge("source", (node, "in"), capacity=math.ceil(nominal(flops(node)) / flops_per_byte))
     flow.add_edges_from(((node, "out"), "sink") for node in needed)
     _, (early, _) = networkx.minimum_cut(flow, "source", "sink")

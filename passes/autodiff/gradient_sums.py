@@ -1,11 +1,13 @@
 """Tidies the additions with which autograd joins the parts of a gradient."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
 from ruda_compile import ops
+from ruda_compile.analysis.lengths import Lengths
 from ruda_compile.ir.graph import add_node
 from ruda_compile.ir.simplify import simplify
 from ruda_compile.ir.specs import arguments, is_tensor, spec_of
@@ -21,8 +23,9 @@ def fold_gradient_sums(step: Step) -> None:
 
     So a tied embedding's rows go straight into the head's gradient, with no second table.
     """
+    add_in_place = partial(_add_in_place, lengths=Lengths(step))
     for function in step.functions():
-        for rewrite in (_join_slices, _add_in_place):
+        for rewrite in (_join_slices, add_in_place):
             for node in function.graph.find_nodes(op="call_function", target=aten.add.Tensor):
                 if node.users and _is_plain_sum(node):
                     with function.graph.inserting_before(node):
@@ -83,7 +86,7 @@ def _sole_source(node: fx.Node) -> fx.Node | None:
     return None
 
 
-def _add_in_place(total: fx.Node) -> fx.Node | None:
+def _add_in_place(total: fx.Node, lengths: Lengths) -> fx.Node | None:
     sources = list(map(_sole_source, arguments(total)))
     if None in sources or sources[0] is sources[1]:
         return None
@@ -93,6 +96,7 @@ def _add_in_place(total: fx.Node) -> fx.Node | None:
         position is None
         or later.args[position] is not None
         or earlier.target not in (*_ADDEND_POSITION, ops.rescale)
+        or any(map(lengths.is_squared, (later, *later.all_input_nodes)))  # which will run in chunks
     ):
         return None
     graph, spec = total.graph, spec_of(later)

@@ -7,6 +7,7 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.analysis.bounds import REARRANGING, BoundsFinder
+from ruda_compile.analysis.lengths import Lengths
 from ruda_compile.analysis.requirements import INDEX, Requirement, requirements
 from ruda_compile.analysis.sample_order import Offset, check_sample_order
 from ruda_compile.ir.function import Function
@@ -97,7 +98,7 @@ class _Checker:
         if low is None or spec_of(values).dtype.is_floating_point:
             return False
         if function is step.forward:
-            if not known_on_host(step, values):
+            if not known_on_host(step, values) or Lengths(step).is_squared(values):
                 return False
             module, uses = node.meta.get("module"), [values]
         else:

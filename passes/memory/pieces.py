@@ -9,6 +9,7 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.analysis.costs import flops, is_expert_layer
+from ruda_compile.analysis.lengths import Lengths, factored
 from ruda_compile.analysis.sharding_rules import RESHARDS, operands_of
 from ruda_compile.analysis.strategies import Strategies
 from ruda_compile.ir.function import Function
@@ -18,7 +19,6 @@ from ruda_compile.ir.sharding import PARTIAL, PIECE, RANK_ON, Placement, Split, 
 from ruda_compile.ir.sizes import Size, substitute, symbols_in
 from ruda_compile.ir.specs import TensorSpec, is_tensor, place, spec_of
 from ruda_compile.ir.step import Step
-from ruda_compile.passes.sharding.context import factored
 from ruda_compile.passes.sharding.lower import lower_function
 
 aten = torch.ops.aten
@@ -39,12 +39,9 @@ def work_in_pieces(step: Step, level: Level) -> None:
 
     A stretch is lowered as for an axis of the mesh, and then written out once for each of its ranks.
     """
-    lengths = {
-        name for own in step.forward.inputs if is_tensor(own) for name in symbols_in(spec_of(own).numel)
-    }
-    lengths -= {*step.batch_symbols, *step.layout.sizes()}
+    lengths = Lengths(step).names
     for function in step.functions() if level.pieces > 1 else ():
-        if function is not step.prepare and not is_expert_layer(function):
+        if function is not step.prepare and not is_expert_layer(function) and not function.chunking:
             for stretch in list(_stretches(function, Strategies(level.pieces), lengths)):
                 if sum(flops(node) != 0 for node in stretch.placements) > 1:
                     stretch.unroll(level.pieces)

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from torch import fx
 
 from ruda_compile import ops
-from ruda_compile.analysis.costs import TOKENS, flops, is_expert_layer, nominal, result_bytes
+from ruda_compile.analysis.costs import HEADS, TOKENS, flops, is_expert_layer, nominal, result_bytes
+from ruda_compile.analysis.lengths import factored
+from ruda_compile.analysis.pairwise import Pairwise
 from ruda_compile.analysis.sharding_rules import results_of
 from ruda_compile.analysis.strategies import Strategy
-from ruda_compile.ir.batch import is_batch_symbol
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.sharding import (
     CONTEXT,
@@ -21,7 +22,7 @@ from ruda_compile.ir.sharding import (
     canonical,
     within_parts,
 )
-from ruda_compile.ir.sizes import Size, exact_quotient, symbol, symbols_in
+from ruda_compile.ir.sizes import symbols_in
 from ruda_compile.ir.specs import TensorSpec, is_tensor, place, spec_of
 from ruda_compile.ir.step import Step
 from ruda_compile.passes.sharding.lower import lower_shardings
@@ -30,13 +31,7 @@ from ruda_compile.passes.sharding.queries import split_by_queries
 from ruda_compile.passes.sharding.regions import Region, derived_values
 from ruda_compile.passes.sharding.reshard import insert_reshards
 
-_WITH_WEIGHTS = (
-    ops.matmul,
-    ops.linear_cross_entropy,
-    ops.linear_row_losses,
-    ops.linear_logit_statistics,
-    ops.class_range,
-)
+_WITH_WEIGHTS = (ops.matmul, ops.class_range, *HEADS)
 _KEY_SLOTS = {ops.attention: 1, ops.attention_backward: 4}
 _TENSOR_RANK = str(RANK_ON[TENSOR])
 
@@ -76,6 +71,19 @@ class _AlongLength(Propagation):
         """No weight is split, so there is nothing to spread."""
         self._derived |= derived_values(function)
         return Region(self._strategies, set(), {})
+
+    def _pairwise_splits(self, work: Pairwise, region: Region) -> Iterator[tuple[fx.Node, Split]]:
+        """By heads if they divide, so that no rank has all the keys. Or else by queries."""
+        parts, queries = self._strategies.parts, work.queries
+        products = [node for node in work.nodes if flops(node) != 0]
+        for value in (own for node in products[-1:] for own in node.all_input_nodes[:1]):
+            is_attention = products[-1].target in _KEY_SLOTS
+            dim, outer, heads = list(factored(spec_of(value)))[2 if is_attention else 0]
+            if isinstance(heads, int) and heads % parts == 0:
+                yield value, canonical(Split(dim, outer, ((heads, 1),)), parts)
+        tensor = 1 if _TENSOR_RANK in symbols_in(work.length) else self._strategies.lowered_parts
+        yield work.anchor, within_parts(queries.dim, queries.outer, (work.length, 1), tensor)
+        yield work.anchor, queries
 
     def _candidates(
         self, node: fx.Node, operands: list[fx.Node], settled: list[Placement]
@@ -147,11 +155,3 @@ class _AlongLength(Propagation):
                 found.append((inner % parts != 0, dim, canonical(Split(dim, outer, ((inner, 1),)), parts)))
         by_sample = [Split(dim, 1, ((outer, inner),)) for dim, outer, inner in factored(spec) if outer != 1]
         return [*(split for *_, split in sorted(found)), *by_sample]
-
-
-def factored(spec: TensorSpec) -> Iterator[tuple[int, Size, Size]]:
-    """Each dimension as its samples, or 1, times the rest."""
-    for dim, size in enumerate(spec.shape):
-        outer = next((symbol(name) for name in sorted(symbols_in(size)) if is_batch_symbol(name)), 1)
-        if (inner := exact_quotient(size, outer)) is not None:
-            yield dim, outer, inner

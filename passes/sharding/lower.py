@@ -18,6 +18,7 @@ from ruda_compile.ir.sharding import (
     PARTIAL,
     RANK_ON,
     TENSOR,
+    Shape,
     Split,
     blocks_between,
     first_unit,
@@ -44,6 +45,25 @@ def lower_shardings(step: Step, axis: str = TENSOR) -> None:
 
 def lower_function(function: Function, parts: int, axis: str = TENSOR) -> None:
     _Lowering(function.graph, axis, parts).run()
+
+
+def drawn_by_position(
+    draw: fx.Node, full: Shape, part: Callable[[fx.Node, int], fx.Node] = lambda line, dim: line
+) -> fx.Node:
+    """`ops.uniform` of the `full` shape, at the `part` of the positions along each dimension."""
+
+    def add(target: Any, args: Any, shape: Any, **options: Any) -> fx.Node:
+        return add_node(draw.graph, target, args, TensorSpec(tuple(shape), torch.int64), draw, options)
+
+    shape, covered = spec_of(draw).shape, list[Size]([1] * len(full))
+    positions = add(aten.full.default, ([], 0), (), dtype=torch.int64)
+    for dim, size in enumerate(full):
+        column = [shape[dim] if at == dim else 1 for at in range(len(shape))]
+        covered[dim] = shape[dim]
+        line = add(aten.view.default, (part(add(aten.arange.default, (size,), [size]), dim), column), column)
+        line = add(aten.mul.Tensor, (line, product(full[dim + 1 :])), column)
+        positions = add(aten.add.Tensor, (positions, line), covered)
+    return add_node(draw.graph, ops.uniform_at, (draw.args[0], positions), spec_of(draw), draw)
 
 
 class _Lowering:
@@ -156,21 +176,16 @@ class _Lowering:
 
     def _uniform(self, node: fx.Node) -> fx.Node | None:
         """Each entry draws as at its place in the full tensor, so the backward may split it otherwise."""
-        split, shape, full = placement_of(node, self._axis), spec_of(node).shape, self._full[node].shape
-        if not isinstance(split, Split):
+        if not isinstance(split := placement_of(node, self._axis), Split):
             return None
-        positions, covered = self._full_like(node, 0, torch.int64), [1] * len(shape)
-        for dim, size in enumerate(full):
-            line = self._add(node, aten.arange.default, (size,), [size], torch.int64)
-            if dim == split.dim:
-                args = line, self._axis, tuple(split._replace(dim=0)), [size]
-                line = self._add(node, ops.own_part, args, [shape[dim]], torch.int64)
-            column: list[Any] = [shape[dim] if at == dim else 1 for at in range(len(shape))]
-            covered[dim] = column[dim]
-            line = self._add(node, aten.view.default, (line, column), column, torch.int64)
-            line = self._add(node, aten.mul.Tensor, (line, product(full[dim + 1 :])), column, torch.int64)
-            positions = self._add(node, aten.add.Tensor, (positions, line), covered, torch.int64)
-        return add_node(self._graph, ops.uniform_at, (node.args[0], positions), spec_of(node), node)
+
+        def own_part(line: fx.Node, dim: int) -> fx.Node:
+            if dim != split.dim:
+                return line
+            args = line, self._axis, tuple(split._replace(dim=0)), list(spec_of(line).shape)
+            return self._add(node, ops.own_part, args, [spec_of(node).shape[dim]], torch.int64)
+
+        return drawn_by_position(node, self._full[node].shape, own_part)
 
     def _first_row(self, split: Any) -> Size | None:
         """Of this rank's range of a table, if its rows are split."""

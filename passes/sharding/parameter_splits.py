@@ -14,12 +14,13 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.analysis.costs import flops, nominal, result_bytes
+from ruda_compile.analysis.pairwise import maker_of, values_in
 from ruda_compile.analysis.strategies import Strategies, slice_bounds
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.sharding import PARTIAL, Block, Shape, Split, along, canonical, unrolled
 from ruda_compile.ir.specs import arguments, spec_of
 from ruda_compile.ir.step import Step, input_of, is_parameter
-from ruda_compile.passes.sharding.regions import Region, derived_values, maker_of, values_in
+from ruda_compile.passes.sharding.regions import Region, derived_values
 
 aten = torch.ops.aten
 

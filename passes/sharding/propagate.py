@@ -9,6 +9,8 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.analysis.costs import flops, nominal, result_bytes
+from ruda_compile.analysis.lengths import Lengths
+from ruda_compile.analysis.pairwise import Pairwise, PairwiseWork, maker_of, split_together
 from ruda_compile.analysis.sharding_rules import ALWAYS_REPLICATED, kind_of, operands_of, results_of
 from ruda_compile.analysis.strategies import Strategy, strategies_on
 from ruda_compile.ir.batch import is_batch_symbol
@@ -20,8 +22,9 @@ from ruda_compile.ir.specs import TensorSpec, arguments, is_tensor, place, place
 from ruda_compile.ir.step import Step, input_of, is_parameter
 from ruda_compile.ops.collectives import ROUTING_SYMBOLS
 from ruda_compile.passes.sharding.data_axes import place_on_data_axes
+from ruda_compile.passes.sharding.pairwise import separate_regions
 from ruda_compile.passes.sharding.parameter_splits import choose_splits
-from ruda_compile.passes.sharding.regions import Region, derived_values, maker_of
+from ruda_compile.passes.sharding.regions import Region, derived_values
 
 aten = torch.ops.aten
 
@@ -56,6 +59,7 @@ class Propagation:
             for size in spec_of(node).shape
             for name in symbols_in(size).difference(ROUTING_SYMBOLS)
         }
+        self._lengths = Lengths(step)
         self._done: set[Function] = set()
         self._without_rule = set(step.without_rule)
 
@@ -77,6 +81,7 @@ class Propagation:
     ) -> None:
         self._done.add(function)
         graph = function.graph
+        separate_regions(function, self._lengths)
         for node, placement in zip(function.inputs, inputs, strict=True):
             place(node, self._axis, [placement])
         given = list(function.inputs)
@@ -84,6 +89,8 @@ class Propagation:
             place(node, self._axis, self._forward_of[function].outputs[-1].meta["wanted"])
             given += node.users
         region = self._spread(function, given, results)
+        for work in PairwiseWork(function, self._lengths).regions():
+            region.nodes |= self._as_one(work, region)
         for node in graph.nodes:
             if node.op == "call_function" and node.target not in (operator.getitem, ops.restore):
                 self._assign(node, region.nodes.get(node) or self._choose(node))
@@ -108,6 +115,21 @@ class Propagation:
         for value, split in seeds:
             region.spread(value, split)
         return region
+
+    def _as_one(self, work: Pairwise, region: Region) -> dict[fx.Node, Strategy]:
+        """A collective among these nodes would need a squared value whole."""
+        for value, split in self._pairwise_splits(work, region):
+            found = split_together(work.nodes, value, split, self._strategies)
+            if found and all(any(own.slots) for node, own in found.items() if flops(node) != 0):
+                return found
+        return {node: self._strategies.replicated(node) for node in work.strategies}
+
+    def _pairwise_splits(self, work: Pairwise, region: Region) -> Iterator[tuple[fx.Node, Split]]:
+        """By heads, as the weights are split, or else by queries."""
+        if work.anchor in region.values:
+            yield work.anchor, region.values[work.anchor]
+        yield from ((end, region.values[end]) for end in work.nodes[-1:] if end in region.values)
+        yield work.anchor, work.queries
 
     def _choose(self, node: fx.Node) -> Strategy:
         operands, strategies = operands_of(node), self._strategies

@@ -29,7 +29,7 @@ def split_by_queries(step: Step) -> dict[fx.Node, tuple[int, Split]]:
                 _, length, heads, _ = spec_of(arguments(node)[first]).shape
                 is_fixed = symbols_in(heads) <= {str(RANK_ON[TENSOR])}
                 if length != 1 and is_fixed and not heads_suffice(_before_split(heads, mesh), mesh):
-                    is_causal = _spell_out_stops(node, first)
+                    is_causal = spell_out_stops(node)
                     split = within_parts(1, 1, (length, 1), _ROUNDS if is_causal else 1)
                     found[node] = first, canonical(split, mesh.context)
     return found
@@ -39,7 +39,9 @@ def _before_split(heads: Any, mesh: Mesh) -> int:
     return sum(int(str(substitute(heads, {str(RANK_ON[TENSOR]): rank}))) for rank in range(mesh.tensor))
 
 
-def _spell_out_stops(node: fx.Node, first: int) -> bool:
+def spell_out_stops(node: fx.Node) -> bool:
+    """Afterwards what a query sees does not follow from its position. Returns whether the call is causal."""
+    first = 0 if node.target is ops.attention else 3
     query, *_, causal, _ = arguments(node)[first : first + 7]
     starts, stops, *cap = (*arguments(node)[first + 7 :], None, None)[:3]
     if causal and stops is None:

@@ -1,31 +1,17 @@
 """Spreads one value's split through the rules, both ways, until nothing more follows."""
 
-import operator
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from torch import fx
 
-from ruda_compile.analysis.sharding_rules import operands_of, results_of
+from ruda_compile.analysis.pairwise import slots_of, values_in
+from ruda_compile.analysis.sharding_rules import results_of
 from ruda_compile.analysis.strategies import Strategies, Strategy
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.sharding import Placement, Split
-from ruda_compile.ir.specs import arguments, tensor_specs
+from ruda_compile.ir.specs import tensor_specs
 from ruda_compile.ir.step import is_parameter
-
-
-def maker_of(value: fx.Node) -> tuple[fx.Node, int]:
-    """The call that gives `value`, and which of its results it is."""
-    call, index = arguments(value) if value.target is operator.getitem else (value, 0)
-    return call, index
-
-
-def values_in(node: fx.Node, slot: int) -> list[fx.Node]:
-    operands = operands_of(node)
-    if slot < len(operands):
-        return [operands[slot]]
-    several = isinstance(node.meta["spec"], tuple)
-    return [user for user in node.users if user.args[1] == slot - len(operands)] if several else [node]
 
 
 def derived_values(function: Function) -> set[fx.Node]:
@@ -56,7 +42,7 @@ class Region:
             if value in self.values or self._fixed.get(value, split) != split:
                 continue
             self.values[value] = split
-            for node, slot in _slots_of(value):
+            for node, slot in slots_of(value):
                 if node in self.nodes or node.op != "call_function":
                     continue
                 if (strategy := self._strategies.with_split(node, slot, split, self._known)) is not None:
@@ -71,10 +57,3 @@ class Region:
 
     def _known(self, value: fx.Node) -> Placement:
         return self._fixed.get(value, self.values.get(value))
-
-
-def _slots_of(value: fx.Node) -> Iterator[tuple[fx.Node, int]]:
-    maker, index = maker_of(value)
-    yield maker, len(operands_of(maker)) + index
-    for user in value.users:
-        yield user, operands_of(user).index(value)

@@ -12,7 +12,8 @@ from ruda_compile import ops
 from ruda_compile.analysis.costs import flops, is_expert_layer, result_bytes
 from ruda_compile.analysis.pipeline_schedule import route_of
 from ruda_compile.fusion import is_view
-from ruda_compile.ir.function import Function
+from ruda_compile.ir.chunking import CHUNK
+from ruda_compile.ir.function import Function, is_chunked
 from ruda_compile.ir.layout import Chunk, Layout
 from ruda_compile.ir.sizes import Size, evaluate
 from ruda_compile.ir.specs import arguments, spec_of
@@ -90,7 +91,7 @@ def _costs(node: fx.Node, sizes: Mapping[str, int], trains: bool) -> tuple[int, 
     """Of the forward and the backward. The fused head makes its gradients in the forward."""
     forward = _cost(node, sizes)
     if isinstance(node.target, Function):
-        return forward, 2 * forward * (node.target.backward is not None)
+        return forward, 2 * forward * (node.target.backward is not None or (trains and is_chunked(node)))
     return forward, 2 * forward * (trains and node.target is not ops.linear_cross_entropy)
 
 
@@ -104,4 +105,6 @@ def _cost(node: fx.Node, sizes: Mapping[str, int]) -> int:
     if is_expert_layer(node.target):
         tokens, top_k = map(value, spec_of(arguments(node)[1]).shape)
         sizes = {**sizes, **dict.fromkeys(("tokens", "sent", "received"), tokens), "pairs": tokens * top_k}
+    if node.target.chunking is not None:
+        sizes = {**sizes, str(CHUNK): value(node.target.chunking.length)}
     return sum(_cost(own, sizes) for own in node.target.graph.nodes)

@@ -7,7 +7,7 @@ from torch import fx
 from ruda_compile import ops
 from ruda_compile.analysis.costs import flops, is_expert_layer
 from ruda_compile.fusion import is_view
-from ruda_compile.ir.function import Function
+from ruda_compile.ir.function import Function, is_chunked
 from ruda_compile.ir.graph import add_input, add_item, add_node, ancestors, copy_node, has_effect, in_order
 from ruda_compile.ir.levels import LEVELS, Level
 from ruda_compile.ir.specs import arguments
@@ -25,7 +25,7 @@ def defer_weight_gradients(step: Step, level: Level = LEVELS[0]) -> None:
     gradients = set(backward.outputs[: len(step.differentiated)])
     halves: dict[tuple[Function, frozenset[int]], tuple[Function, Function, list[int]] | None] = {}
     # An expert layer's sizes are known only inside it.
-    for call in [own for own in backward.calls() if not is_expert_layer(own.target)]:  # type: ignore[arg-type]
+    for call in [own for own in backward.calls() if not (is_expert_layer(own.target) or is_chunked(own))]:  # type: ignore[arg-type]
         final = (item for item in call.users if item in gradients and len(item.users) == 1)
         key = call.target, frozenset(arguments(item)[1] for item in final)
         if key not in halves:

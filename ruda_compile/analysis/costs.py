@@ -41,6 +41,16 @@ def nominal(amount: Size) -> int:
 
 def flops(node: fx.Node) -> Size:
     """Those of matmuls and attention. The backward of attention counts as twice its forward."""
+    return _flops_of_one_run(node) * runs(node)
+
+
+def runs(node: fx.Node) -> Size:
+    """How often a node of a flat graph runs."""
+    count: Size = node.meta.get("chunks", 1)
+    return count
+
+
+def _flops_of_one_run(node: fx.Node) -> Size:
     args = arguments(node)
     if node.target in (ops.matmul, ops.grouped_matmul, aten.bmm.default):
         return 2 * spec_of(node).numel * spec_of(args[0]).shape[-1]

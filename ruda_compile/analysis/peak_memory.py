@@ -45,7 +45,7 @@ class MemoryModel:
         self, step: Step, logit_chunk_bytes: int, on_cpu: bool, gloo: bool, moments_on_host: bool = False
     ) -> None:
         self._moments_on_host = moments_on_host
-        self.graph = flat_graph(step)
+        self.graph = flat_graph(step, in_chunks=True)
         # The position of the backward's first node, or 0 if there is none.
         self.turn = next(
             (at for at, own in enumerate(self.graph.nodes) if own.meta.get("phase") == "backward"), 0

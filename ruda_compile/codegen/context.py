@@ -1,6 +1,6 @@
 """The local services that a generated program calls on `step`: buffers, constants and checks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ruda_compile import ops
+from ruda_compile.ir.chunking import CHUNK, Chunking
 from ruda_compile.ops.step_samples import among_step, own_samples
 from ruda_compile.support.allocator import empty, to_device, to_host
 
@@ -40,6 +41,13 @@ class Context:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return empty(shape, dtype, self.device)
+
+    def in_chunks(self, function: Callable[..., Any], chunking: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        def on_chunk(queries: int, *own: Any) -> Any:
+            self.sizes = {**self.sizes, str(CHUNK): queries}
+            return function(self, *own)
+
+        return Chunking(*chunking).run(on_chunk, inputs, self.empty)
 
     def constant(self, holder: ops.Constant) -> Tensor:
         if holder.tensor.device == self.device:

@@ -94,6 +94,7 @@ class _FunctionWriter:
         self.function, self.functions, self.program = function, functions, program
         nodes = function.graph.nodes
         self.symbols = symbols_of([(node.args, node.kwargs, node.meta.get("spec")) for node in nodes])
+        self.symbols |= symbols_of([getattr(node.target, "chunking", None) for node in nodes])
         self.names = _Names({*_RESERVED, *functions.values(), *self.symbols})
         self.variables: dict[fx.Node, str] = {}
         self.statements: list[list[str]] = []
@@ -202,6 +203,12 @@ class _FunctionWriter:
             return f"[{', '.join(values)}]"
         if isinstance(target, Function):
             callee, values = self.functions[target], ["step", *values]
+            if target.chunking is not None:
+                callee, values = "step.in_chunks", [callee, self._text(tuple(target.chunking)), *values[1:]]
+        elif target is aten.bmm.default and self.function.chunking is not None:
+            # Fresh pages for each chunk would take longer than the product.
+            spec, callee = node.meta["spec"], "torch.bmm"
+            values.append(f"out=step.empty({self._text(spec.shape)}, {spec.dtype})")
         elif isinstance(target, OpOverload):
             callee = str(target) if target.namespace == "aten" else f"torch.ops.{target}"
             if any(formal.name == "device" for formal in schema_of(target).arguments):

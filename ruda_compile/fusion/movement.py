@@ -23,6 +23,8 @@ Rule = Callable[..., Array | None]
 _MOST_JOINED = 32
 _MOST_SCATTERED = 16
 _HASH_WORK = 16
+# A position bias has a small table, and its readers run along the ids, so each entry is a lookup of its own.
+_BIAS_TABLE_ENTRIES = 4096
 
 
 def _replace(index: Index, dim: int, part: Size) -> Index:
@@ -226,7 +228,10 @@ def _lookup(
 
 
 def _embedding(spec: TensorSpec, table: Array, ids: Array, *_: object, **_options: object) -> Array | None:
-    return _lookup(spec, table, [ids], lambda scope, index: (scope.read(ids, index[:-1]), index[-1]))
+    rows = _lookup(spec, table, [ids], lambda scope, index: (scope.read(ids, index[:-1]), index[-1]))
+    if rows is not None and table.typical_numel <= _BIAS_TABLE_ENTRIES:
+        rows.work = _HASH_WORK
+    return rows
 
 
 def _gather(spec: TensorSpec, table: Array, dim: int, keys: Array, sparse_grad: bool = False) -> Array | None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ruda_compile.ir.chunking import CHUNK, Chunking
 from ruda_compile.ir.sizes import Expr, evaluate, symbol_name
 from ruda_compile.ir.specs import TensorSpec, arguments
 
@@ -23,6 +24,8 @@ class Function:
     backward: Function | None = None
     # What callers name the results in generated code.
     result_names: tuple[str, ...] = ()
+    # If it is set, a call runs the graph once for each chunk of the queries.
+    chunking: Chunking | None = None
 
     @property
     def __name__(self) -> str:
@@ -49,6 +52,11 @@ class Function:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def is_chunked(node: fx.Node) -> bool:
+    """Whether it is a call that loops over chunks of the queries."""
+    return isinstance(node.target, Function) and node.target.chunking is not None
 
 
 class Interpreter:
@@ -80,7 +88,16 @@ class Interpreter:
 
     def apply(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
         """Run one node on the `values` of its operands."""
-        return self.call(node, *self._resolved((node.args, node.kwargs), values))
+        args, kwargs = self._resolved((node.args, node.kwargs), values)
+        if not isinstance(node.target, Function) or node.target.chunking is None:
+            return self.call(node, args, kwargs)
+
+        def on_chunk(queries: int, *inputs: Any) -> Any:
+            self.sizes[str(CHUNK)] = queries
+            return self.call(node, inputs, kwargs)
+
+        chunking = Chunking(*self._resolved(tuple(node.target.chunking), values))
+        return chunking.run(on_chunk, args, lambda shape, dtype: torch.empty(shape, dtype=dtype))
 
     def size(self, size: Expr) -> Any:
         return evaluate(size, self.sizes.__getitem__)

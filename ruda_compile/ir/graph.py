@@ -82,7 +82,7 @@ def copy_node(graph: fx.Graph, node: fx.Node, replacement: Callable[[fx.Node], A
 
 def copy_function(function: Function) -> Function:
     """A copy that calls the same functions."""
-    twin = Function(function.name, result_names=function.result_names)
+    twin = Function(function.name, result_names=function.result_names, chunking=function.chunking)
     copies: dict[fx.Node, fx.Node] = {}
     for node in function.graph.nodes:
         copies[node] = copy_node(twin.graph, node, copies.__getitem__)

@@ -16,11 +16,12 @@ def visible_keys(
     device: torch.device | None = None,
 ) -> Tensor:
     """Broadcasts to [B, 1, T, S]. The arguments mean what they do to `attention`."""
-    key = torch.arange(keys, device=device)
+    # Kernels compare 32-bit integers several times as fast.
+    query, key = (torch.arange(count, dtype=torch.int32, device=device) for count in (queries, keys))
     if stops is not None:
         visible = key < stops[:, None, :, None]
     else:
-        visible = torch.arange(queries, device=device)[:, None] >= key if causal else key >= 0
+        visible = query[:, None] >= key if causal else key >= 0
     if key_mask is not None:
         visible = visible & key_mask[:, None, None, :]
     return visible if starts is None else visible & (key >= starts[:, None, :, None])

@@ -10,6 +10,7 @@ from ruda_compile.analysis.costs import ROUTING_IMBALANCE, heads_suffice, nomina
 from ruda_compile.analysis.pipeline_schedule import even_segments, most_held
 from ruda_compile.analysis.scenario import Routed, Scenario
 from ruda_compile.compiler.plan import Plan
+from ruda_compile.ir.function import is_chunked
 from ruda_compile.ir.levels import LEVELS
 from ruda_compile.ir.specs import arguments, spec_of
 from ruda_compile.planning.choices import Candidate, Choice, bubble_share, sizes_at, update_seconds
@@ -37,7 +38,7 @@ class Estimates:
         """`whole` is the plan for one rank."""
         self._whole, self._cluster, step = whole, cluster, whole.step
         self._measured = cache(self._measure)
-        self._blocks = list(step.forward.calls())
+        self._blocks = [call for call in step.forward.calls() if not is_chunked(call)]
         stored, trained = shard_bytes(step.layout, 0), set(step.differentiated)
         self._stored = sum(stored.values())
         # For dense parameters and for experts: the bytes that are gathered, and those that are reduced.

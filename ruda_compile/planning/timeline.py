@@ -7,12 +7,13 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.analysis.collectives import Transfer
-from ruda_compile.analysis.costs import flops, result_bytes
+from ruda_compile.analysis.costs import flops, result_bytes, runs
 from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.fusion import is_view
+from ruda_compile.ops.chunks import room_for_chunks
 from ruda_compile.planning.cluster import Cluster
 
-_FREE = (operator.getitem, ops.stack_rows, ops.rescale, ops.constant, ops.padding_mask)
+_FREE = (operator.getitem, ops.stack_rows, ops.rescale, ops.constant, ops.padding_mask, room_for_chunks)
 _COPIES = (ops.to_host, ops.from_host)
 
 
@@ -32,7 +33,7 @@ class Timeline:
         self._graph = graph
         sizes = {node: result_bytes(node) for node in graph.nodes}
         self._work = {
-            node: (flops(node), [sizes[part] for part in (node, *node.all_input_nodes)])
+            node: (flops(node), [sizes[part] * runs(node) for part in (node, *node.all_input_nodes)])
             for node in graph.nodes
             if node.meta.get("phase") in ("forward", "backward")
             and not (node.target in _FREE or is_view(node) or getattr(node.target, "has_effect", False))
