@@ -28,6 +28,7 @@ from ruda_compile.passes.patterns.causal_masks import fold_causal_masks
 from ruda_compile.passes.patterns.head_statistics import share_logits
 from ruda_compile.passes.patterns.linear_cross_entropy import fuse_linear_cross_entropy
 from ruda_compile.passes.patterns.projections import merge_projections
+from ruda_compile.passes.patterns.relative_shift import fold_relative_shifts
 from ruda_compile.passes.patterns.sinkhorn import fold_sinkhorn
 from ruda_compile.passes.patterns.sinks import fold_sink_attention
 from ruda_compile.passes.patterns.written_attention import fold_written_attention
@@ -60,6 +61,7 @@ def pipeline(target: str, level: int = 0) -> dict[str, Pass]:
         "batch_checks": check_batch_on_host,
         "block_masks": make_masks_in_blocks,
         "block_biases": make_biases_in_blocks,
+        "relative_shift": fold_relative_shifts,
         "sinks": fold_sink_attention,
         "written_attention": fold_written_attention,
         "causal_masks": fold_causal_masks,

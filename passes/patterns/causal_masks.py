@@ -8,11 +8,12 @@ from torch import fx
 from ruda_compile import ops
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import add_node, remove_dead_nodes
-from ruda_compile.ir.specs import TensorSpec, arguments, spec_of
+from ruda_compile.ir.specs import arguments, spec_of
 from ruda_compile.ir.step import Step, is_parameter
 from ruda_compile.ops.finite_masks import average_where_blind
 from ruda_compile.ops.sinks import sink_attention
 from ruda_compile.passes.patterns.block_masks import is_mask
+from ruda_compile.passes.patterns.scores import fill_of, permuted, viewed
 
 aten = torch.ops.aten
 
@@ -20,10 +21,10 @@ aten = torch.ops.aten
 def fold_causal_masks(step: Step) -> None:
     """Afterwards no attention reads a dense `attention_mask`, or keys that were repeated for each head."""
     for function in step.functions():
-        for target, first in ((ops.attention, 0), (sink_attention, 1)):
+        for target in (ops.attention, sink_attention):
             for node in function.graph.find_nodes(op="call_function", target=target):
-                _fold_repeated_heads(node, first)
-                _fold_mask(node, first)
+                _fold_repeated_heads(node)
+                _fold_mask(node)
         remove_dead_nodes(function.graph)
     _drop_unused_arguments(step.forward)
 
@@ -46,49 +47,44 @@ def _drop_unused_arguments(caller: Function) -> None:
     remove_dead_nodes(caller.graph)
 
 
-def _fold_mask(attention: fx.Node, first: int) -> None:
-    query, key, value, mask, given, flagged, scale, *options = arguments(attention)[first:]
+def _fold_mask(attention: fx.Node) -> None:
+    given = ops.AttentionArguments.of(attention)
+    query, key, value, mask = given[:4]
     is_finite = is_mask(mask)
     if _is(mask, aten.where.self):
-        mask, *fills = mask.args
-        if [fill.args[1] if _is(fill, aten.full.default) else None for fill in fills] != [0, -torch.inf]:
+        mask, seen, hidden = mask.args[0], *map(fill_of, mask.args[1:])
+        is_finite = hidden == torch.finfo(spec_of(given.bias).dtype).min
+        if seen != 0 or not (is_finite or hidden == -torch.inf):
             return
-    if not is_mask(mask) or given or any(options[:2]):
+    if not is_mask(mask) or given.key_mask or given.starts or given.stops:
         return
-    shape, dtype, causal, key_mask, padding, starts, stops = arguments(mask)
+    shape, _, causal, key_mask, padding, starts, stops = arguments(mask)
     if (
         list(shape) != [spec_of(query).shape[0], 1, spec_of(query).shape[1], spec_of(key).shape[1]]
-        or (flagged and not causal)
-        or dtype == torch.float16  # whose lowest number does not drown a score
+        or (given.causal and not causal)
+        # Its lowest number does not drown a score.
+        or (is_finite and spec_of(given.bias).dtype == torch.float16)
     ):
         return
-    rest = [starts, stops, *(options[2:] or [None])]
-    used = max((at + 1 for at, own in enumerate(rest) if own is not None), default=0)
-    attention.args = (*attention.args[: first + 3], None, padding, causal, scale, *rest[:used])
+    given._replace(bias=None, key_mask=padding, causal=causal, starts=starts, stops=stops).put_in(attention)
     if is_finite and key_mask and attention.target is ops.attention:
         for result in [user for user in attention.users if user.args[1] == 0]:
-            args = result, query, key, value, key_mask, causal, scale, *rest
+            args = result, query, key, value, key_mask, causal, given.scale, starts, stops, given.cap
             with attention.graph.inserting_after(result):
                 filled = add_node(attention.graph, average_where_blind, args, spec_of(result), attention)
             result.replace_all_uses_with(filled, lambda user: user.target is not average_where_blind)
 
 
-def _fold_repeated_heads(attention: fx.Node, first: int) -> None:
-    key, value, *rest = arguments(attention)[first + 1 :]
-    shared = [_before_repeat(part) for part in (key, value)]
-    if shared[0] is None or shared[1] is None or spec_of(shared[0]).shape[:4] != spec_of(shared[1]).shape[:4]:
-        return
-    graph, parts = attention.graph, []
-    with graph.inserting_before(attention):
-        for source in filter(None, shared):
-            (batch, groups, _, length, width), dtype = spec_of(source).shape, spec_of(source).dtype
-            shape = (batch, groups, length, width)
-            part = add_node(
-                graph, aten.view.default, (source, list(shape)), TensorSpec(shape, dtype), attention
-            )
-            spec = TensorSpec((batch, length, groups, width), dtype)
-            parts.append(add_node(graph, aten.permute.default, (part, [0, 2, 1, 3]), spec, attention))
-    attention.args = (*attention.args[: first + 1], *parts, *rest)
+def _fold_repeated_heads(attention: fx.Node) -> None:
+    def unrepeated(source: fx.Node) -> fx.Node:
+        batch, groups, _, length, width = spec_of(source).shape
+        return permuted(viewed(source, batch, groups, length, width), 0, 2, 1, 3)
+
+    given = ops.AttentionArguments.of(attention)
+    key, value = _before_repeat(given.key), _before_repeat(given.value)
+    if key is not None and value is not None and spec_of(key).shape[:4] == spec_of(value).shape[:4]:
+        with attention.graph.inserting_before(attention):
+            given._replace(key=unrepeated(key), value=unrepeated(value)).put_in(attention)
 
 
 def _before_repeat(node: fx.Node) -> fx.Node | None:

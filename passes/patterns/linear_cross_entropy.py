@@ -13,6 +13,7 @@ from ruda_compile.ir.graph import add_input, add_item, add_node, ancestors, remo
 from ruda_compile.ir.specs import TensorSpec, arguments, is_tensor, spec_of
 from ruda_compile.ir.step import Input, Step, input_of
 from ruda_compile.passes.loss.hoisting import compute_on_host, known_on_host
+from ruda_compile.passes.patterns.scores import viewed
 
 aten = torch.ops.aten
 
@@ -73,7 +74,7 @@ def _fuse(step: Step, loss: fx.Node, head: _Head, labels: fx.Node) -> None:
             return
         summed, row_weights = arguments(total)[0], None
         if any(node.target is not aten.view.default for node in ancestors(summed) - ancestors(loss)):
-            row_weights = _flat(summed, head.product)
+            row_weights = _flat(summed)
         wanted = tuple(_needs_gradient(part) for part in operands)
         gradients = spec_of(operands[0]), TensorSpec((classes, width), dtype), TensorSpec((classes,), dtype)
         specs = (
@@ -105,12 +106,11 @@ def _operands(head: _Head) -> tuple[Any, ...]:
         hidden = _same_move(move, hidden)
     spec = TensorSpec(spec_of(matrix).shape[::-1], spec_of(matrix).dtype)
     weight = add_node(matrix.graph, aten.permute.default, (matrix, [1, 0]), spec, head.product)
-    return hidden, weight, head.bias and _flat(head.bias, head.product)
+    return hidden, weight, head.bias and _flat(head.bias)
 
 
-def _flat(value: fx.Node, like: fx.Node) -> fx.Node:
-    spec = TensorSpec((spec_of(value).numel,), spec_of(value).dtype)
-    return add_node(value.graph, aten.view.default, (value, [spec.numel]), spec, like)
+def _flat(value: fx.Node) -> fx.Node:
+    return viewed(value, spec_of(value).numel)
 
 
 def _as_cross_entropy(picked: fx.Node) -> None:

@@ -11,6 +11,7 @@ from ruda_compile.ir.simplify import simplify
 from ruda_compile.ir.sizes import Size
 from ruda_compile.ir.specs import TensorSpec, arguments, spec_of
 from ruda_compile.ir.step import Step
+from ruda_compile.ops import AttentionArguments
 
 aten = torch.ops.aten
 
@@ -40,7 +41,7 @@ def fold_products(step: Step, fold: Callable[[fx.Node], fx.Node]) -> None:
                     result = fold(product)
                 except NoMatchError:
                     continue
-                product.replace_all_uses_with(viewed(_permuted(result, 0, 2, 1, 3), *spec_of(product).shape))
+                product.replace_all_uses_with(viewed(permuted(result, 0, 2, 1, 3), *spec_of(product).shape))
             folded = True
         if folded:
             simplify(function)
@@ -68,14 +69,14 @@ def read_scores(scores: fx.Node, product: fx.Node) -> Scores:
         scale *= inner
     if spec_of(node) != whole or len(whole.shape) != 4 or not (cap is None or cap > 0):
         raise NoMatchError
-    query, key = read(read(node, aten.view.default)[0], aten.bmm.default)
+    query, key, factor = _factors(read(node, aten.view.default)[0])
     batch, heads, length, keys = whole.shape
     for own in map(spec_of, (query, product)):
         if own.shape[:2] != (batch * heads, length) or own.dtype != whole.dtype:
             raise NoMatchError
     if spec_of(key).shape[2] != keys:
         raise NoMatchError
-    return Scores(scores, query, key, bias, scale, cap)
+    return Scores(scores, query, key, bias, scale * factor, cap)
 
 
 def attention_arguments(scores: Scores, product: fx.Node) -> tuple[tuple[Any, ...], TensorSpec]:
@@ -83,12 +84,12 @@ def attention_arguments(scores: Scores, product: fx.Node) -> tuple[tuple[Any, ..
     (batch, heads, length, _), value = spec_of(scores.node).shape, arguments(product)[1]
 
     def by_head(node: fx.Node, *order: int) -> fx.Node:
-        return _permuted(viewed(node, batch, heads, *spec_of(node).shape[1:]), *order)
+        return permuted(viewed(node, batch, heads, *spec_of(node).shape[1:]), *order)
 
     inputs = by_head(scores.query, 0, 2, 1, 3), by_head(scores.key, 0, 3, 1, 2), by_head(value, 0, 2, 1, 3)
-    capping = () if scores.cap is None else (None, None, scores.cap)
+    given = AttentionArguments(*inputs, scores.bias, None, False, scores.scale, cap=scores.cap).given()
     spec = TensorSpec((batch, length, heads, spec_of(value).shape[2]), spec_of(product).dtype)
-    return (*inputs, scores.bias, None, False, scores.scale, *capping), spec
+    return given, spec
 
 
 def viewed(node: fx.Node, *shape: Size) -> fx.Node:
@@ -96,9 +97,29 @@ def viewed(node: fx.Node, *shape: Size) -> fx.Node:
     return add_node(node.graph, aten.view.default, (node, list(shape)), spec, node)
 
 
-def _permuted(node: fx.Node, *order: int) -> fx.Node:
+def permuted(node: fx.Node, *order: int) -> fx.Node:
     spec = TensorSpec(tuple(spec_of(node).shape[dim] for dim in order), spec_of(node).dtype)
     return add_node(node.graph, aten.permute.default, (node, list(order)), spec, node)
+
+
+def _factors(product: fx.Node) -> tuple[fx.Node, fx.Node, float]:
+    """Megatron's descendants scale their scores by a `baddbmm` that adds nothing."""
+    if product.target is not aten.baddbmm.default or len(product.users) != 1:
+        left, right = read(product, aten.bmm.default)
+        return left, right, 1.0
+    addend, left, right = arguments(product)
+    options: Any = product.kwargs
+    factor, adds_nothing = options.get("alpha", 1.0), options.get("beta") == 0 or fill_of(addend) == 0
+    if not adds_nothing or not isinstance(factor, int | float) or not factor:
+        raise NoMatchError
+    return left, right, factor
+
+
+def fill_of(node: fx.Node) -> Any:
+    """The number in all of its entries, or None."""
+    while node.target in (aten.detach.default, aten.view.default, aten.expand.default):
+        node = arguments(node)[0]
+    return node.args[1] if node.target is aten.full.default else None
 
 
 def _unscaled(node: fx.Node) -> tuple[fx.Node, float]:

@@ -48,11 +48,8 @@ def _fold(product: fx.Node) -> fx.Node:
     masked = scores.bias is None or (
         is_mask(scores.bias) and spec_of(scores.bias).shape[2:] == whole.shape[2:]
     )
-    if (
-        spec_of(logits).shape[-1] != whole.shape[-1]
-        or not masked
-        or spec_of(logits).dtype not in (whole.dtype, wide)
-    ):
+    by_rows = spec_of(logits).shape[-1] == whole.shape[-1]
+    if not by_rows or not masked or spec_of(logits).dtype not in (whole.dtype, wide):
         raise NoMatchError
     args, spec = attention_arguments(scores, product)
     specs = spec, TensorSpec(whole.shape[:3], wide)

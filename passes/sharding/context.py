@@ -32,7 +32,7 @@ from ruda_compile.passes.sharding.regions import Region, derived_values
 from ruda_compile.passes.sharding.reshard import insert_reshards
 
 _WITH_WEIGHTS = (ops.matmul, ops.class_range, *HEADS)
-_KEY_SLOTS = {ops.attention: 1, ops.attention_backward: 4}
+_KEY_SLOTS = {own: ops.query_position(own) + 1 for own in (ops.attention, ops.attention_backward)}
 _TENSOR_RANK = str(RANK_ON[TENSOR])
 
 

@@ -18,11 +18,11 @@ def repeat_key_heads(step: Step) -> None:
     """Afterwards attention has as few key heads as let every rank on those axes take its share."""
     mesh = step.layout.mesh
     for function in step.functions() if mesh.tensor * mesh.context > 1 else ():
-        for target, first in ((ops.attention, 0), (ops.attention_backward, 3)):
+        for target in (ops.attention, ops.attention_backward):
             for node in function.graph.find_nodes(op="call_function", target=target):
-                heads, key_heads = (spec_of(part).shape[2] for part in arguments(node)[first : first + 2])
+                heads, key_heads = (spec_of(part).shape[2] for part in ops.AttentionArguments.of(node)[:2])
                 if (repeats := _repeats(heads, key_heads, mesh)) > 1:
-                    _repeat(node, first, repeats)
+                    _repeat(node, repeats)
 
 
 def _repeats(heads: Size, key_heads: Size, mesh: Mesh) -> int:
@@ -35,8 +35,8 @@ def _repeats(heads: Size, key_heads: Size, mesh: Mesh) -> int:
     return next(even, group if key_heads < parts or parts > mesh.tensor else 1)
 
 
-def _repeat(node: fx.Node, first: int, repeats: int) -> None:
-    graph = node.graph
+def _repeat(node: fx.Node, repeats: int) -> None:
+    graph, first = node.graph, ops.query_position(node.target)
 
     def add(target: object, source: fx.Node, shape: tuple[Size, ...], *options: object) -> fx.Node:
         spec = TensorSpec(shape, spec_of(source).dtype)

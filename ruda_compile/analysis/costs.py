@@ -60,12 +60,12 @@ def _flops_of_one_run(node: fx.Node) -> Size:
         gradients = sum(args[8][:2]) if len(args) > 8 else 0
         return 2 * spec_of(args[0]).shape[0] * spec_of(args[1]).numel * (1 + gradients)
     if node.target in (ops.attention, ops.attention_backward):
-        inputs = args if node.target is ops.attention else args[3:]
-        if abs(inputs[6]) < VANISHING**0.5:  # only a few padded queries get any keys
+        inputs = ops.AttentionArguments.of(node)
+        if abs(inputs.scale) < VANISHING**0.5:  # only a few padded queries get any keys
             return 0
         query, key, values = (spec_of(part).shape for part in inputs[:3])
         products = 2 * query[0] * query[1] * query[2] * key[1] * (query[3] + values[3])
-        return products * (1 if node.target is ops.attention else 2) // (2 if inputs[5] else 1)
+        return products * (1 if node.target is ops.attention else 2) // (2 if inputs.causal else 1)
     return 0
 
 

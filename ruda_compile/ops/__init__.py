@@ -1,6 +1,6 @@
 """The semantic operators that graphs use beside ATen's."""
 
-from ruda_compile.ops.attention import attention, attention_backward
+from ruda_compile.ops.attention import AttentionArguments, attention, attention_backward, query_position
 from ruda_compile.ops.base import Op, accumulation_dtype
 from ruda_compile.ops.checks import checked, record_fault
 from ruda_compile.ops.collectives import (

@@ -1,12 +1,48 @@
 """Attention without dropout, on [batch, position, head, channel] tensors."""
 
-from typing import Any
+import inspect
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from ruda_compile.ops.base import Op, accumulation_dtype
 from ruda_compile.ops.masks import visible_keys
+
+
+class AttentionArguments(NamedTuple):
+    """Those of `attention` by name, in a call of it or of an operator whose arguments end with them."""
+
+    query: fx.Node
+    key: fx.Node
+    value: fx.Node
+    bias: Any
+    key_mask: Any
+    causal: bool
+    scale: float
+    starts: Any = None
+    stops: Any = None
+    cap: float | None = None
+
+    @staticmethod
+    def of(call: fx.Node) -> "AttentionArguments":
+        args: Any = call.args
+        return AttentionArguments(*args[query_position(call.target) :])
+
+    def given(self) -> tuple[Any, ...]:
+        """Without the last ones, where they are as by default."""
+        optional = reversed(range(len(self) - len(self._field_defaults), len(self)))
+        return self[: next((at + 1 for at in optional if self[at] is not None), -len(self._field_defaults))]
+
+    def put_in(self, call: fx.Node) -> None:
+        call.args = (*call.args[: query_position(call.target)], *self.given())
+
+
+@cache
+def query_position(op: Any) -> int:
+    """The key and the value follow it."""
+    return list(inspect.signature(op.reference).parameters).index("query")
 
 
 @Op

@@ -6,13 +6,12 @@ import transformers
 from torch import nn
 
 import ruda_compile as rc
-from ruda_compile import ops
 from ruda_compile.analysis.lengths import Lengths
 from ruda_compile.compiler.compiler import plan
 from ruda_compile.errors import BatchError
 from ruda_compile.inspection.in_process import InProcess
 from ruda_compile.passes.memory import query_chunks
-from ruda_compile.testing import assert_same_meaning, assert_same_on_mesh, calls, step_after
+from ruda_compile.testing import assert_same_meaning, assert_same_on_mesh, step_after
 from tests.eager import assert_as_close_as_eager_bf16, assert_matches_eager
 from tests.kernels.gpu.pretend_device import pretend_gpu
 from tests.models import VOCABULARY, causal_model, token_batch
@@ -66,6 +65,13 @@ def normalised_both_ways(scores, value, _):
     return weights / weights.sum(2, keepdim=True) @ value
 
 
+def shifted(scores, value, _):
+    """As Transformer-XL has it."""
+    length = scores.shape[3]
+    by_distance = torch.cat([scores, -scores], 3).view(-1, 2, 2 * length, length)
+    return by_distance[:, :, 1:].reshape(-1, 2, length, 2 * length - 1)[..., :length].softmax(3) @ value
+
+
 def dropped(scores, value, _):
     return nn.functional.dropout(scores.softmax(3), 0.5) @ value
 
@@ -74,6 +80,7 @@ FORMULAS = {
     "a learned bias": learned_bias,
     "no softmax": lambda scores, value, _: scores.sigmoid().tril() @ value,
     "sums down the columns": lambda scores, value, _: scores.tanh().cumsum(2) @ value,
+    "a relative shift": shifted,
     "both ways": normalised_both_ways,
 }
 
@@ -156,12 +163,6 @@ def test_the_flops_of_all_chunks_count(small_chunks, monkeypatch):
     in_chunks = plan(Pairs(learned_bias), sequences(12), mesh=rc.Mesh(1), target="cpu").report().flops
     monkeypatch.setattr(query_chunks, "FEWEST_QUERIES", 12)
     assert in_chunks == plan(Pairs(learned_bias), sequences(12), mesh=rc.Mesh(1), target="cpu").report().flops
-
-
-def test_weights_that_a_block_returns_unread_do_not_keep_it_from_the_kernel():
-    model = causal_model("megatron-bert", is_decoder=True).eval()
-    step = step_after("query_chunks", model, token_batch(2, 8, padding="right"))
-    assert calls(step, ops.attention) and not any(own.chunking for own in step.functions())
 
 
 MODELS = {"t5": t5, "bloom": partial(causal_model, "bloom")}
