@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.models.auto import modeling_auto as auto
 
 from ruda_compile.cli.built_in import BYTE_VOCABULARY, byte_tokenizer, small_moe_config
@@ -58,6 +58,11 @@ class ModelSource:
     config: Any  # None: `name` is a function, which has to be called to learn more
     pretrained: bool
     task: str = CAUSAL
+    images: bool = False
+
+    @property
+    def _loader(self) -> Any:
+        return auto.AutoModelForImageTextToText if self.images else _LOADERS[self.task][0]
 
     def build(
         self, *, weights: bool = True, dtype: torch.dtype = torch.float32
@@ -77,13 +82,13 @@ class ModelSource:
         with explained(f"Cannot load the weights of {self.name}", "Check that they are whole."):
             # A classifier whose classes have changed gets a new head.
             options = {"dtype": dtype, "ignore_mismatched_sizes": self.task == CLASSIFICATION}
-            return _LOADERS[self.task][0].from_pretrained(self.name, config=self.config, **options), None
+            return self._loader.from_pretrained(self.name, config=self.config, **options), None
 
     def _construct(self, dtype: torch.dtype) -> tuple[torch.nn.Module, Any]:
         if self.config is None:
             return _call(str(self.name))
         with explained(f"Cannot build {self.name}", "Check its config.json."):
-            return _LOADERS[self.task][0].from_config(self.config, dtype=dtype), None
+            return self._loader.from_config(self.config, dtype=dtype), None
 
     def stored_weights(self) -> tuple[str, torch.dtype | None] | None:
         """The digest and dtype of its safetensors. Fetches them, so that the ranks do not race to."""
@@ -102,6 +107,17 @@ class ModelSource:
             settings = ModelFolder(str(self.name)).json("generation_config.json") if self.pretrained else {}
             stops = settings.get("eos_token_id", stops)
         return token_list(stops)
+
+    def processor(self) -> Any:
+        """None unless it is to be given images."""
+        if not self.images:
+            return None
+        remedy = "It needs its processor's files, and often `pip install pillow torchvision`."
+        with explained(f"Cannot load the processor of {self.name}", remedy):
+            processor = AutoProcessor.from_pretrained(self.name, trust_remote_code=False)
+        if not all(hasattr(processor, part) for part in ("tokenizer", "image_processor")):
+            raise UsageError(f"{self.name} has no processor for images. {remedy}")
+        return processor
 
     def tokenizer(self, config: Any, adapter: str | None = None) -> Any:
         """That of the adapter or the model, else the byte tokenizer."""
@@ -124,10 +140,13 @@ class ModelSource:
         return byte_tokenizer()
 
 
-def find_model(name: str | None, task: str | None = None, labelled: bool = False) -> ModelSource:
+def find_model(
+    name: str | None, task: str | None = None, labelled: bool = False, images: bool = False
+) -> ModelSource:
     """Check that `name` is a model for `task`, without touching its weights.
 
     Without a task, the configuration decides. An encoder is taken as a classifier if the data is `labelled`.
+    For data with `images`, the model is all of one for images and text.
     """
     if name is None:
         config = small_moe_config()
@@ -142,8 +161,18 @@ def find_model(name: str | None, task: str | None = None, labelled: bool = False
         raise UsageError(f"There is no folder {name}. {_MODEL_FORMS}")
     with explained(f"Cannot load the model {name}", _MODEL_FORMS):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    task = _checked_task(name, config, task or _usual_task(config, labelled))
     has_weights = not path.exists() or any(_WEIGHT_SUFFIXES & {*file.suffixes} for file in path.iterdir())
+    if images and task in (None, CAUSAL):
+        if (
+            config.model_type not in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+            or config.is_encoder_decoder
+        ):
+            raise UsageError(
+                f"The data has images, but {name} is no chat model for images and text. Choose one, such as "
+                "Qwen3-VL, Gemma 3 or LLaVA, or take the images out."
+            )
+        return ModelSource(name, config, has_weights, CAUSAL, images=True)
+    task = _checked_task(name, config, task or _usual_task(config, labelled))
     if task == CAUSAL:
         _hide_later_tokens(name, config)
     if task == SEQ2SEQ and getattr(config, "decoder_start_token_id", None) is None:

@@ -74,6 +74,8 @@ class Block:
     sizes: list[int] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
     findings: Findings = field(default_factory=Findings)
+    # By the number of a sequence: what is kept of its images, and their digest.
+    images: dict[int, tuple[bytes, bytes]] = field(default_factory=dict)
 
     def add(self, tokens: list[int], marks: Any, size: int) -> None:
         self.parts.append(packed_marks(tokens, marks))
@@ -249,6 +251,9 @@ class CausalEncoder(Encoder):
             findings.note("unlearned", chat.place)
         if answers and any(each["role"] != ASSISTANT for each in messages[answers[-1] + 1 :]):
             findings.note("unanswered", chat.place)
+        self._add_turns(chat, block)
+
+    def _add_turns(self, chat: Chat, block: Block) -> None:
         self._add_answered(chat.place, self._sequences(self._splitter.turns(chat), block), block)
 
     def _without_unused_keys(self, chat: Chat, block: Block) -> Chat:

@@ -6,7 +6,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import takewhile
+from itertools import islice, takewhile
+from pathlib import Path
 from typing import Any
 
 from ruda_compile.cli.data.fields import (
@@ -21,6 +22,7 @@ from ruda_compile.cli.data.fields import (
     missing,
     plain,
 )
+from ruda_compile.cli.data.images import Image, image_parts, placed_images
 from ruda_compile.cli.data.messages import (
     ASSISTANT,
     SYSTEM,
@@ -37,6 +39,7 @@ from ruda_compile.cli.data.sources import Source
 from ruda_compile.cli.data.values import checked_string, is_blank, is_prose, parsed, shown, strings_in
 from ruda_compile.errors import UsageError
 
+RECORDS_TO_FIND_IMAGES = 1000
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0{1,2})?")
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d+(?:e[+-]?\d+)?|nan|-?inf", re.IGNORECASE)
 # However short their values are, a record means something else without them.
@@ -77,6 +80,7 @@ class Chat:
     messages: list[Message]
     tools: Any = None
     settings: dict[str, Any] = field(default_factory=dict)
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,7 @@ def read_examples(source: Source, form: Form, use: FieldUse | None = None) -> It
         if isinstance(record, Prose):
             example: Example | None = Text(source.name, record.pieces, is_file=True)
         else:
-            values = _Values(record, names_of, use)
+            values = _Values(record, names_of, use, source.folder)
             example = _example(values, form)
             values.check_unused(source.fields, form)
         if example is not None:
@@ -140,6 +144,15 @@ def read_examples(source: Source, form: Form, use: FieldUse | None = None) -> It
         raise _empty(source)
 
 
+def have_images(sources: Iterable[Source]) -> bool:
+    """Whether one of each source's first chats has some."""
+    for source in sources:
+        examples = read_examples(source, form) if (form := form_of(source)) in (CHAT, COMPLETION) else ()
+        if any(isinstance(each, Chat) and each.images for each in islice(examples, RECORDS_TO_FIND_IMAGES)):
+            return True
+    return False
+
+
 def _empty(source: Source) -> UsageError:
     return UsageError(f"{source.name} holds no text. Give a file with some in it.")
 
@@ -147,7 +160,8 @@ def _empty(source: Source) -> UsageError:
 class _Values:
     """A record's values by their roles."""
 
-    def __init__(self, record: Record, names_of: Any, use: FieldUse) -> None:
+    def __init__(self, record: Record, names_of: Any, use: FieldUse, folder: Path) -> None:
+        self.folder = folder
         self.place, self._fields, self._names_of, self._use = record.place, record.fields, names_of, use
         self._names = tuple(name for name, _ in record.fields)
         self._read: dict[str, Any] = {}
@@ -220,7 +234,7 @@ def _example(values: _Values, form: Form) -> Example | None:
         return _preference(values)
     if form == CHAT:
         return _chat(values, [], message_list(values.one("messages"), "messages", place))
-    if form == COMPLETION and any(values.holds_messages(role) for role in form):
+    if form == COMPLETION and (values.has("images") or any(values.holds_messages(role) for role in form)):
         return _chat(
             values, _as_messages(values, "prompt", USER), _as_messages(values, "completion", ASSISTANT)
         )
@@ -300,7 +314,9 @@ def _chat(values: _Values, context: list[Any], items: list[Any]) -> Chat | None:
     if not isinstance(settings, dict):
         raise UsageError(f"{place}: chat_template_kwargs is {shown(settings)}. Give an object.")
     settings = {key: value for key, value in settings.items() if value is not None}
-    return Chat(place, messages, tools, settings) if messages else None
+    column = values.one("images") if values.has("images") else None
+    images = placed_images(messages, image_parts([*context, *items]), column, values.folder, place)
+    return Chat(place, messages, tools, settings, tuple(images)) if messages else None
 
 
 def _label(value: Any, place: str) -> str:

@@ -17,13 +17,14 @@ TEXT: Form = ("text",)
 PREFERENCE: Form = ("chosen", "rejected")
 # The first that fits counts: data sets often keep a `text` beside the fields that it was made from.
 _FORMS = (CHAT, COMPLETION, PAIR, LABELLED, TEXT)
-_OPTIONAL = {"text_pair", "system", "tools"}
-ROLES = (*CHAT, *COMPLETION, *PAIR, *LABELLED, *PREFERENCE, "text_pair", "system", "tools")
+_OPTIONAL = {"text_pair", "system", "tools", "images"}
+ROLES = (*CHAT, *COMPLETION, *PAIR, *LABELLED, *PREFERENCE, "text_pair", "system", "tools", "images")
 _OTHER_NAMES = {
     **dict.fromkeys(("conversations", "conversation"), "messages"),
     "response": "completion",
     "labels": "label",
     "system_prompt": "system",
+    "image": "images",
     "functions": "tools",
     "chat_template_kwargs": "chat_template_kwargs",
 }

@@ -36,6 +36,11 @@ class DataFile:
     fields: Fields
     splits: tuple[str, ...] = TRAINING_SPLITS
 
+    @property
+    def folder(self) -> Path:
+        """Where the paths in its records start."""
+        return self.path.parent
+
     def records(self) -> Iterator[Record | Prose]:
         """From the start, each time."""
         with reading(self.name):

@@ -9,6 +9,7 @@ import numpy as np
 
 from ruda_compile.cli.data.chats import answers_of
 from ruda_compile.cli.data.examples import Chat, Example, Labelled, Pair, Preference, Text
+from ruda_compile.cli.data.images import content_of
 from ruda_compile.cli.progress import say
 from ruda_compile.errors import UsageError
 
@@ -73,7 +74,9 @@ def _subject(example: Example) -> str:
         return example.source.strip() or example.target
     if isinstance(example, Chat):
         prompt = example.messages[: min(answers_of(example.messages), default=None)]
-        return json.dumps([message["content"].split() for message in prompt], ensure_ascii=False)
+        images = (hashlib.sha256(content_of(image, example.place)).hexdigest() for image in example.images)
+        words = json.dumps([message["content"].split() for message in prompt], ensure_ascii=False)
+        return words + next(images, "")
     if isinstance(example, Labelled):
         return f"{example.text} {example.text_pair or ''}"
     return "".join(example.pieces)

@@ -5,6 +5,7 @@ import time
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,18 @@ from ruda_compile.cli.data.encoders import (
     PairEncoder,
     items_of,
 )
-from ruda_compile.cli.data.examples import Chat, Example, FieldUse, form_of, read_examples
+from ruda_compile.cli.data.examples import (
+    RECORDS_TO_FIND_IMAGES,
+    Chat,
+    Example,
+    FieldUse,
+    Preference,
+    form_of,
+    read_examples,
+)
 from ruda_compile.cli.data.fields import CHAT, COMPLETION, LABELLED, PAIR, PREFERENCE, TEXT, Form
 from ruda_compile.cli.data.held_out import HeldOut
+from ruda_compile.cli.data.image_chats import Album, ImageChatEncoder, ImageRows
 from ruda_compile.cli.data.preferences import PreferenceEncoder, PreferenceRows
 from ruda_compile.cli.data.rows import Rows, pack
 from ruda_compile.cli.data.sources import Source
@@ -43,6 +53,7 @@ _FORMS = {
 _EVENTS = {
     "cut": "Cut to {}",
     "crowded out": "Left out, as the prompt alone fills {}",
+    "images too long": "Left out, as a chat with images is not cut to {}",
     "empty": "Left out, as a text or an answer is blank or has nothing to predict",
     "unlearned": "An answer that is blank, or that opens the chat, is not learned",
     "unanswered": "The messages after the last answer are left out",
@@ -69,6 +80,7 @@ class Loader:
     text_length: int | None = None
     pads_left: bool = False
     chats: ChatSettings = field(default_factory=ChatSettings)
+    processor: Any = None
     findings: Findings = field(default_factory=Findings, init=False)
     uses: dict[str, FieldUse] = field(default_factory=dict, init=False)
     new_template: str | None = field(default=None, init=False)
@@ -101,7 +113,11 @@ class Loader:
                 )
         numbers = number_labels(found.findings.label_places, self.classes)
         length = max(max(found.sizes), found.text_length if self.packed else 0)
-        return (PreferenceRows if self.task == DPO else Rows)(
+        kind: Any = PreferenceRows if self.task == DPO else Rows
+        if self.processor is not None:
+            found.album.store.finish()
+            kind = partial(ImageRows, album=found.album, processor=self.processor)
+        rows: Rows = kind(
             self.task,
             found.store,
             np.asarray(found.spans).reshape(-1, 2),
@@ -112,6 +128,7 @@ class Loader:
             self._token_types(),
             pack(found.sizes, length) if self.packed else None,
         )
+        return rows
 
     def placeholder(self) -> Rows:
         """One short row, to compile a program that will run no data."""
@@ -122,6 +139,8 @@ class Loader:
         return (PreferenceRows if self.task == DPO else Rows)(self.task, store, spans, 4, *settings)
 
     def _encoder(self, source: Source) -> Encoder:
+        if self.processor is not None:
+            return ImageChatEncoder(self.processor, self.seq_len, self.chats, source.fields)
         if self.task in (CAUSAL, DPO):
             kind = CausalEncoder if self.task == CAUSAL else PreferenceEncoder
             return kind(self.tokenizer, self.seq_len, self.chats, source.fields)
@@ -140,6 +159,13 @@ class Loader:
             if isinstance(example, Chat) and self.task != CAUSAL:
                 raise UsageError(
                     f"{example.place}: only causal models learn from messages. Give two strings."
+                )
+            chats = (example.chosen, example.rejected) if isinstance(example, Preference) else (example,)
+            if self.processor is None and any(isinstance(own, Chat) and own.images for own in chats):
+                raise UsageError(
+                    f"{example.place}: it has an image, but the run is one on text. Images need "
+                    "--task causal, a model for images and text, and one among the first "
+                    f"{RECORDS_TO_FIND_IMAGES:,} records."
                 )
             yield example
 
@@ -168,7 +194,11 @@ class Loader:
         ]
         if not found.sizes:
             longer = "Shorten the prompts." if self.text_length else "Raise --seq-len."
-            way_out = longer if counts["crowded out"] else "Give more text, or answers."
+            way_out = (
+                longer
+                if counts["crowded out"] or counts["images too long"]
+                else "Give more text, or answers."
+            )
             raise UsageError(" ".join(["No token is left to predict.", *notes, way_out]))
         if self.vocabulary is not None and found.store.highest >= self.vocabulary:
             raise UsageError(
@@ -190,6 +220,7 @@ class _Sequences:
         self.text_length, self._full_rows = text_length, full_rows
         self.store, self.spans, self.sizes = TokenStore(), array("q"), array("q")
         self.labels: list[str] = []
+        self.album = Album()
         self.findings = Findings()
         self._start = 0
 
@@ -199,8 +230,10 @@ class _Sequences:
             self.store.append(part)
         self.labels += map(sys.intern, block.labels)
         self.findings.add(block.findings)
-        for length, size in zip(block.lengths, block.sizes, strict=True):
+        for number, (length, size) in enumerate(zip(block.lengths, block.sizes, strict=True)):
             end += length
+            if number in block.images:
+                self.album.add(len(self.sizes), *block.images[number])
             if size == WHOLE_TEXT:
                 self._add_text(self._start, end)
             elif size != TEXT_GOES_ON:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from ruda_compile.cli.data.fields import plain
+from ruda_compile.cli.data.images import IMAGE, is_image_part
 from ruda_compile.cli.data.values import checked_string, is_blank, parsed, shown
 from ruda_compile.errors import UsageError
 
@@ -125,20 +126,23 @@ def _content(message: Message, place: str) -> str:
         return checked_string(content, "the content", place)
     texts = []
     for part in content:
-        if isinstance(part.get("text"), str):
+        if is_image_part(part):
+            texts.append(IMAGE)
+        elif isinstance(part.get("text"), str):
             texts.append(checked_string(part["text"], "a part", place))
         elif isinstance(part.get("thinking"), str):
             message[REASONING] = message.get(REASONING, "") + part["thinking"]
         else:
             raise UsageError(
-                f"{place}: it has a part of type {shown(part.get('type'))}, and only text is learned. Remove "
-                "such records; give a call as `tool_calls`, and its result as a message of the role tool."
+                f"{place}: it has a part of type {shown(part.get('type'))}, and only text and images are "
+                "read. Remove such records; give a call as `tool_calls`, and its result as a message of the "
+                "role tool."
             )
     return "".join(texts)
 
 
 def _are_texts(parts: list[dict[str, Any]]) -> bool:
-    return all(part.get("type") == "text" for part in parts)
+    return all(part.get("type") == "text" or is_image_part(part) for part in parts)
 
 
 def _call(item: Any, place: str) -> dict[str, Any]:

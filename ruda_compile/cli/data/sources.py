@@ -27,6 +27,7 @@ from ruda_compile.cli.options import explained
 from ruda_compile.cli.progress import say
 from ruda_compile.errors import UsageError
 
+_ROWS_AT_ONCE = 32
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
 _SAVED_BY_DATASETS = ("state.json", "dataset_dict.json")
 _NO_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|_.*", re.IGNORECASE)
@@ -39,11 +40,20 @@ class DataSet:
     name: str
     fields: Fields
     rows: Any
+    folder: Path = Path()
 
     def records(self) -> Iterator[Record]:
         with explained(f"Cannot read {self.name}", "Save or download it again."):
-            for number, row in enumerate(self.rows.with_format(None), 1):
+            for number, row in enumerate(self._rows(), 1):
                 yield from records_of(f"{self.name}, row {number}", row)
+
+    def _rows(self) -> Iterator[Any]:
+        if "Image(" not in repr(self.rows.features):
+            yield from self.rows.with_format(None)
+            return
+        # To decode an image, `datasets` would fetch its address.
+        for table in self.rows.with_format("arrow").iter(_ROWS_AT_ONCE):
+            yield from table.to_pylist()
 
 
 Source = DataFile | DataSet
@@ -105,7 +115,7 @@ def _from_folder(folder: DataFile, split_is_named: bool) -> list[Source]:
         if any((folder.path / name).is_file() for name in _SAVED_BY_DATASETS):
             saved = datasets.load_from_disk(str(folder.path))
             rows = _split_of(saved, folder.name, folder.splits) if isinstance(saved, dict) else saved
-            return [DataSet(folder.name, folder.fields, rows)]
+            return [DataSet(folder.name, folder.fields, rows, folder.path)]
         patterns = datasets.data_files.get_data_patterns(str(folder.path))
         by_split = datasets.data_files.DataFilesDict.from_patterns(patterns, str(folder.path))
     undivided = list(by_split) == ["train"] and not split_is_named

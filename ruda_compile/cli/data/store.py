@@ -52,8 +52,11 @@ class TokenStore:
 
     def read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """Tokens and marks."""
-        both = np.frombuffer(os.pread(self._file.fileno(), 4 * (end - start), 4 * start), "<u4")
+        both = np.frombuffer(self.read_bytes(start, end), "<u4")
         return (both >> 1).astype(np.int64), (both & 1).astype(bool)
+
+    def read_bytes(self, start: int, end: int) -> bytes:
+        return os.pread(self._file.fileno(), 4 * (end - start), 4 * start)
 
     def copy_to(self, path: Path) -> dict[str, Any]:
         """Gives what `opened` takes in any process, for as long as the file is there."""

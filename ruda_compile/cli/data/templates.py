@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
+from ruda_compile.cli.data.images import IMAGE
 from ruda_compile.cli.data.messages import ASSISTANT, REASONING, SYSTEM, TOOL, USER, Message, call_id
 
 THINK, END_THINK = "<think>", "</think>"
@@ -78,7 +79,7 @@ class Template:
         self._in_parts = not self._shows([_QUESTION, _ANSWER], 0, 1) and self._needs_parts()
 
     def render(self, messages: list[Message], prompting: bool = False, **settings: Any) -> str:
-        if self._in_parts:
+        if self._in_parts or any(IMAGE in str(message.get("content")) for message in messages):
             messages = [_in_parts(message) for message in messages]
         source = self._sources[settings.get("tools") is not None]
         try:
@@ -207,7 +208,11 @@ def _with_reasoning(key: str, reasoning: str, content: str) -> Message:
 
 def _in_parts(message: Message) -> Message:
     content = message.get("content")
-    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+    if not isinstance(content, str):
+        return message
+    pieces = list(filter(None, re.split(f"({IMAGE})", content))) or [""]
+    parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    return message | {"content": parts}
 
 
 def _calls_in_form(messages: list[Message], form: _CallForm) -> list[Message]:

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from itertools import islice
 
+import torch
+
 from ruda_compile.cli.data.encoders import Block, Encoder, Item
 from ruda_compile.cli.data.examples import Chat, Preference
 from ruda_compile.cli.data.values import strings_in
@@ -18,6 +20,7 @@ from ruda_compile.support.machine import usable_cores
 
 _GROUP_CHARACTERS = 1 << 18
 _CHARACTERS_AN_ITEM = 128  # what an item costs, however short
+_CHARACTERS_AN_IMAGE = 1 << 13
 # Starting workers takes longer than this many groups do.
 _GROUPS_ALONE = 2
 _MOST_WORKERS = 16  # one process reads for all of them
@@ -65,12 +68,14 @@ def _characters(item: Item) -> int:
     values = (
         item.messages if isinstance(item, Chat) else item if isinstance(item, tuple) else vars(item).values()
     )
-    return _CHARACTERS_AN_ITEM + sum(map(len, strings_in(list(values))))
+    images = len(item.images) if isinstance(item, Chat) else 0
+    return _CHARACTERS_AN_ITEM + images * _CHARACTERS_AN_IMAGE + sum(map(len, strings_in(list(values))))
 
 
 def _start(encoder: Encoder) -> None:
     global _encoder
     _encoder = encoder
+    torch.set_num_threads(1)  # a processor may use torch, whose threads do not survive a fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too
     threading.Thread(target=_die_with_parent, daemon=True).start()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ruda_compile.cli.config_files import fill_from_config
-from ruda_compile.cli.data.examples import form_of
+from ruda_compile.cli.data.examples import form_of, have_images
 from ruda_compile.cli.data.fields import LABELLED
 from ruda_compile.cli.data.sources import Source
 from ruda_compile.cli.progress import is_first_rank, say
@@ -87,7 +87,10 @@ def _start(
     settle_adapter_options(options)
     if saved is None:
         check_apart(options, out.path)
-    source = find_model(options.model, model_task(options.task), labelled)
+    images = have_images([*data, *eval_data])
+    source = find_model(options.model, model_task(options.task), labelled, images)
+    if source.images:
+        options.images = True  # it is saved with the options, for the commands that lack the data
     if saved is None and options.model is not None:
         if source.config is not None and not source.pretrained:
             say(f"{options.model} has no weights, so training starts from random ones.")

@@ -54,6 +54,7 @@ class TrainingJob:
     saved: SavedRun | None
     interrupts: Interrupts = field(default_factory=Interrupts)
     tokenizer: Any = None
+    processor: Any = None
     corpus: Corpus | None = None
     loads_in_shards: bool = False
     base: str = ""
@@ -109,7 +110,9 @@ class TrainingJob:
         if source.config.sub_configs and skeleton.config is not source.config:
             say(f"Only the text model of {source.name} is trained and saved, as {type(skeleton).__name__}.")
         self.options.task, self.loads_in_shards = self.options.task or source.task, source.name is not None
-        self.tokenizer = source.tokenizer(source.config, self.options.adapter)
+        self.processor = source.processor()
+        own = self.processor and self.processor.tokenizer
+        self.tokenizer = source.tokenizer(source.config, self.options.adapter) if own is None else own
         if source.pretrained:
             self._check_weights()
         if self.options.lora and not self.options.adapter:
@@ -190,6 +193,8 @@ class TrainingJob:
         pads_left = options.task == CLASSIFICATION and reads_last_position(model)
         if pads_left and options.pack:
             raise UsageError("This model classifies by a row's last position, so leave --pack out.")
+        if self.processor is not None and options.pack:
+            raise UsageError("Chats with images cannot be packed, so leave --pack out.")
         chats = ChatSettings(
             self._chat_template(),
             date.fromisoformat(options.date),
@@ -199,7 +204,7 @@ class TrainingJob:
         classes = (adapter_classes(options.adapter) if options.adapter else None) or own_classes(config)
         seq_len, text_length = self._lengths(model)
         padding = _padding_for(config, self.tokenizer, vocabulary)
-        settings = (options.pack, vocabulary, padding, classes, text_length, pads_left, chats)
+        settings = (options.pack, vocabulary, padding, classes, text_length, pads_left, chats, self.processor)
         return Loader(options.task, self.tokenizer, seq_len, *settings)
 
     def _lengths(self, model: torch.nn.Module) -> tuple[int, int | None]:
@@ -235,7 +240,7 @@ class TrainingJob:
         self.corpus = corpus
         self._count_steps(len(corpus.rows))
         if corpus.template is not None:
-            self.tokenizer.chat_template = corpus.template
+            (self.processor or self.tokenizer).chat_template = corpus.template
         if self.options.task == CLASSIFICATION:
             is_resized = has_classifier(config) and len(own_classes(config)) != len(corpus.classes)
             self._set_classes(config, corpus.classes, corpus.rows.padding)

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 
 from ruda_compile.cli.data.corpus import Corpus
-from ruda_compile.cli.data.examples import form_of
+from ruda_compile.cli.data.examples import form_of, have_images
 from ruda_compile.cli.data.fields import LABELLED
 from ruda_compile.cli.data.sources import Source
 from ruda_compile.cli.models import find_model
@@ -67,5 +67,6 @@ def restored_job(
     eval_data = open_sources(options, saved, cleanup, training=False)
     forms = [form_of(source) for source in eval_data]
     settle_adapter_options(options)
-    source = find_model(options.model, model_task(options.task), LABELLED in forms[:1])
+    images = getattr(options, "images", False) or have_images(eval_data)
+    source = find_model(options.model, model_task(options.task), LABELLED in forms[:1], images)
     return RestoredJob(options, source, data, eval_data, out, saved, checkpoint=checkpoint)

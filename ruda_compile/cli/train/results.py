@@ -95,7 +95,8 @@ class Result:
         on_first_rank(self._out, self._out.finish)
 
     def _settings(self) -> dict[str, Any]:
-        return {"tokenizer": self._job.tokenizer, "merge": self._job.merges, "dtype": self._dtype}
+        tokenizer = self._job.processor or self._job.tokenizer
+        return {"tokenizer": tokenizer, "merge": self._job.merges, "dtype": self._dtype}
 
 
 def largest_weight(program: Program) -> float:

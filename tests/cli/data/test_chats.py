@@ -113,7 +113,7 @@ def test_parquet_does_not_give_one_call_the_arguments_of_another(learned, tmp_pa
             "leaves out message 2",
         ),
         (PLAIN, tool_chat({}) | {"messages": [user("a"), answer("b")]}, "leaves out the tools"),
-        (PLAIN, [user([{"type": "image"}]), answer("b")], 'a part of type "image"'),
+        (PLAIN, [user([{"type": "audio"}]), answer("b")], 'a part of type "audio"'),
         (PLAIN, [user("a"), answer("b", weight=0.5)], "the weight is 0.5"),
         (PLAIN, [user("a"), answer("b", plan="First, look at the sky.")], "no use for 'plan'"),
     ],
