@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+_MERGES = ("spatial_merge_size", "merge_kernel_size", "merge_size", "pooling_kernel_size")
 Entries = dict[str, Tensor]
 Noise = Callable[..., Tensor]
 
@@ -49,7 +50,7 @@ class Layout:
 
 def _setting(config: Any, *names: str, default: Any = None) -> Any:
     parts = [getattr(config, name, None) for name in ("vision_config", "encoder")]
-    parts += [getattr(parts[1], "vision_config", None), config]
+    parts += [getattr(parts[1], "vision_config", None), getattr(config, "vq_config", None), config]
     found = (getattr(part, name, None) for name in names for part in parts)
     value = next((own for own in found if own is not None), default)
     return value[0] if isinstance(value, list | tuple) else value
@@ -59,9 +60,7 @@ def layouts(model: nn.Module) -> Iterator[Layout]:
     takes, config = inspect.signature(model.forward).parameters, model.config
     patch = _setting(config, "patch_size", "spatial_patch_size", default=4)
     side = _setting(config, "image_size", "resolution", default=4 * patch)
-    merge = _setting(
-        config, "spatial_merge_size", "merge_kernel_size", "merge_size", "pooling_kernel_size", default=2
-    )
+    merge = getattr(config, "spatial_merge_size", None) or _setting(config, *_MERGES, default=2)
 
     def square(_: Any, noise: Noise) -> Entries:
         key = "pixel_values_images" if "pixel_values_images" in takes else "pixel_values"
@@ -86,8 +85,8 @@ def layouts(model: nn.Module) -> Iterator[Layout]:
         return Layout(image)
 
     def padded(size: tuple[int, int], noise: Noise) -> Entries:
-        pixels = torch.zeros(1, 3, 2 * merge * patch, 3 * merge * patch)
-        height, width = (own * merge * patch for own in size)
+        pixels = torch.zeros(1, 3, 3 * merge * patch, 4 * merge * patch)
+        height, width = ((own + 1) * merge * patch for own in size)
         pixels[..., :height, :width] = noise(3, height, width)
         return {"pixel_values": pixels, "image_sizes": torch.tensor([[height, width]])}
 
@@ -110,6 +109,11 @@ def layouts(model: nn.Module) -> Iterator[Layout]:
             }
         mask = (torch.arange(most) < len(places)).long()[None]
         return pixels | {"spatial_shapes": torch.tensor([[height, width]]), "pixel_attention_mask": mask}
+
+    def in_merged_patches(size: tuple[int, int], noise: Noise) -> Entries:
+        places = torch.cartesian_prod(torch.arange(size[1]), torch.arange(size[0]))
+        places = torch.cat([places, places.new_full((6 - len(places), 2), -1)])
+        return {"pixel_values": noise(1, 6, 3 * (merge * patch) ** 2), "image_position_ids": places[None]}
 
     def in_a_row(size: tuple[int, int], noise: Noise) -> Entries:
         height, width = (4 * own for own in size)
@@ -136,13 +140,14 @@ def layouts(model: nn.Module) -> Iterator[Layout]:
 
     paired: Any = {"has_placeholders": False, "is_paired": True}
     if "image_grid_thw" in takes:
-        frames = _setting(config, "temporal_patch_size", default=1)
-        shapes = [(3 * frames * patch**2,), (3 * patch**2,), (3, patch, patch), (frames, patch, patch, 3)]
+        frames = _setting(config, "temporal_patch_size", "patch_temporal", default=1)
+        shapes = [(3 * frames * patch**2,), (3 * patch**2,), (3, patch, patch), (patch, patch, 3)]
         yield from (gridded(*shape) for shape in dict.fromkeys(shapes))
     elif "target_sizes" in takes:
         yield Layout(in_a_row, _side_by_side)
     elif "spatial_shapes" in takes or "image_position_ids" in takes:
         yield Layout(in_patches)
+        yield Layout(in_merged_patches)
     elif "flattened_patches" in takes and "input_ids" in takes:
         yield Layout(flattened, is_paired=True)
     elif "flattened_patches" in takes:
@@ -171,6 +176,9 @@ def layouts(model: nn.Module) -> Iterator[Layout]:
         )
     elif "pixel_attention_mask" in takes:
         yield Layout(masked, _by_sample)
+        yield Layout(
+            lambda *given: square(*given) | {"pixel_attention_mask": torch.ones(1).bool()}, _by_sample
+        )
     elif "image_patches" in takes:
         yield Layout(lambda size, noise: {"pixel_values": noise(size[0] * size[1], 3 * patch**2)})
     elif hasattr(config, "image_grid_pinpoints"):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.zoo.image_layouts import layouts
-from benchmarks.zoo.image_settings import IMAGE_TOKEN, START_TOKEN
+from benchmarks.zoo.image_settings import FIRST_CODE, IMAGE_TOKEN, START_TOKEN
 
 Batch = dict[str, Any]
 Size = tuple[int, int]
@@ -18,7 +18,7 @@ EXAMPLE: list[list[Size]] = [[(1, 2)], [(2, 2), (1, 1)], [(1, 2)]]
 SAMPLES: list[list[Size]] = [[(2, 1), (2, 3)], [], [(2, 2)], []]
 # Rank 0 has two micro-batches, so that images meet in eager that do not on the ranks. Rank 1 has none.
 SHARES = ([[0, 1], [2]], [[3]])
-_MOST_TOKENS = 72
+_MOST_TOKENS = 100
 _TEXT = 9
 
 
@@ -28,20 +28,20 @@ class Batches(NamedTuple):
     whole: Batch
 
 
-def image_batches(model: nn.Module, vocabulary: int) -> Batches:
+def image_batches(model: nn.Module) -> Batches:
     """In the first layout that the model takes. Raises what it says to the likeliest if it takes none."""
     failures = []
     for layout in layouts(model):
         try:
-            return _Maker(model, layout, vocabulary).batches()
+            return _Maker(model, layout).batches()
         except Exception as error:
             failures.append(error)
     raise failures[0] if failures else ValueError("it takes no images")
 
 
 class _Maker:
-    def __init__(self, model: nn.Module, layout: Any, vocabulary: int) -> None:
-        self._model, self._layout, self._vocabulary = model, layout, vocabulary
+    def __init__(self, model: nn.Module, layout: Any) -> None:
+        self._model, self._layout = model, layout
         self._takes = inspect.signature(model.forward).parameters
         self._tokens: dict[Size, int] = {}
 
@@ -106,7 +106,7 @@ class _Maker:
         return self._layout.collated(batch, images)
 
     def _row(self, number: int, sizes: list[Size], length: int) -> Tensor:
-        row = torch.randint(4, self._vocabulary, (length,), generator=torch.Generator().manual_seed(number))
+        row = torch.randint(4, FIRST_CODE, (length,), generator=torch.Generator().manual_seed(number))
         starts = itertools.accumulate((self._tokens[size] + 2 for size in sizes), initial=1 + number % 2)
         for start, size in zip(starts, sizes if self._layout.has_placeholders else (), strict=False):
             row[start], row[start + 1 : start + 1 + self._tokens[size]] = START_TOKEN, IMAGE_TOKEN

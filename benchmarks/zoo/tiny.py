@@ -99,9 +99,7 @@ def instance(name: str, given: Batches | None = None) -> tuple[nn.Module, Batche
             torch.manual_seed(0)
             model = FAMILIES[family][1].from_config(config, dtype=torch.float32).train()
             _stir(model)
-            batches = given or (
-                image_batches(model, VOCABULARY) if family == "image" else _text_batches(name)
-            )
+            batches = given or (image_batches(model) if family == "image" else _text_batches(name))
             first, second = (model(**copy.deepcopy(batches.whole)).loss for _ in range(2))
             if first is None or not first.isfinite():
                 raise NoInstanceError(f"its loss is {first}")
@@ -119,6 +117,9 @@ def _default_config(kind: str) -> Any:
     if kind == "encoder-decoder":
         sides = transformers.BertConfig(), transformers.BertConfig()
         return transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*sides)
+    if kind == "vision-encoder-decoder":
+        sides = transformers.ViTConfig(), transformers.BertConfig()
+        return transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(*sides)
     return transformers.AutoConfig.for_model(kind)
 
 
@@ -150,6 +151,9 @@ def _shrunk(config: Any, depth: int | None, family: str) -> Any:
     if config.model_type == "encoder-decoder":
         settings |= {side: settings[side].to_dict() for side in config.sub_configs} | {"pad_token_id": 0}
         settings["encoder"]["is_decoder"] = False
+    if config.model_type == "vision-encoder-decoder":
+        settings["decoder"].is_decoder = True
+        settings |= {side: settings[side].to_dict() for side in config.sub_configs}
     settings |= text_settings(config.model_type, settings)
     return type(config)(**settings | (image_settings(config, settings) if family == "image" else {}))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ruda_compile.errors import BatchError
-from ruda_compile.ir.batch import batch_size
+from ruda_compile.ir.batch import MEDIA_KEY, batch_size
 
 AMBIGUOUS = (
     "{} is the same in every micro-batch, so it may be one table and not more samples. Keep a table in a "
@@ -24,20 +24,24 @@ def is_table(value: Any, batch: Mapping[str, Any]) -> bool:
 def joined(batches: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Tensors are concatenated along their first dimension. All else must be the same in each."""
     first, *others = batches
+    every = {key: value for batch in reversed(batches) for key, value in batch.items()}
+    # Only some samples may have images.
+    media = {key for key, own in every.items() if isinstance(own, Tensor) and MEDIA_KEY.search(key)}
+    lacking = {key for key in media if "input_ids" in first and any(key not in own for own in batches)}
     for other in others:
-        if unpaired := first.keys() ^ other.keys():
+        if unpaired := (first.keys() ^ other.keys()) - lacking:
             raise BatchError(f"only some have {min(unpaired)}. Give all of them the same entries")
     if others and any(key.endswith("cu_seqlens") for key in first):
         raise BatchError("they hold packed documents. Give each document a sequence of its own")
-    same = {key for key, value in first.items() if all(_are_equal(value, other[key]) for other in others)}
+    same = {key for key in first.keys() - lacking if all(_are_equal(first[key], own[key]) for own in others)}
     for key in same if len(same) < len(first) else ():
         if is_table(first[key], first):
             raise BatchError(AMBIGUOUS.format(key))
     return {
         key: value
         if key in same and _is_broadcast(value, batches)
-        else _concatenated(key, [batch[key] for batch in batches])
-        for key, value in first.items()
+        else _concatenated(key, [batch[key] for batch in batches if key in batch])
+        for key, value in {**first, **every}.items()
     }
 
 

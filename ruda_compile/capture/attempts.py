@@ -47,7 +47,7 @@ class Attempts:
         specs = [self.form.entries[key] for key in media]
         self._of_media = symbols_of(specs) - {"batch"}
         self.latest: ValueReader | None = None
-        self._even, self._why = False, ""
+        self._even, self._stays_symbolic, self._why = False, False, ""
 
     def __iter__(self) -> Iterator[Attempt]:
         copies = {name: size * _COPIES for name, size in self._actual.items() if is_batch_symbol(name)}
@@ -56,6 +56,8 @@ class Attempts:
         if self._of_media:
             if not self._known.fixes_media:
                 yield self._attempt(copies, Style(scale=_COPIES))
+            if self._stays_symbolic:
+                yield self._attempt({}, Style(scale=1))
             for hints in (generic, {}):
                 yield self._attempt(hints, Style(constants=True, scale=1), self._of_media)
         else:
@@ -91,13 +93,15 @@ class Attempts:
         if shared_out and attempt.hints.get("batch") == GENERIC_SIZE and attempt.style == Style():
             self._even = True
             return False
-        if any(gaps) or not all(guard.holds(sizes) for guard in step.guards):
+        is_fixed = any(gaps)
+        self._stays_symbolic |= not (is_fixed or attempt.style.constants or step.join)
+        if is_fixed or not all(guard.holds(sizes) for guard in step.guards):
             return False
         if step.results is None and "batch" not in attempt.actual:
             step.run_unsplit(self._why or "the model needs its number of samples as a constant")
         elif step.join and self._of_media and not attempt.style.constants:
             return False
-        self._known.fixes_media |= bool(self._of_media) and attempt.style.constants and not step.join
+        self._known.fixes_media |= bool(self._of_media) and not self._stays_symbolic
         return True
 
     def _attempt(self, hints: Mapping[str, int], style: Style, fixed: Any = ()) -> Attempt:

@@ -2,8 +2,9 @@
 
 from torch import fx, nn
 
-from ruda_compile.analysis.sample_dependence import OWN_ROWS
-from ruda_compile.analysis.sample_order import IN_ORDER
+from ruda_compile.analysis.sample_dependence import OWN_ROWS, sample_scopes
+from ruda_compile.analysis.sample_order import IN_ORDER, check_order_in
+from ruda_compile.errors import SamplesMixError
 from ruda_compile.ir.batch import COUNTED, is_batch_symbol
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import ancestors, symbols_of, where
@@ -24,6 +25,8 @@ def find_samples(step: Step, model: nn.Module, reader: ValueReader, replacements
     ragged = bool(images) and (
         reader.is_ragged or any(not names & symbols_of(node.meta["spec"].shape[:1]) for node in images)
     )
+    if images and not ragged and step.results is None:
+        ragged = _finds_images_by_index(step, frozenset(names), main)
     if ragged:
         names -= symbols_of([node.meta["spec"] for node in images]) - main
     step.batch_symbols = frozenset(names)
@@ -44,6 +47,21 @@ def find_samples(step: Step, model: nn.Module, reader: ValueReader, replacements
         step.run_unsplit(reader.own_symbols[min(own)])
     elif why := reader.unsplit or (ragged and _unproven_images(step, model, images)):
         step.run_unsplit(why)
+
+
+def _finds_images_by_index(step: Step, samples: frozenset[str], main: set[str]) -> bool:
+    """Whether all that is wrong is that the library computes where each image's rows lie."""
+    loss = step.forward.outputs[0]
+    try:
+        sample_scopes(step.forward.graph, loss, samples)
+    except SamplesMixError:
+        return False
+    try:
+        check_order_in(step.forward, [loss], samples, step.hints)
+    except SamplesMixError as error:
+        meta = getattr(error.node, "meta", {})
+        return is_library_line(meta.get("source", "")) and not main & symbols_of(meta.get("spec"))
+    return False
 
 
 def _unproven_images(step: Step, model: nn.Module, images: list[fx.Node]) -> str | None:

@@ -21,21 +21,23 @@ from ruda_compile import ops
 from ruda_compile.analysis.sample_order import OF_LIBRARY
 from ruda_compile.hf import models
 from ruda_compile.hf.bare import is_pretrained
+from ruda_compile.ir.batch import MEDIA_KEY
 from ruda_compile.ir.sizes import Size, symbol
 from ruda_compile.support.patches import patched, replaced
 from ruda_compile.support.torch_private import FakeTensor, pytree
 from ruda_compile.tracing.host_calls import Shapes, call_on_host
+from ruda_compile.tracing.host_graph import on_host
 from ruda_compile.tracing.pieces import lazy_pieces
+from ruda_compile.tracing.source import model_line
 from ruda_compile.tracing.values import ValueReader
 
-_MEDIA = re.compile(r"pixel|image|video|audio|feature|grid|patch|spatial|target_sizes|aspect_ratio|vision")
 _PLACEHOLDER = re.compile(r"(image|video|audio)(_placeholder)?_token_(id|index)")
 
 
 def media_keys(model: nn.Module, batch: Mapping[str, Any]) -> frozenset[str]:
     """The entries whose rows are images or sounds, if the model puts those in the place of some tokens."""
     named = [
-        key for key, own in batch.items() if isinstance(own, Tensor) and own.dim() and _MEDIA.search(key)
+        key for key, own in batch.items() if isinstance(own, Tensor) and own.dim() and MEDIA_KEY.search(key)
     ]
     tokens = [own for key, own in batch.items() if key.endswith("input_ids") and isinstance(own, Tensor)]
     if not named or not tokens or not any(map(_has_placeholders, filter(is_pretrained, model.modules()))):
@@ -143,7 +145,22 @@ def _rope_index(reader: ValueReader, method: Callable[..., Any], *args: Any, **k
     def shape(value: Tensor, _: Any) -> list[Size]:
         return [len(value), rows, length] if value.dim() == 3 else [rows, *value.shape[1:]]
 
+    if reader.given.facts is not None and not _places_each_alone(reader, method, args, kwargs):
+        reader.unsplit = f"a sample's positions depend on the samples before it, at {model_line()}"
     return _on_host(reader, method, args, kwargs, shape)
+
+
+def _places_each_alone(reader: ValueReader, method: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Whether a second copy of the batch, put behind it, gets the same positions."""
+    leaves, outline = pytree.tree_flatten((args, kwargs))
+    nodes = {at: reader.local(leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+    with on_host():
+        for at, node in nodes.items():
+            if node is None:
+                return True  # it is traced, and so analysed
+            leaves[at] = torch.cat([value] * 2) if (value := reader.value(node)).dim() else value
+        args, kwargs = pytree.tree_unflatten(leaves, outline)
+        return torch.equal(*method(*args, **kwargs)[0].chunk(2, -2))
 
 
 def _on_host(reader: ValueReader, function: Callable[..., Any], args: Any, kwargs: Any, shape: Shapes) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -19,6 +20,8 @@ LOSS_WEIGHTS = "loss_weights"
 DOCUMENT_STARTS = "document starts"
 # How the symbols begin that count entries which the samples choose by their values, as a mask does.
 COUNTED = "rows_chosen"
+# The names that processors give to images, videos and sounds, and to what describes them.
+MEDIA_KEY = re.compile(r"pixel|image|video|audio|feature|grid|patch|spatial|target_sizes|aspect_ratio|vision")
 _NO_MEDIA: Mapping[str, int] = MappingProxyType({})
 
 

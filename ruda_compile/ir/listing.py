@@ -56,9 +56,8 @@ def operator_names(step: Step) -> list[str]:
 
 
 def target_name(target: Any) -> str:
-    return (
-        str(target) if hasattr(target, "overloadpacket") or hasattr(target, "reference") else target.__name__
-    )
+    is_named = isinstance(target, str) or hasattr(target, "overloadpacket") or hasattr(target, "reference")
+    return str(target) if is_named else target.__name__
 
 
 def comment(text: str) -> str:

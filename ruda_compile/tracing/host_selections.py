@@ -153,8 +153,33 @@ def _lone_places(reader: ValueReader, x: Tensor, indices: Sequence[Tensor | None
     return among is not None and among == reader.sizes.size(x.shape[len(others)])
 
 
+def _by_rows(reader: ValueReader, mask: Tensor) -> Tensor:
+    """Without the last dimensions along which it is only broadcast."""
+    while mask.dim() > 1 and reader.sizes.size(mask.stride(-1)) == 0:
+        mask = mask[..., 0]
+    return mask
+
+
+def _row_mask(reader: ValueReader, x: Tensor, indices: Sequence[Any]) -> Tensor | None:
+    """For a mask of all of `x` that takes whole rows, so that their number is what the host counts."""
+    mask = indices[0]
+    if len(indices) != 1 or mask is None or mask.dtype != torch.bool or not 1 < mask.dim() == x.dim():
+        return None
+    if not isinstance(width := reader.sizes.size(mask.shape[-1]), int) or width < 2:
+        return None
+    if (own := reader.local(mask)) is None:
+        return None
+    return mask[..., 0] if mask.shape == x.shape and reader.fixed(reader.add(_takes_rows, (own,))) else None
+
+
+def _takes_rows(mask: Tensor) -> bool:
+    return bool((mask == mask[..., :1]).all())
+
+
 @_rule(aten.index.Tensor)
 def _index(reader: ValueReader, x: Tensor, indices: list[Any]) -> Any:
+    if (rows := _row_mask(reader, x, indices)) is not None:
+        return aten.index.Tensor(x, [rows]).flatten()
     if _lone_places(reader, x, indices):
         return _in_order(reader, x.index_select(len(indices) - 1, indices[-1]), indices[-1])
     if found := _flattened(reader, x, indices):
@@ -173,6 +198,11 @@ def _index_select(reader: ValueReader, x: Tensor, dim: int, index: Tensor) -> An
 
 @_rule(aten.index_put.default)
 def _index_put(reader: ValueReader, x: Tensor, indices: list[Any], values: Tensor, adds: bool = False) -> Any:
+    if (rows := _row_mask(reader, x, indices)) is not None and values.dim() == 1:
+        row = x.shape[rows.dim() :]
+        return aten.index_put.default(
+            x, [rows], values.reshape(values.shape[0] // math.prod(row), *row), adds
+        )
     if _lone_places(reader, x, indices):
         return _in_order(
             reader, reader.trace.plainly(aten.index_put.default, x, indices, values, adds), indices[-1]
@@ -203,9 +233,7 @@ def _masked_select(reader: ValueReader, x: Tensor, mask: Tensor) -> Any:
 @_rule(aten.masked_scatter.default)
 def _masked_scatter(reader: ValueReader, x: Tensor, mask: Tensor, source: Tensor) -> Any:
     x, mask = torch.broadcast_tensors(x, mask)
-    while mask.dim() > 1 and reader.sizes.size(mask.stride(-1)) == 0:
-        mask = mask[..., 0]
-    if (chooser := reader.node(mask)) is None:
+    if (chooser := reader.node(mask := _by_rows(reader, mask))) is None:
         return NotImplemented
     row = x.shape[mask.dim() :]
     width, entries = math.prod(row), source.numel()
