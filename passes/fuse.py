@@ -80,7 +80,9 @@ def _stored_spec(output: Statement) -> TensorSpec:
         return spec
     for axis, placement in spec_of(array.node).sharding:
         if isinstance(placement, Split) and not output.required and output.shape == array.shape:
-            placement = placement._replace(dim=output.order.index(placement.dim))
+            # A dimension of 1, such as a rank's only key head, is not stored.
+            is_stored = placement.dim in output.order
+            placement = placement._replace(dim=output.order.index(placement.dim)) if is_stored else None
         spec = spec.placed(axis, placement)
     return spec
 

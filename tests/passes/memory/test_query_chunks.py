@@ -193,3 +193,9 @@ def test_chunks_stay_on_the_device(small_chunks):
     with pretend_gpu():
         program = rc.compile(model, batch)
         assert_matches_eager(program, program.step(batch), model, [batch])
+
+
+@slow
+def test_dropout_with_one_key_head_for_each_rank():
+    model, mesh = causal_model("llama", attention_dropout=0.1), rc.Mesh(1, tensor=2, context=2)
+    assert not squared_values(plan(model, token_batch(2, 9), mesh=mesh, target="triton").step)
