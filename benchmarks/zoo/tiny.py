@@ -154,7 +154,7 @@ def _shrunk(config: Any, depth: int | None, family: str) -> Any:
     if config.model_type == "vision-encoder-decoder":
         settings["decoder"].is_decoder = True
         settings |= {side: settings[side].to_dict() for side in config.sub_configs}
-    settings |= text_settings(config.model_type, settings)
+    settings |= text_settings(config.model_type, settings, as_published=family != "image")
     return type(config)(**settings | (image_settings(config, settings) if family == "image" else {}))
 
 

@@ -20,7 +20,7 @@ from ruda_compile.analysis.collectives import COLLECTIVES
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.specs import arguments, spec_of
-from ruda_compile.ir.step import Step, Term, is_parameter
+from ruda_compile.ir.step import Clamp, Step, Term, is_parameter
 
 
 class Event(NamedTuple):
@@ -50,6 +50,8 @@ class CollectiveSchedule:
     draws_random: bool = False
     # Whether the ranks must agree on recorded faults after the forward.
     checks_values: bool = False
+    # Every rank has to clamp its shards, even one with no samples.
+    clamps: tuple[Clamp, ...] = ()
 
     @staticmethod
     def of(step: Step) -> CollectiveSchedule:
@@ -61,6 +63,7 @@ class CollectiveSchedule:
             tuple(step.terms),
             ops.draw_seed in targets,
             ops.record_fault in targets,
+            tuple(step.clamps),
         )
 
     @cached_property
@@ -77,12 +80,13 @@ class CollectiveSchedule:
 
     @staticmethod
     def parse(text: str) -> CollectiveSchedule:
-        forward, backward, gradients, terms, *flags = json.loads(text)
+        forward, backward, gradients, terms, *flags, clamps = json.loads(text)
 
         def events(rows: Any) -> tuple[Event, ...]:
             return tuple(Event(*row[:3], tuple(map(tuple, row[3])), *row[4:]) for row in rows)  # type: ignore[call-arg]
 
         terms = tuple(Term(*term) for term in terms)
+        flags.append(tuple(Clamp(*clamp) for clamp in clamps))
         return CollectiveSchedule(events(forward), events(backward), tuple(gradients), terms, *flags)
 
     def expert_events(self, bucket: str) -> list[Event]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import fx
 
 from ruda_compile.analysis.axes import worked_dims
+from ruda_compile.analysis.probing import meeting_sizes
 from ruda_compile.analysis.sharding_rules import BROADCAST, MIXED, MOVED, operands_of, rule_of, slot_shapes
 from ruda_compile.ir.sizes import exact_quotient, symbols_in
 
@@ -23,6 +24,8 @@ def mixing_of(node: fx.Node) -> Mixing | None:
     """None if nothing is known. For an operator with no rule, its arguments may name the dimensions."""
     found, shapes, count = Mixing(set(), set()), slot_shapes(node), len(operands_of(node))
     if (rule := rule_of(node)) is None:
+        if getattr(node.target, "namespace", "aten") not in ("aten", "prims"):
+            return Mixing(meeting_sizes(node), set())
         named = worked_dims(node)
         return (
             None

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from ruda_compile import ops
 from ruda_compile.analysis.lookups import is_mask, lookups
+from ruda_compile.ops.ctc import ctc
 
 aten = torch.ops.aten
 
@@ -37,6 +38,11 @@ def requirements(
         # In transformers, the id after the last stands for no expert.
         experts = args[1].boundaries[-1]
         return [Requirement(args[4], "an expert", 0, experts - 1, experts)]
+    if kind is ctc:
+        limits = spec(args[0]).shape[0], spec(args[1]).shape[-1]
+        return [
+            Requirement(own, "a length of CTC", 0, most) for own, most in zip(args[2:4], limits, strict=True)
+        ]
     if kind is aten.binary_cross_entropy:
         return [Requirement(values, "a probability", 0, 1) for values in args[:2]]
     if kind in (aten.floor_divide, aten.remainder, aten.fmod) or kwargs.get("rounding_mode"):

@@ -40,6 +40,7 @@ class Access(NamedTuple):
 def access_of(node: fx.Node, count: str) -> Access | None:
     """If `node` indexes by nothing but the coordinates of the selection that has `count` entries."""
     kind, args = kind_of(node), arguments(node)
+    values: Any
     if kind in (aten.index, aten.index_put):
         indices, values, adds = args[1], *(*args[2:], None, False)[:2]
     elif kind in (aten.index_select, aten.index_add, aten.index_copy) and not node.kwargs:
@@ -136,7 +137,7 @@ class Numbering:
         """`operands` has the number of each of the node's inputs."""
         named = dict(zip(node.all_input_nodes, operands, strict=True))
         return self.of_key(
-            (node.target, repr(fx.map_arg((node.args, node.kwargs), lambda own: {named[own]})))
+            (node.target, repr(fx.map_arg((node.args, node.kwargs), lambda own: f"%{named[own]}")))
         )
 
     def of(self, node: fx.Node) -> int:

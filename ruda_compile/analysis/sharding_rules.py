@@ -23,7 +23,7 @@ from ruda_compile import ops
 from ruda_compile.analysis.axes import named_arguments, worked_dims
 from ruda_compile.ir.sizes import Size
 from ruda_compile.ir.specs import TensorSpec, arguments, is_tensor, spec_of
-from ruda_compile.ops import packed, sinkhorn, sparse
+from ruda_compile.ops import ctc, packed, sinkhorn, sparse
 from ruda_compile.ops.collectives import received_pairs
 from ruda_compile.ops.step_samples import among_step, own_samples, sum_over_ranks
 
@@ -310,10 +310,19 @@ def _convolution(node: fx.Node) -> Rule | None:
     return replace(rule, extents={} if given["groups"] == 1 else {"g": given["groups"]})
 
 
+def _ctc(node: fx.Node) -> Rule:
+    """Targets that lie all in a row cannot be split with their samples."""
+    is_forward = kind_of(node) is ctc.ctc
+    text = "*b*,b*,b,b->b" if is_forward else "b,*b*,b*,b,b->*b*"
+    in_a_row = len(spec_of(arguments(node)[1 if is_forward else 2]).shape) == 1
+    return _written(node, text.replace(",b*,", ",b,").replace("b", MOVED) if in_a_row else text)
+
+
 _BUILDERS: dict[Any, Callable[[fx.Node], Rule | None]] = {
     aten.permute: _permute,
     aten.repeat: _repeat,
     aten.unfold: _unfold,
+    **dict.fromkeys((ctc.ctc, ctc.ctc_backward), _ctc),
     aten.gather: lambda node: _along(node, worked_dims(node)),
     ops.stack_rows: lambda node: _along(node, [0]),
     **dict.fromkeys((aten.index, aten.index_select, aten.index_put, aten.index_add), _index),

@@ -33,7 +33,7 @@ class _Write(NamedTuple):
 
     node: fx.Node
     access: Access
-    count: str
+    rows: str
     result: fx.Node
     factors: list[fx.Node]
 
@@ -89,7 +89,7 @@ def _write_of(node: fx.Node) -> _Write | None:
     if not access.adds and any(_is_read_back(own, node) for own in values.all_input_nodes):
         values = next((own for own in values.all_input_nodes if not _is_read_back(own, node)), values)
         access = access._replace(adds=True)
-    shape, factors = spec_of(values).shape, []
+    shape, factors = spec_of(values).shape, list[fx.Node]()
     if len(shape) != 2 or shape[1] != spec_of(node).shape[-1] or shape[1] == 1 or not has_rows(values, count):
         return None
     while kind_of(values) in (aten._to_copy, aten.mul):
@@ -103,7 +103,7 @@ def _write_of(node: fx.Node) -> _Write | None:
 
 def _as_loop(writes: list[_Write], stacked: bool) -> Loop | None:
     try:
-        recipes = [Recipe(write.result, write.count, stacked) for write in writes]
+        recipes = [Recipe(write.result, write.rows, stacked) for write in writes]
     except NoRecipeError:
         return None
     first, table = recipes[0], spec_of(writes[0].node).shape
@@ -118,10 +118,10 @@ def _as_loop(writes: list[_Write], stacked: bool) -> Loop | None:
             return None
     experts = list(dict.fromkeys(tuple(recipe.weights) for recipe in recipes))
     if stacked:
-        experts.sort(key=lambda weights: weights[0].index)
+        experts.sort(key=lambda weights: weights[0].piece)
         count = first.weights[0].pieces
         if experts != [
-            tuple(own._replace(index=at, pieces=count) for own in first.weights) for at in range(count)
+            tuple(own._replace(piece=at, pieces=count) for own in first.weights) for at in range(count)
         ]:
             return None
     roles = [[own.parameter for own in role] for role in zip(*experts[: 1 if stacked else None], strict=True)]

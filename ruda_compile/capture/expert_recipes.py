@@ -32,10 +32,10 @@ class NoRecipeError(Exception):
 
 
 class Weight(NamedTuple):
-    """A whole parameter, or piece `index` of the `pieces` equal ones along its first dimension."""
+    """A whole parameter, or one `piece` of the `pieces` equal ones along its first dimension."""
 
     parameter: fx.Node
-    index: int = 0
+    piece: int = 0
     pieces: int = 1
 
 

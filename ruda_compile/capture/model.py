@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ruda_compile.capture import experts
 from ruda_compile.capture.attempts import Attempt, Attempts
 from ruda_compile.capture.blocks import Blocks, NotABlockError
+from ruda_compile.capture.clamps import Clamping, take_clamps
 from ruda_compile.capture.guards import Guards, in_batch
 from ruda_compile.capture.outside import Knowledge, Outsiders
 from ruda_compile.capture.reads import reading_values, symbolic_lengths
@@ -85,6 +86,7 @@ def capture(
     attempts = Attempts(model, batch, facts if isinstance(task, LossTask) else None, known)
     tracer = _Capture(model, layout, attempts, trainable, task, known)
     step, settled, session = tracer.traced()
+    take_clamps(step)
     resolve_selections(step, lambda: tracer.traced().step)
     reader = session.reader
     if changing := reader.host.buffers.intersection(step.updated_buffers):
@@ -203,6 +205,7 @@ class _Capture:
                 Intercepts(),
                 session.outsiders.active(),
                 Selecting(lambda: session.recorder).active() as selecting,
+                Clamping(lambda: session.recorder),
                 reading_values(reader),
                 symbolic_lengths(reader, own_code, models.files_of(self.model)),
                 images_of_any_size(self.model, reader),

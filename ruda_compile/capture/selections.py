@@ -15,7 +15,7 @@ from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import add_node, copy_function
 from ruda_compile.ir.layout import ExpertLoop, Layout
 from ruda_compile.ir.simplify import simplify
-from ruda_compile.ir.specs import spec_of
+from ruda_compile.ir.specs import arguments, spec_of
 from ruda_compile.ir.step import Step, input_of, is_parameter
 from ruda_compile.tracing.selections import skipping
 
@@ -54,7 +54,11 @@ def _uses(step: Step) -> Iterator[tuple[fx.Node | None, Function, Names]]:
         yield (
             call,
             callee,
-            {own: names[arg] for own, arg in zip(callee.inputs, call.args, strict=True) if arg in names},
+            {
+                own: names[arg]
+                for own, arg in zip(callee.inputs, arguments(call), strict=True)
+                if arg in names
+            },
         )
     yield None, step.forward, names
 
@@ -104,9 +108,8 @@ def _group_in(function: Function, names: Mapping[fx.Node, str], layout: Layout) 
             whole = add_node(
                 graph, torch.ops.aten.view.default, (node, list(spec_of(node).shape)), spec_of(node)
             )
-        node.replace_all_uses_with(
-            whole, lambda user, whole=whole: user is not whole and not isinstance(user.target, Function)
-        )  # type: ignore[misc]
+        for user in [own for own in node.users if own is not whole and not isinstance(own.target, Function)]:
+            user.replace_input_with(node, whole)
         node.meta["spec"] = info.spec
     for loop in reversed(loops):
         if (named := loop.named(names)) in (layout.loops or ()):

@@ -14,6 +14,7 @@ from ruda_compile.hf import models
 from ruda_compile.hf.attention import plain_attention
 from ruda_compile.hf.bare import is_pretrained
 from ruda_compile.hf.indexers import indexers_sample_by_sample
+from ruda_compile.hf.reversible import ordinary_layers
 from ruda_compile.support.patches import replaced
 
 _RECORDS_OUTPUTS = "transformers.utils.output_capturing"
@@ -32,6 +33,7 @@ def traceable(model: nn.Module) -> Iterator[None]:
                 stack.enter_context(replaced(config, "use_cache", False))
         stack.enter_context(plain_attention(model))
         stack.enter_context(indexers_sample_by_sample(parts))
+        stack.enter_context(ordinary_layers(model))
         for module in model.modules() if parts else ():
             if getattr(module, "gradient_checkpointing", False):
                 stack.enter_context(replaced(module, "gradient_checkpointing", False))

@@ -36,6 +36,8 @@ class Evaluation:
             name: infos[name].as_sharded(value.detach()).to(infos[name].compute_dtype)
             for name, value in model.named_parameters()
         }
+        for name, *bounds in step.clamps:
+            self._parameters[name] = self._parameters[name].clamp(*bounds)
         for name in step.trainable if step.backward is None else ():
             self._parameters[name].requires_grad_()
         self._reduced: dict[str, Tensor] = {}

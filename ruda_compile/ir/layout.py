@@ -247,7 +247,7 @@ class Layout:
     @cached_property
     def ownerships(self) -> frozenset[Ownership]:
         """Those of the layers, and of the parameters of single experts."""
-        every = (own.ownership for own in (*self.buckets, *self.parameters.values()))
+        every = [own.ownership for own in self.buckets] + [own.ownership for own in self.parameters.values()]
         return frozenset(filter(None, every))
 
     def group_size(self, group: str) -> int:

@@ -22,6 +22,7 @@ def simplify(function: Function) -> None:
     for node in function.graph.nodes:
         if not isinstance(node.target, OpOverload) or has_effect(node):
             continue
+        _narrow_expand(node)
         _shorten_chain(node)
         same = _unchanged_input(node) or seen.setdefault(_key(node), node)
         if same is not node:
@@ -32,6 +33,14 @@ def simplify(function: Function) -> None:
 def _key(node: fx.Node) -> Any:
     # repr keeps 1, 1.0 and True apart, and 0.0 from -0.0.
     return node.target, repr(node.args), repr(sorted(node.kwargs.items()))
+
+
+def _narrow_expand(node: fx.Node) -> None:
+    """A slice of copies is fewer copies, so the first of a batch's does not depend on its samples."""
+    if node.target is aten.slice.Tensor and (copies := arguments(node)[0]).target is aten.expand.default:
+        source, shape = arguments(copies)[0], spec_of(node).shape
+        if (*[1] * len(shape), *spec_of(source).shape)[-len(shape) :][arguments(node)[1]] == 1:
+            node.target, node.args = aten.expand.default, (source, list[Any](shape))
 
 
 def _shorten_chain(node: fx.Node) -> None:

@@ -78,6 +78,14 @@ class IndexCheck(NamedTuple):
     ignored: int | None = None
 
 
+class Clamp(NamedTuple):
+    """The forward clamps this parameter in place before it uses it."""
+
+    parameter: str
+    low: float | None
+    high: float | None
+
+
 class Join(NamedTuple):
     """A group's micro-batches have to run as one, or with `all_ranks` those of the whole step."""
 
@@ -128,6 +136,7 @@ class Step:
     summed_buffers: list[str] = field(default_factory=list)
     outside: dict[str, Any] = field(default_factory=dict)
     checkpointed: bool = False
+    clamps: list[Clamp] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
     checks: list[IndexCheck] = field(default_factory=list)
     differentiated: list[str] = field(default_factory=list)

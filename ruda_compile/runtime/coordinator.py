@@ -230,6 +230,8 @@ class Coordinator:
         schedules = [self._schedules[own] for own in sorted(filter(None, frozenset().union(*every_mix)))]
         terms, by_rank = self._common_terms(schedules), [own.totals for own in said]
         totals = [term_totals(term, by_rank, index, rank) for index, term in enumerate(terms)]
+        for name, *bounds in {clamp for schedule in schedules for clamp in schedule.clamps}:
+            self.shards.local(name).data.clamp_(*bounds)
         # One draw a step from torch's generator, so ranks that share a seed stay in step with each other.
         draws = any(schedule.draws_random for schedule in schedules)
         seed = int(torch.randint(2**62, (), device="cpu")) if draws else 0

@@ -39,6 +39,7 @@ PATCHED = {
         "get_*": "run on the host what follows from the images' sizes",
         "is_flash_attention_requested ALL_ATTENTION_FUNCTIONS": "attend to all images in one call",
     },
+    "transformers.models.reformer.*": {"_ReversibleFunction": "trace reversible layers as ordinary ones"},
     "triton.runtime.interpreter": {"_patch_lang_tensor": "convert scalars as a GPU does"},
     "triton.runtime.interpreter:InterpreterBuilder": {"cast_impl create_dot": "round as a GPU does"},
     "triton.runtime.interpreter:InterpretedFunction": {"__call__": "interpret helper functions"},

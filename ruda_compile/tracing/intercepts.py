@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ruda_compile import ops
 from ruda_compile.errors import BatchError, UnsupportedError
 from ruda_compile.objectives.losses import cross_entropy_terms
+from ruda_compile.ops.ctc import ctc
 from ruda_compile.support.patches import patched
 from ruda_compile.support.torch_private import FakeTensor, plain_kernels
 from ruda_compile.tracing.recorder import outside_tensors
@@ -158,6 +159,73 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
     return NotImplemented
 
 
+def _embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    """Bags of one length are a lookup and a reduction, so the table can be split and its gradient is rows."""
+    if input.dim() != 2 or offsets is not None or max_norm is not None or scale_grad_by_freq:
+        return NotImplemented
+    if mode not in ("sum", "mean", "max") or (per_sample_weights is not None and mode != "sum"):
+        return NotImplemented
+    rows = functional.embedding(input, weight)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(2)
+    kept = (input != (-1 if padding_idx is None else padding_idx % weight.shape[0])).unsqueeze(2)
+    if mode == "max":
+        return torch.where(kept.any(1), rows.masked_fill(~kept, -math.inf).max(1).values, 0)
+    total = rows.masked_fill(~kept, 0).sum(1)
+    return total if mode == "sum" else total / kept.sum(1).clamp(min=1)
+
+
+def _ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Any:
+    if log_probs.dim() != 3:
+        return NotImplemented
+    steps, lengths = (
+        own.long() if isinstance(own, Tensor) else torch.stack([torch.full([], size) for size in own])
+        for own in (input_lengths, target_lengths)
+    )
+    scores = log_probs.to(ops.accumulation_dtype(log_probs.dtype))
+    losses = ctc(scores, targets.long(), steps, lengths, blank, zero_infinity)
+    if reduction == "none":
+        return losses
+    return (losses / lengths.clamp(min=1)).mean() if reduction == "mean" else losses.sum()
+
+
+def _affine_grid(theta: Tensor, size: list[int], align_corners: bool | None = None) -> Tensor:
+    """ATen's gradient fixes the batch size."""
+
+    def centres(count: int) -> Tensor:
+        doubled = 2 * torch.arange(count, dtype=theta.dtype) + 1 - count
+        return doubled / (torch.sym_max(count - 1, 1) if align_corners else count)
+
+    axes = torch.meshgrid(*map(centres, size[2:]), indexing="ij")
+    points = torch.stack([*reversed(axes), torch.ones_like(axes[0])], -1)
+    return (points.flatten(0, -2) @ theta.transpose(1, 2)).unflatten(1, tuple(size[2:]))
+
+
+def _divided_size(input: Any, other: Any, rounding_mode: str | None = None, **others: Any) -> Any:
+    """Models that are written for export divide sizes so. The result has to stay a size."""
+    is_size = isinstance(input, torch.SymInt) and type(other) is int and other > 0 and not others
+    return input // other if is_size and rounding_mode and input >= 0 else NotImplemented
+
+
 def _refuse_gradient(*_: Any, **__: Any) -> Any:
     raise UnsupportedError(
         f"The forward takes a gradient itself at {model_line()}, and a compiled step has only first "
@@ -178,6 +246,10 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.instance_norm: _instance_norm,
     functional.cosine_similarity: _cosine_similarity,
     functional.one_hot: _one_hot,
+    functional.embedding_bag: _embedding_bag,
+    functional.ctc_loss: _ctc_loss,
+    functional.affine_grid: _affine_grid,
+    torch.div: _divided_size,
     torch.autograd.grad: _refuse_gradient,
     torch.autograd.backward: _refuse_gradient,
     Tensor.backward: _refuse_gradient,

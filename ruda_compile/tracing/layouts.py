@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ruda_compile.ir.sizes import Expr, Size, evaluate, product, terms_of
+from ruda_compile.ir.sizes import Expr, Size, evaluate, maximum, product, terms_of
 from ruda_compile.support.torch_private import plain_kernels, schema_of
 
 aten = torch.ops.aten
@@ -44,7 +44,7 @@ def result_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Stride
         return None
     try:
         return _RULES[op](*args, **kwargs) if op in _RULES else _pointwise(op, args, kwargs)
-    except (IndexError, RuntimeError, TypeError):
+    except (IndexError, RuntimeError, TypeError, ValueError):
         return None
 
 
@@ -55,6 +55,11 @@ def _view(source: Strided, wanted: Sequence[Size]) -> Strided | None:
     shape = tuple(total // known if size == -1 else size for size in wanted)
     if product(shape) != total or any(isinstance(size, int) and size < 0 for size in shape):
         return None
+    # torch makes strides from sizes of at least 1, where it cannot tell that they are.
+    inner = zip(source.shape[1:], source.strides, source.strides[1:], strict=False)
+    steps = (outer in (stride * size, stride * maximum(1, size)) for size, outer, stride in inner)
+    if source.strides[-1:] == (1,) and all(steps):
+        source = dense(source.shape, source.dtype)
     # Each run of dimensions that is dense in itself must hold whole dimensions of the new shape.
     runs: list[tuple[Size, Size]] = []
     for size, stride in zip(reversed(source.shape), reversed(source.strides), strict=True):
@@ -229,6 +234,30 @@ def _on_host(options: Mapping[str, Any]) -> bool:
     return options.get("device") in (None, torch.device("cpu")) and not options.get("pin_memory")
 
 
+def _convolution(x: Strided, weight: Strided, bias: Any, *options: Any) -> Strided | None:
+    """Over one dimension, padded enough for any length. torch would guard on its choice of a kernel."""
+    (stride,), (padding,), (dilation,), transposed, _, groups = options
+    (samples, channels, length), (results, width, taps) = x.shape, weight.shape
+    margin = 2 * padding - dilation * (taps - 1)
+    fits = channels == width * groups and x.dtype == weight.dtype == (bias or x).dtype
+    if transposed or not fits or not isinstance(margin, int) or margin < 0:
+        return None
+    return dense((samples, results, (length + margin - 1) // stride + 1), x.dtype)
+
+
+def _convolution_backward(gradient: Strided, x: Strided, weight: Strided, *options: Any) -> Any:
+    bias, *_, wanted = options
+    if len(x.shape) != 3:
+        return None
+    shapes = x.shape, weight.shape, bias or gradient.shape[1:2]
+    return [dense(shape, gradient.dtype) if own else None for shape, own in zip(shapes, wanted, strict=True)]
+
+
+def _resized_back(gradient: Strided, output_size: Sizes, input_size: Sizes, *_: Any) -> Strided:
+    """torch has no rule for this one that takes symbolic sizes."""
+    return dense(input_size, gradient.dtype)
+
+
 _COPIES = {aten.clone.default, aten._to_copy.default}
 _RULES: dict[Any, Callable[..., Strided | None]] = {
     aten.view.default: _view,
@@ -255,4 +284,7 @@ _RULES: dict[Any, Callable[..., Strided | None]] = {
     aten._safe_softmax.default: _softmax,
     aten.embedding.default: _embedding,
     aten.new_empty.default: _new,
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
+    aten._upsample_bicubic2d_aa_backward.default: _resized_back,
 }

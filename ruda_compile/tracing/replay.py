@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from ruda_compile.ir.function import Function, Interpreter
+from ruda_compile.ir.graph import symbols_of
 from ruda_compile.ir.simplify import simplify
 from ruda_compile.ir.sizes import Expr, evaluate, symbol
 from ruda_compile.ir.specs import TensorSpec
@@ -40,6 +41,9 @@ class Replay(Interpreter):
             return self.call_function(node, target, args)
         if isinstance(target, Op) and target.composite and not self.recorder.keep_detach:
             return target.reference(*args)
+        if target is torch.ops.aten.view.default and symbols_of(node.args[1]):
+            # `reshape` would compare sizes to avoid this copy, which no graph keeps, and leave guards behind.
+            return args[0].clone(memory_format=torch.contiguous_format).view(args[1])
         return super().call(node, args, kwargs)
 
     def call_function(self, node: fx.Node, function: Function, args: Sequence[Any]) -> tuple[Any, ...]:

@@ -78,6 +78,36 @@ def _dense_embedding(table: Tensor, ids: Tensor, *options: Any) -> Any:
     return aten.embedding.default(table, ids, *options[:2]) if options[2:] == (True,) else NotImplemented
 
 
+@rule(aten._embedding_bag.default)
+def _dense_bags(table: Tensor, ids: Tensor, offsets: Tensor, *options: Any) -> Any:
+    is_sparse = options[2:3] == (True,)
+    return (
+        aten._embedding_bag(table, ids, offsets, *options[:2], False, *options[3:])
+        if is_sparse
+        else NotImplemented
+    )
+
+
+@rule(aten.native_group_norm.default)
+def _group_norm(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> tuple[Tensor, ...]:
+    """ATen's gradient would fix the length of a signal, or the size of an image."""
+    *_, groups, eps = sizes
+    wide = x.to(ops.accumulation_dtype(x.dtype)).unflatten(1, (groups, -1))
+    dims, shape = list(range(2, wide.dim())), [-1] + [1] * (x.dim() - 2)
+    mean = wide.mean(dims, keepdim=True)
+    inverse_deviation = ((wide - mean).square().mean(dims, keepdim=True) + eps).rsqrt()
+    result = ((wide - mean) * inverse_deviation).flatten(1, 2)
+    result = result if weight is None else result * weight.reshape(shape)
+    result = result if bias is None else result + bias.reshape(shape)
+    return result.to(x.dtype), mean.flatten(1), inverse_deviation.flatten(1)
+
+
+@rule(aten._conj.default)
+def _conjugate_number(x: Any) -> Any:
+    """Autograd passes a complex factor as it was written."""
+    return NotImplemented if isinstance(x, Tensor) else torch.full([], x.conjugate())
+
+
 @rule(aten._assert_async.default, aten._assert_async.msg)
 def _assert(condition: Tensor, message: str = "") -> None:
     ops.checked(condition, f"the condition of an assertion{message and f' ({message})'}", None, None, None)

@@ -168,7 +168,7 @@ class Selecting(TorchFunctionMode):
     def _set(self, table: Tensor, index: Any, values: Any) -> Any:
         has_rows = isinstance(values, FakeTensor) and selections_in(self._recorder().sizes.spec(values))
         found = self._by_coordinates(index) if has_rows else None
-        return NotImplemented if found is None else table.__setitem__(found, values)  # type: ignore[func-returns-value]
+        return NotImplemented if found is None else table.__setitem__(found, values)
 
     def _truth(self, condition: Tensor) -> Any:
         """For `mask.any()`, `mask.sum() > 0` and their opposites."""

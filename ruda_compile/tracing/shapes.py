@@ -102,6 +102,8 @@ class SymbolicSizes:
             with suppress(NotPolynomialError):
                 options = {key: self._plain(value) for key, value in kwargs.items()}
                 found = layouts.result_of(op, self._plain(args), options)
+        if isinstance(found, list):
+            return tuple(own and self._fake(own) for own in found)
         return self._fake(found) if found else op(*args, **kwargs)
 
     def require_non_negative(self, size: Size) -> None:

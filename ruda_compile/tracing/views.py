@@ -1,15 +1,17 @@
 """Reduces ATen's many views to four (view, permute, expand, slice), and says how to write through each."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from ruda_compile.errors import CaptureError
-from ruda_compile.ir.sizes import Size
+from ruda_compile.ir.sizes import Size, exact_quotient, product
 from ruda_compile.ir.specs import TensorSpec, spec_of
 from ruda_compile.tracing.shapes import SymbolicSizes
+from ruda_compile.tracing.source import model_line
 
 aten = torch.ops.aten
 
@@ -82,8 +84,62 @@ def view_steps(sizes: SymbolicSizes, op: Any, args: tuple[Any, ...], result: Any
             start = start + part.shape[dim]
         return chains
     if kind is aten.as_strided:
-        raise CaptureError("as_strided depends on how memory is laid out. Use unfold, slicing or indexing.")
+        return [_windows(sizes, args[0], result)]
     return [[ViewStep(op, fx.node.map_aggregate(tuple(args[1:]), sizes.size), spec)]]
+
+
+def _windows(sizes: SymbolicSizes, source: torch.Tensor, result: torch.Tensor) -> list[ViewStep]:
+    """The steps of an `as_strided` that keeps some dimensions, and slides a window over the rest as one."""
+    spec, wanted = sizes.spec(source), sizes.spec(result)
+    old, new = (
+        {_Dim(size, sizes.size(own.stride(dim))): dim for dim, size in enumerate(shape) if size != 1}
+        for own, shape in ((source, spec.shape), (result, wanted.shape))
+    )
+    starts_alike = sizes.size(result.storage_offset()) == sizes.size(source.storage_offset())
+    is_known = starts_alike and all(
+        product(dim.size for dim in dims) == own.numel for dims, own in ((old, spec), (new, wanted))
+    )
+    single = [(window, _Dim(1, window.stride)) for window in new]
+    for window, slide in (*single, *itertools.permutations(new, 2)) if is_known else ():
+        kept, step = (
+            [dim for dim in new if dim not in (window, slide)],
+            exact_quotient(slide.stride, window.stride),
+        )
+        run = _dense_run([dim for dim in old if dim not in kept], window.stride)
+        if not (
+            run and old.keys() >= set(kept) and all(isinstance(n, int) and n > 0 for n in (step, window.size))
+        ):
+            continue
+        total, length = product(dim.size for dim in run), (slide.size - 1) * step + window.size
+        sizes.require_non_negative(total - length)
+        order = [old[dim] for dim in (*kept, *run)] + [at for at, size in enumerate(spec.shape) if size == 1]
+        leading, last = [dim.size for dim in kept], len(kept)
+        made, shown = [*kept, slide, window], [*new, *[slide] * (slide not in new)]
+        steps: list[tuple[Any, Any, Sequence[Size]]] = [
+            (aten.permute.default, (order,), [spec.shape[at] for at in order]),
+            (aten.view.default, ([*leading, total],), [*leading, total]),
+            (aten.slice.Tensor, (last, 0, length, 1), [*leading, length]),
+            (aten.unfold.default, (last, window.size, step), [dim.size for dim in made]),
+            (aten.permute.default, ([made.index(dim) for dim in shown],), [dim.size for dim in shown]),
+            (aten.view.default, (list(wanted.shape),), wanted.shape),
+        ]
+        return [ViewStep(op, args, TensorSpec(tuple(shape), spec.dtype)) for op, args, shape in steps]
+    raise CaptureError(
+        f"as_strided at {model_line()} depends on how memory is laid out. Use unfold, slicing or indexing."
+    )
+
+
+class _Dim(NamedTuple):
+    size: Any
+    stride: Any
+
+
+def _dense_run(dims: list[_Dim], stride: Size) -> list[_Dim]:
+    """The outermost first, if together they are one dimension with that stride."""
+    run: list[_Dim] = []
+    while found := next((dim for dim in dims if dim.stride == stride and dim not in run), None):
+        run, stride = [found, *run], found.size * stride
+    return run if len(run) == len(dims) else []
 
 
 def write_through(step: ViewStep, source: fx.Node, written: fx.Node, emit: Callable[..., fx.Node]) -> fx.Node:

@@ -17,7 +17,7 @@ from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import add_input, add_item, add_node
 from ruda_compile.ir.sharding import PARTIAL, RANK_ON, TENSOR, Split, canonical
 from ruda_compile.ir.specs import TensorSpec, place
-from ruda_compile.ops import packed, sinkhorn, sparse
+from ruda_compile.ops import ctc, packed, sinkhorn, sparse
 from ruda_compile.passes.sharding.lower import lower_function
 from ruda_compile.runtime.resharding import ReshardingContext
 from ruda_compile.support.torch_private import pytree
@@ -76,6 +76,7 @@ def routing_cases():
 
 
 X, CHOSEN = real(4, 6, 5), ids(4, 3, 5, 3)
+ALIGNED = X.log_softmax(-1), ids(4, 6, 2) + 1, ids(2, 6) + 3, ids(3, 6), 0, False
 CASES = [
     (aten.mm.default, (real(4, 6), real(6, 5))),
     (aten.addmm.default, (real(5), real(4, 6), real(6, 5))),
@@ -90,6 +91,8 @@ CASES = [
     *head_cases(),
     *routing_cases(),
     (ops.topk, (X, 2)),
+    (ctc.ctc.default, ALIGNED),
+    (ctc.ctc_backward.default, (real(6), *ALIGNED)),
     (sinkhorn.sinkhorn, (real(3, 4, 3, 3).abs(), 3, -1, 0.0, False)),
     (sinkhorn.sinkhorn_backward, (real(4, 3, 3), real(4, 3, 3).abs(), 3, -1, 0.0, False)),
     (sparse.chosen_dots, (real(3, 5, 4, 6), real(3, 4, 6), CHOSEN)),

@@ -122,6 +122,10 @@ class Model(nn.Module):
 BATCH = torch.randn(5, 7, WIDTH, generator=torch.Generator().manual_seed(0))
 
 
+def slowly(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def check(model, mesh):
     """The second rank has no samples, and only serves its experts. Returns the names of the expert layers."""
     job = InProcess(model, {"x": BATCH[:2, :4]}, mesh)
@@ -131,7 +135,7 @@ def check(model, mesh):
     return [bucket.name for bucket in job.plan.step.layout.buckets if bucket.ownership]
 
 
-@pytest.mark.parametrize("loop", [by_where, by_masks, by_assignment, by_hits, by_threshold])
+@pytest.mark.parametrize("loop", [by_where, by_hits, *slowly(by_masks, by_assignment, by_threshold)])
 def test_a_loop_becomes_an_expert_layer(loop):
     inner = "" if loop is by_hits else ".experts"
     assert check(Model(loop), rc.Mesh(1, expert=2)) == [f"layers.0{inner}", f"layers.1{inner}"]
@@ -142,6 +146,7 @@ def test_other_selections_run_under_their_masks(loop):
     assert check(Model(loop, 1), rc.Mesh(1)) == []
 
 
+@pytest.mark.slow
 def test_layers_of_one_block_may_have_other_owners():
     layers = {"layers.0": rc.ExpertLayout(1), "layers.1": rc.ExpertLayout(2, [0, 0, 3])}
     assert len(check(Model(by_where), rc.Mesh(1, expert=2, layers=layers))) == 2
@@ -182,9 +187,7 @@ def test_what_a_mask_cannot_do_is_refused_with_its_line(loop, cause):
         InProcess(Model(loop, 1), {"x": BATCH}, rc.Mesh(1))
 
 
-@pytest.mark.parametrize(
-    "kind", ["llama4_text", "jetmoe", "ergo", pytest.param("dbrx", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("kind", ["llama4_text", *slowly("jetmoe", "ergo", "dbrx")])
 def test_experts_without_the_common_interface(kind):
     batch = batch_for(f"causal/{kind}", 3, 11)
     model = tiny_model(f"causal/{kind}", batch)
