@@ -71,7 +71,7 @@ class Attempts:
                 yield self._attempt(generic, Style(constants=True))
             self._even = False
             yield self._attempt({}, Style())
-        yield self._attempt({}, Style(constants=True, scale=1), {*copies, *self._of_media})
+        yield self._attempt({}, Style(constants=True, alone=True, scale=1), {*copies, *self._of_media})
 
     def accepts(self, attempt: Attempt, traced: Traced) -> bool:
         """Whether the trace holds for the batch, and no later attempt could split what it cannot."""

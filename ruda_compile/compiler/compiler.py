@@ -28,11 +28,12 @@ from ruda_compile.compiler.plan_cache import Plans
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.hf.exporting import Export
 from ruda_compile.hf.media import with_its_media
-from ruda_compile.ir.batch import BatchForm, batch_size, outline_of, stand_in_for
+from ruda_compile.ir.batch import BatchForm, batch_size, is_batch_symbol, outline_of, stand_in_for
 from ruda_compile.ir.facts import Facts
 from ruda_compile.ir.levels import CHECKPOINTED, usable_levels
 from ruda_compile.ir.sizes import symbol
 from ruda_compile.ir.specs import TensorSpec
+from ruda_compile.ir.step import Guard
 from ruda_compile.mesh import Mesh
 from ruda_compile.objectives.losses import CrossEntropyObjective
 from ruda_compile.passes.pipeline import EXPERT_LAYER_PASSES
@@ -224,6 +225,12 @@ class Compiler:
             # A gradient formula depends on the batch size, for which capture chose a generic value.
             hints = step.hints | {name: max(size, 2) for name, size in sizes.items()}
             made = made.recaptured(replace(step, hints=hints))
+            if not all(guard.holds({**hints, **made.sizes}) for guard in made.step.guards):
+                # It takes a product of sizes to be at least 2, so the batch's other sizes become constants.
+                fixed = {name: size for name, size in sizes.items() if not is_batch_symbol(name)}
+                (step := made.captured.copy()).substitute(fixed)
+                step.guards += [Guard(symbol(name) - size, "==") for name, size in fixed.items()]
+                made = made.recaptured(step)
         # The first graph settles how the parameters are split and dealt to the stages, for all that follow.
         self.layout = made.captured.layout = made.step.layout if made.step.layout.settled else self.layout
         return made

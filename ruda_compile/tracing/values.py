@@ -40,6 +40,8 @@ _REDUCTIONS = {
     **dict.fromkeys((aten.min, aten.amin, aten.all), "min"),
 }
 _LARGEST_FACT = 64
+_WHOLE = (torch.int32, torch.int64)
+_ARITHMETIC = {aten.add: operator.add, aten.sub: operator.sub, aten.mul: operator.mul}
 _TOTAL = "step total"
 
 
@@ -75,11 +77,13 @@ class Given:
 class Style:
     """How counts are traced: as `constants`, or as `even` shares of the samples, if a symbol will not do.
 
-    A count's hint is `scale` times its value; by default it grows as the hint of its samples does.
+    A count's hint is `scale` times its value; by default it grows as the hint of its samples does. A
+    batch that is traced `alone` is taken for the whole step.
     """
 
     constants: bool = False
     even: bool = False
+    alone: bool = False
     scale: int | None = None
 
 
@@ -128,8 +132,10 @@ class ValueReader:
 
     def node(self, tensor: Tensor) -> fx.Node | None:
         """`local`, with the value that one process would have for the whole step."""
-        own = self.local(tensor)
-        if own is None or self._stays_local(own):
+        return None if (own := self.local(tensor)) is None else self._settled(own)
+
+    def _settled(self, own: fx.Node) -> fx.Node:
+        if self._stays_local(own):
             return own
         try:
             if not self.has_samples(own):
@@ -143,9 +149,11 @@ class ValueReader:
         """What `item` gives, or NotImplemented."""
         if (own := self.local(tensor)) is None:
             return NotImplemented
-        is_size = tensor.dtype in (torch.int32, torch.int64) and not self.style.constants
-        if is_size and (counted := self._counted(own)) is not None and self.node(tensor) is not None:
-            return self.sizes.symint(self.count(own, counted))
+        is_size = tensor.dtype in _WHOLE and not self.style.constants
+        if tensor.dtype in _WHOLE and (size := _as_size(own)) is not None:
+            return self.sizes.symint(size)
+        if is_size and (counted := self._counted(own)) is not None:
+            return self.sizes.symint(self.count(own, self._settled(counted)))
         node = self.node(tensor)
         assert node is not None
         if is_size and self._varies(node) and self.scalar(node) >= 2:
@@ -244,11 +252,13 @@ class ValueReader:
         return trusts
 
     def _stays_local(self, node: fx.Node) -> bool:
-        if self.given.facts is None or self._checking or in_assertion():
+        if self._checking or in_assertion() or self.given.facts is None:
             return True
         keys = {feed.key for feed in map(input_of, ancestors(node)) if feed and feed.kind == "batch"}
         if keys and DOCUMENT_STARTS in self.given.batch:
             raise CaptureError(f"The model reads values at {model_line()}, across packed documents.")
+        if self.style.alone:
+            return True
         return bool(keys & self.given.media) and not self.has_samples(node) and self._trusts()
 
     def _varies(self, node: fx.Node) -> bool:
@@ -332,6 +342,14 @@ class ValueReader:
         if node in done or node.op == "placeholder" or node.target is Reading.of_step:
             return done.get(node, node)
         spec, sources = node.meta["spec"], list(filter(self.has_samples, node.all_input_nodes))
+        if (
+            _kind(node) is aten.max
+            and isinstance(spec, TensorSpec)
+            and spec.dtype in _WHOLE
+            and not spec.shape
+        ):
+            # Positions of [1, length] stand for those of all samples, and another rank's may be longer.
+            sources = [own for own in node.all_input_nodes if symbols_of(own.meta["spec"])]
         if not sources:
             args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), operand)
             done[node] = self.add(node.target, args, spec, kwargs)  # type: ignore[arg-type]
@@ -376,6 +394,23 @@ class ValueReader:
 
 def _kind(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
+
+
+def _as_size(value: Any) -> Size | None:
+    """For a scalar that is computed from sizes alone, as by `torch.div(length, 2, rounding_mode="trunc")`."""
+    if not isinstance(value, fx.Node):
+        return value if isinstance(value, Expr) or type(value) is int else None
+    kind, args = _kind(value), arguments(value)
+    if kind is aten.full:
+        return _as_size(args[1])
+    if len(args) != 2 or None in (parts := list(map(_as_size, args))):
+        return None
+    if kind is aten.floor_divide or (kind is aten.div and value.kwargs.get("rounding_mode")):
+        # Truncation is the same, since what is divided is a size.
+        is_size = _kind(args[0]) is aten.full if isinstance(args[0], fx.Node) else isinstance(args[0], Expr)
+        divides = is_size and isinstance(parts[0], Expr) and isinstance(parts[1], int) and parts[1] > 0
+        return parts[0] // parts[1] if divides else None  # type: ignore[operator]
+    return _ARITHMETIC[kind](*parts) if kind in _ARITHMETIC and not value.kwargs else None
 
 
 def _is_part(key: Any) -> bool:
