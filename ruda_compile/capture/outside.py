@@ -151,7 +151,7 @@ class Outsiders:
         """The present value of an outside input, on which the model may then branch, or its host node."""
         source = node.meta["outside"]
         if source.host is not None or (isinstance(source.tensor, nn.Parameter) and source.tensor.dim() > 1):
-            return source.host  # type: ignore[no-any-return]
+            return source.host
         if source.tensor is None:
             return torch.tensor(source.number.fixed(), dtype=source.spec.dtype)
         return self.bake(source.tensor).detach().cpu()

@@ -49,11 +49,11 @@ class Plans:
             if plan.form.bind(batch) is None:
                 return None
             buffers = {name: self._buffer(name) for name in host.buffers}
-            reading = host.read(batch, buffers, {} if facts is None else facts)
-            if isinstance(reading, str):
-                self._other_values = {f"a value at {reading}"}
+            found = host.read(batch, buffers, {} if facts is None else facts)
+            if isinstance(found, str):
+                self._other_values = {f"a value at {found}"}
                 return None
-            known = {**known, **reading.sizes}
+            reading, known = found, {**known, **found.sizes}
         sizes = plan.sizes_for(batch, known)
         if sizes is None or (outside := plan.guards.check(batch)) is None:
             return None

@@ -79,7 +79,7 @@ def images_of_any_size(model: nn.Module, reader: ValueReader) -> Iterator[None]:
     if not reader.given.media:
         yield
         return
-    owners = [module for module in model.modules() if hasattr(type(module), "get_rope_index")]
+    owners: list[Any] = [module for module in model.modules() if hasattr(type(module), "get_rope_index")]
     wrappers = {own: partial(_rope_index, reader, own.get_rope_index) for own in owners}
     with ExitStack() as stack:
         for owner, wrapper in wrappers.items():

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from ruda_compile.ir.facts import Fact, Facts
 from ruda_compile.ir.function import Function, Interpreter
+from ruda_compile.ir.sizes import Size, evaluate
 from ruda_compile.ir.step import Guard, input_of
 from ruda_compile.ops.base import recording
 from ruda_compile.support.torch_private import plain_kernels
@@ -56,6 +57,9 @@ class Reading(Interpreter):
 
     def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         return super().call(node, (self, *args) if node.target in ACTIONS else args, kwargs)
+
+    def size(self, size: Size) -> Any:
+        return evaluate(size, self.sizes.__getitem__)
 
     def expect(self, value: Any, expected: Any) -> None:
         if isinstance(value, Tensor):

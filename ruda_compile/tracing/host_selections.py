@@ -133,7 +133,7 @@ def _flattened(
     return x.reshape(*x.shape[:dim], math.prod(shape), *x.shape[dim + len(shape) :]), dim, mask
 
 
-def _by_position(reader: ValueReader, indices: Sequence[Tensor | None]) -> list[Tensor | None] | None:
+def _by_position(reader: ValueReader, indices: Sequence[Any]) -> list[Tensor | None] | None:
     """For masks among other indices. None if there is none, or one that the host cannot know."""
     masks = [index for index in indices if index is not None and index.dtype in (torch.bool, torch.uint8)]
     if len(indices) - sum(index is None for index in indices) < 2 or not masks:
@@ -218,7 +218,7 @@ def _index_put(reader: ValueReader, x: Tensor, indices: list[Any], values: Tenso
 
 
 def _as_many(reader: ValueReader, mask: fx.Node, count: Size) -> Size:
-    chosen, given = _chosen(reader, mask), reader.reading.size(count)  # type: ignore[arg-type]
+    chosen, given = _chosen(reader, mask), reader.reading.size(count)
     if chosen != given and not reader.given.is_stand_in:
         raise ValueError(f"the mask chooses {chosen} places, but there are values for {given}")
     return count

@@ -20,7 +20,7 @@ from ruda_compile.tracing.values import ValueReader
 class _Lengths(Sequence[int]):
     """What `tolist` gives, until something other than a split needs the numbers."""
 
-    def __init__(self, tensor: Tensor, read: Callable[[Tensor], list[int]]) -> None:
+    def __init__(self, tensor: Tensor, read: Callable[[Any], list[int]]) -> None:
         self.tensor, self._read = tensor.clone(), read
 
     @cached_property

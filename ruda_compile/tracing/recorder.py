@@ -202,7 +202,7 @@ class Recorder(TorchDispatchMode):
         if self.keep_detach and takes_float_of_batch_size(self.sizes, op, args):
             rule = partial(with_float_as_tensor, self.sizes, op)
         reader = self.reader if op in VALUE_RULES else None
-        for attempt in filter(None, (rule, reader and partial(VALUE_RULES[op], reader))):
+        for attempt in filter(None, (rule, partial(VALUE_RULES[op], reader) if reader else None)):
             with self:
                 result = attempt(*args, **kwargs)
             if result is not NotImplemented:

@@ -43,7 +43,7 @@ class ImageChatEncoder(CausalEncoder):
             raise UsageError(
                 "The model has no chat template that says where images go. Give --chat-template."
             )
-        return template["default"] if isinstance(template, dict) else template  # type: ignore[no-any-return]
+        return template["default"] if isinstance(template, dict) else template
 
     def _add_turns(self, chat: Chat, block: Block) -> None:
         """A chat with images is never cut, since the model needs a token for each part of them."""
@@ -119,7 +119,7 @@ class Album:
         self.digest = hashlib.sha256(self.digest + digest).digest()
 
     def read(self, sequence: int) -> tuple[str, list[Image], str]:
-        return pickle.loads(self.store.read_bytes(*self.spans[sequence]))  # type: ignore[no-any-return]
+        return pickle.loads(self.store.read_bytes(*self.spans[sequence]))
 
 
 @dataclass
