@@ -85,7 +85,7 @@ def _judged(
 
 def _grows_with_the_square(node: fx.Node) -> bool:
     def size_at(length: int) -> int:
-        return int(evaluate(result_bytes(node), lambda name: length if name.startswith("length") else 1))
+        return int(evaluate(result_bytes(node), lambda name: length if name.startswith("length") else 4))
 
     return size_at(2**17) > 3 * size_at(2**16) > 0
 

@@ -8,20 +8,25 @@ import torch
 import transformers
 
 from benchmarks.zoo.check import AXES
+from benchmarks.zoo.tiny import FAMILIES
 
 _INTRODUCTION = """\
 # Models
 
 `python -m benchmarks.zoo --table docs/reference/models.md` writes this page. It makes a tiny random instance
-of every causal and sequence-to-sequence architecture in transformers {transformers}, and runs one step on two
-CPU ranks (torch {torch}), with uneven rows and padding, at another shape than it was compiled for. A model
-*matches* when its loss and every gradient are those of eager PyTorch in one process; see
-[api.md](api.md#program).
+of every causal, masked, sequence-to-sequence and image-text-to-text architecture in transformers
+{transformers}, and runs one step on two CPU ranks (torch {torch}), with uneven rows and padding, at another
+shape than it was compiled for. Images differ in number and size, and where the model allows it one rank has
+none. A model *matches* when its loss and every gradient are those of eager PyTorch in one process; see
+[api.md](api.md#program). One that is exact but [runs unsplit](values.md#what-runs-unsplit) does not count.
 
 **{matches} of the {running} that run in eager match ({share:.0%}).** {refused} are refused with the cause,
-{differs} differ and {crashes} crash. {left_out} more are left out, because shrinking their default
-configuration gave no instance that runs in eager on text alone.
+{unsplit} run unsplit, {differs} differ and {crashes} crash. {left_out} more are left out, because shrinking
+their default configuration gave no instance that runs in eager on the sweep's batches.
 
+| Family | Match | Left out |
+| --- | ---: | ---: |
+{families}
 Those that match then run on two ranks of each axis below, [in one process](meshes.md#checking-a-mesh). The
 axis's column gives the share of the work that is really split over it: of the matmuls' FLOPs, or for a
 pipeline, of the cost that its stages have in equal parts. Most of these models have two layers, which a
@@ -44,13 +49,20 @@ def page(results: dict[str, dict[str, Any]]) -> str:
         torch=torch.__version__.partition("+")[0],
         running=running,
         squared=sum(map(_is_squared, results.values())),
+        families="".join(_family(family, results) for family in FAMILIES),
         axes="".join(_summary(axis, [own[axis] for own in results.values() if axis in own]) for axis in AXES),
         titles=" | ".join(f"`{axis}=2`" for axis in AXES),
         rules=" ---: |" * len(AXES),
         share=counts["matches"] / max(running, 1),
-        **{key: counts[key] for key in ("matches", "refused", "differs", "crashes", "left_out")},
+        **{key: counts[key] for key in ("matches", "refused", "unsplit", "differs", "crashes", "left_out")},
     )
     return introduction + "".join(_row(name, own) for name, own in sorted(results.items()))
+
+
+def _family(family: str, results: dict[str, dict[str, Any]]) -> str:
+    counts = Counter(own["outcome"] for name, own in results.items() if name.startswith(f"{family}/"))
+    running = counts.total() - counts["left out"]
+    return f"| {family} | {counts['matches']} of {running} | {counts['left out']} |\n"
 
 
 def _summary(axis: str, results: list[dict[str, Any]]) -> str:

@@ -40,7 +40,14 @@ def media_keys(model: nn.Module, batch: Mapping[str, Any]) -> frozenset[str]:
         key for key, own in batch.items() if isinstance(own, Tensor) and own.dim() and MEDIA_KEY.search(key)
     ]
     tokens = [own for key, own in batch.items() if key.endswith("input_ids") and isinstance(own, Tensor)]
-    if not named or not tokens or not any(map(_has_placeholders, filter(is_pretrained, model.modules()))):
+    # Tokens that attend to their sample's images are not replaced by them.
+    attends = "cross_attention_mask" in batch or "image_attention_mask" in batch
+    if (
+        attends
+        or not named
+        or not tokens
+        or not any(map(_has_placeholders, filter(is_pretrained, model.modules())))
+    ):
         return frozenset()
     # Such as a mask of the tokens that stand for an image.
     by_token = [
@@ -53,7 +60,9 @@ def rows_in_a_group(model: nn.Module, batch: Mapping[str, Any], key: str) -> int
     """Where a row is a patch, a square of them is merged into one token."""
     parts = (getattr(own.config, "vision_config", None) for own in model.modules() if is_pretrained(own))
     sides = (
-        getattr(part, name, None) for part in parts for name in ("spatial_merge_size", "merge_kernel_size")
+        getattr(part, name, None)
+        for part in parts
+        for name in ("spatial_merge_size", "merge_kernel_size", "merge_size")
     )
     side = next(filter(None, sides), 1)
     rows = math.prod(side) if isinstance(side, Sequence) else side**2

@@ -37,12 +37,10 @@ def test_an_architecture_is_split_over_an_axis(name, axis):
     assert result["outcome"] == "matches" and result["split"] >= (0.3 if axis == "pipeline" else 0.9)
 
 
-def test_a_refusal_is_listed_with_its_cause(ranks):
-    result = ranks.run(2, check, "causal/jetmoe")[0]
-    assert re.search(
-        r"causal/jetmoe \| refused .* at modeling\\_jetmoe.py:\d+: its control",
-        page({"causal/jetmoe": result}),
-    )
+def test_a_refusal_is_listed_with_its_cause():
+    listed = page({"causal/blt": check_in_process("causal/blt", "data")})
+    assert re.search(r"causal/blt \| refused .* at modeling\\_blt.py:\d+: its control", listed)
+    assert "| causal | 0 of 1 | 0 |" in listed
 
 
 def test_the_manual_lists_every_architecture():
