@@ -138,6 +138,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
     "mistral": _GROUPED,
     "mixtral": {**_BALANCED, **_GROUPED},
     "mpt": {"attn_config": {"clip_qkv": 0.5}},
+    "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
     "olmo": {"clip_qkv": 0.5},
     "olmo3": {"rope_parameters": {"full_attention": _YARN}},
     "opt": {"do_layer_norm_before": False, "word_embed_proj_dim": 16},

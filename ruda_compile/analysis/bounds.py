@@ -41,10 +41,10 @@ class Bounds(NamedTuple):
 class BoundsFinder:
     """A function's input is bounded by what all its callers pass."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step | None) -> None:
         self._found: dict[fx.Node, Bounds] = {}
         self._passed: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-        for call in (call for function in step.functions() for call in function.calls()):
+        for call in (call for function in (step.functions() if step else ()) for call in function.calls()):
             for own, given in zip(call.target.inputs, arguments(call), strict=True):  # type: ignore[union-attr]
                 self._passed[own].append(given)
 

@@ -12,11 +12,12 @@ from ruda_compile.capture.masked_rows import run_under_masks
 from ruda_compile.capture.ownership import with_loops
 from ruda_compile.capture.skipped_work import check_skipped_work, skips_of
 from ruda_compile.ir.function import Function
-from ruda_compile.ir.graph import add_node, copy_function
+from ruda_compile.ir.graph import add_node, copy_function, may_need_gradient
 from ruda_compile.ir.layout import ExpertLoop, Layout
 from ruda_compile.ir.simplify import simplify
 from ruda_compile.ir.specs import arguments, spec_of
 from ruda_compile.ir.step import Step, input_of, is_parameter
+from ruda_compile.ops.selections import coordinate
 from ruda_compile.tracing.selections import skipping
 
 Names = dict[fx.Node, str]
@@ -28,10 +29,12 @@ def resolve_selections(step: Step, trace_again: Callable[[], Step]) -> None:
     The first graph settles which parameters are experts.
     """
     functions = step.functions()
+    _drop_idle_detaches(step)
     if any(map(skips_of, functions)):
         token = skipping.set(True)
         try:
-            check_skipped_work(step, trace_again())
+            _drop_idle_detaches(skipped := trace_again())
+            check_skipped_work(step, skipped)
         finally:
             skipping.reset(token)
         for function in functions:
@@ -44,6 +47,17 @@ def resolve_selections(step: Step, trace_again: Callable[[], Step]) -> None:
         _group_loops(step)
     for function in step.functions():
         run_under_masks(function)
+
+
+def _drop_idle_detaches(step: Step) -> None:
+    """Where nothing is trained, the recorder leaves one after each write, which would hide a loop."""
+    for function in step.functions():
+        graph = function.graph
+        if skips_of(function) or graph.find_nodes(op="call_function", target=coordinate):
+            for node in graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+                if not may_need_gradient(source := arguments(node)[0]):
+                    node.replace_all_uses_with(source)
+            simplify(function)
 
 
 def _uses(step: Step) -> Iterator[tuple[fx.Node | None, Function, Names]]:

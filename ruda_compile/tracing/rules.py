@@ -116,6 +116,11 @@ def _assert(condition: Tensor, message: str = "") -> None:
 rule(aten.as_strided.default)(overlapping_chunks)
 
 
+@rule(aten._is_all_true.default)
+def _all_true(x: Tensor) -> Tensor:
+    return x.all()
+
+
 @rule(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
 def _count_nonzero(x: Tensor, dim: Any = None) -> Tensor:
     return (x != 0).sum(dim)

@@ -4,18 +4,18 @@ Their number is a symbol, and work that is skipped when there are none is always
 then checks that skipping changes nothing, and runs the rows at full size under their mask.
 """
 
-import dis
-import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from ruda_compile import ops
+from ruda_compile.analysis.bounds import BoundsFinder
 from ruda_compile.analysis.selections import Numbering, choices_of, zero_with
 from ruda_compile.analysis.sharding_rules import kind_of
 from ruda_compile.errors import CaptureError, RudaError
@@ -25,9 +25,10 @@ from ruda_compile.ir.specs import arguments, spec_of
 from ruda_compile.ir.step import Guard, Step, is_parameter
 from ruda_compile.ops.selections import SELECTED, coordinate, skips_when_empty
 from ruda_compile.support.torch_private import FakeTensor
+from ruda_compile.tracing.lookahead import only_tests_for_zero, truth_that_does_not_raise
 from ruda_compile.tracing.recorder import Recorder
 from ruda_compile.tracing.shapes import GENERIC_SIZE
-from ruda_compile.tracing.source import is_model_code, model_line
+from ruda_compile.tracing.source import last_model_line, model_line
 
 aten = torch.ops.aten
 
@@ -77,10 +78,11 @@ class Selecting(TorchFunctionMode):
             with self:
                 yield self
         except Exception as error:
-            if not self._branch_line or isinstance(error, RudaError):
+            if not (self._branch_line or self._found) or isinstance(error, RudaError):
                 raise
-            cause = f"one of its paths raises {type(error).__name__}: {error}"
-            raise depends_on_values(self._branch_line, cause) from error
+            line = last_model_line(traceback.walk_tb(error.__traceback__))
+            cause = f"for some of those it raises {type(error).__name__}: {error}"
+            raise depends_on_values(line or self._branch_line, cause) from error
 
     def settle(self, step: Step) -> None:
         """Drops the guards on the numbers of rows, and marks the selections that a branch found not empty."""
@@ -171,9 +173,12 @@ class Selecting(TorchFunctionMode):
         return NotImplemented if found is None else table.__setitem__(found, values)
 
     def _truth(self, condition: Tensor) -> Any:
-        """For `mask.any()`, `mask.sum() > 0` and their opposites."""
+        """For `mask.any()`, `mask.sum() > 0` and their opposites. An assertion is left to the device."""
         if not self._is_learnt(condition):
             return NotImplemented
+        if (expected := truth_that_does_not_raise()) is not None:
+            ops.checked(condition.bool() == expected, "the condition of an assertion", None, None, None)
+            return expected
         for has_some, truth in ((condition, True), (~condition.bool(), False)):
             sources = zero_with(self._recorder().node_of(has_some))
             if any(kind_of(own) in (aten.any, aten.sum) for own in sources):
@@ -193,7 +198,7 @@ class Selecting(TorchFunctionMode):
         """`len` has to be a plain number, which will do if it is only compared with 0."""
         if not isinstance(rows, FakeTensor) or not rows.dim():
             return NotImplemented
-        if not selections_in(self._recorder().sizes.size(rows.shape[0])) or not _only_tests_for_zero():
+        if not selections_in(self._recorder().sizes.size(rows.shape[0])) or not only_tests_for_zero():
             return NotImplemented
         self._branch_line = model_line()
         self._recorder().sizes.require_non_negative(self._recorder().sizes.size(rows.shape[0]) - 1)
@@ -214,28 +219,10 @@ def _holds_for_any_rows(guard: Guard, name: str) -> bool:
 
 
 def _possible(counts: fx.Node) -> int:
-    """How many of the first entries can be other than zero. `one_hot` may have a class that none chooses."""
+    """How many of the first entries can be other than zero. `one_hot` may have classes that none chooses."""
     size, base = int(str(spec_of(counts).numel)), zero_with(counts)[-1]
-    if kind_of(base) is aten.eq and isinstance(classes := base.args[1], fx.Node):
-        choices = choices_of(arguments(base)[0])
-        if choices and kind_of(classes) is aten.arange and classes.args == (size,):
-            return min(size, choices[1])
+    ids, classes = arguments(base) if kind_of(base) is aten.eq else (None, None)
+    if isinstance(classes, fx.Node) and kind_of(classes) is aten.arange and classes.args == (size,):
+        largest = BoundsFinder(None).of(ids).high
+        return min(size, largest + 1) if isinstance(largest, int) else size
     return size
-
-
-def _only_tests_for_zero() -> bool:
-    """Whether the model's code branches on the result of its present call, or compares it with 0."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_model_code(frame):
-        frame = frame.f_back
-    if frame is None:
-        return False
-    rest = (own for own in dis.get_instructions(frame.f_code) if own.offset > frame.f_lasti)
-    first, second, *_ = (own for own in rest if own.opname != "CALL")
-    if first.opname.startswith(("POP_JUMP", "TO_BOOL", "UNARY_NOT")):
-        return True
-    return (
-        first.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
-        and first.argval == 0
-        and second.opname == "COMPARE_OP"
-    )

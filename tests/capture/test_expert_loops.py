@@ -146,6 +146,12 @@ def test_other_selections_run_under_their_masks(loop):
     assert check(Model(loop, 1), rc.Mesh(1)) == []
 
 
+def test_a_frozen_loop_is_an_expert_layer_too():
+    model = Model(by_where)
+    model.layers[0].requires_grad_(False)
+    assert len(check(model, rc.Mesh(1, expert=2))) == 2
+
+
 @pytest.mark.slow
 def test_layers_of_one_block_may_have_other_owners():
     layers = {"layers.0": rc.ExpertLayout(1), "layers.1": rc.ExpertLayout(2, [0, 0, 3])}
@@ -207,3 +213,19 @@ def test_a_block_that_only_has_the_same_parts_is_traced_as_it_is():
 
     block.__class__ = Halved
     assert list(expert_layers(model)) == ["model.layers.1.feed_forward.experts"]
+
+
+def with_assertions(self, x, weights, ids):
+    if weights.isnan().any():
+        raise AssertionError
+    if self.router(x).abs().max() > 100:
+        raise ValueError(f"{x.shape} is too large")
+    return x * torch.distributions.Categorical(logits=self.router(x)).entropy()[:, None]
+
+
+@pytest.mark.slow
+def test_assertions_on_learnt_values_are_checked_on_the_device():
+    model = Model(with_assertions)
+    check(model, rc.Mesh(2))
+    with pytest.raises(rc.RudaError, match=r"assertion.*test_expert_loops.py"):
+        InProcess(model, {"x": BATCH}, rc.Mesh(1)).step([{"x": BATCH * 300}])
