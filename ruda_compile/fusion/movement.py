@@ -12,6 +12,8 @@ from ruda_compile import ops
 from ruda_compile.fusion.arrays import Array, Element, Scope, repeated_inputs
 from ruda_compile.fusion.indexing import Index, Shape, flatten, typical
 from ruda_compile.fusion.values import Term
+from ruda_compile.ir.batch import is_batch_symbol
+from ruda_compile.ir.graph import symbols_of
 from ruda_compile.ir.loops import COMPUTE_DTYPES
 from ruda_compile.ir.sizes import Size, product
 from ruda_compile.ir.specs import TensorSpec
@@ -229,7 +231,10 @@ def _lookup(
 
 def _embedding(spec: TensorSpec, table: Array, ids: Array, *_: object, **_options: object) -> Array | None:
     rows = _lookup(spec, table, [ids], lambda scope, index: (scope.read(ids, index[:-1]), index[-1]))
-    if rows is not None and table.typical_numel <= _BIAS_TABLE_ENTRIES:
+    of_pairs = sum(size != 1 for size in spec.shape[:-1]) > 1 and not any(
+        map(is_batch_symbol, symbols_of(spec))
+    )
+    if rows is not None and of_pairs and table.typical_numel <= _BIAS_TABLE_ENTRIES:
         rows.work = _HASH_WORK
     return rows
 

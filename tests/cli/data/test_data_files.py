@@ -82,7 +82,7 @@ def read_all(name, training=True):
 
 
 @pytest.mark.parametrize(
-    ("records", "expected"), [(RECORDS, PAIRS), ([{"messages": CHAT}] * 2, [(CHAT, None, {})] * 2)]
+    ("records", "expected"), [(RECORDS, PAIRS), ([{"messages": CHAT}] * 2, [(CHAT, None, {}, ())] * 2)]
 )
 def test_what_pandas_and_datasets_write_reads_the_same(tmp_path, records, expected):
     frame, rows = pandas.DataFrame(records), datasets.Dataset.from_list(records)
@@ -180,7 +180,7 @@ def test_parquet_with_blank_rows_and_nested_columns(tmp_path):
     parquet.write_table(pyarrow.table({"text": ["a", "b"], "label": [1, None]}), tmp_path / "gap.parquet")
 
     assert read(tmp_path / "pairs") == PAIRS
-    assert read(tmp_path / "chats.parquet") == [(CHAT, None, {})]
+    assert read(tmp_path / "chats.parquet") == [(CHAT, None, {}, ())]
     with pytest.raises(UsageError, match=r"gap\.parquet, row 2: the label is null"):
         read(tmp_path / "gap.parquet")
 
@@ -205,13 +205,13 @@ def test_a_pipe_is_read_whole(tmp_path):
         ("a.jsonl", '{"text": "a", "label": true, "text_pair": "b"}', [("a", "b", "true")]),
         ("a.jsonl", '{"text": "a", "source": "web"}\n{}\n{"Text": " "}\n{"TEXT": "b"}', ["a", "b"]),
         ("a.jsonl", '{"prompt": "6 x 7", "completion": 42, "text": "both"}', [("6 x 7", "42", "")]),
-        ("a.csv", 'messages\n"' + json.dumps(CHAT).replace('"', '""') + '"', [(CHAT, None, {})]),
-        ("a.jsonl", json.dumps({"prompt": CHAT[:1], "completion": CHAT[1:]}), [(CHAT, None, {})]),
+        ("a.csv", 'messages\n"' + json.dumps(CHAT).replace('"', '""') + '"', [(CHAT, None, {}, ())]),
+        ("a.jsonl", json.dumps({"prompt": CHAT[:1], "completion": CHAT[1:]}), [(CHAT, None, {}, ())]),
         (
             "a.jsonl",
             '{"conversations": [{"from": "human", "value": "Hi"}, '
             '{"role": "Assistant", "content": [{"type": "text", "text": "Hello"}]}]}',
-            [(CHAT, None, {})],
+            [(CHAT, None, {}, ())],
         ),
     ],
 )
