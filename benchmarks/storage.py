@@ -43,7 +43,7 @@ def _write_source(workload: Workload, folder: Path) -> None:
     _model(workload, "cpu").bfloat16().save_pretrained(folder, max_shard_size="100MB")
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     (kibibytes,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     return int(kibibytes) * 1024
 
@@ -54,9 +54,9 @@ def _measured(results: dict[str, tuple[int, float]], name: str) -> Iterator[None
     ctypes.CDLL(None).malloc_trim(0)  # or memory freed earlier would hide part of the rise
     dist.barrier()
     Path("/proc/self/clear_refs").write_text("5")
-    before, began = _status_bytes("VmRSS"), time.perf_counter()
+    before, began = status_bytes("VmRSS"), time.perf_counter()
     yield
-    results[name] = _status_bytes("VmHWM") - before, time.perf_counter() - began
+    results[name] = status_bytes("VmHWM") - before, time.perf_counter() - began
 
 
 def _measure_rank(workload: Workload, folder: Path) -> dict[str, tuple[int, float]]:

@@ -1,6 +1,5 @@
 """Keeps values for pairs of positions, such as a position bias, from passing between blocks."""
 
-import operator
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from ruda_compile.ir.graph import (
 )
 from ruda_compile.ir.specs import arguments, is_tensor, spec_of
 from ruda_compile.ir.step import Step, is_parameter
+from ruda_compile.support.torch_private import OpOverload
 
 aten = torch.ops.aten
 
@@ -59,9 +59,7 @@ def _recipe(values: list[fx.Node], lengths: Lengths) -> tuple[list[fx.Node], lis
     """The nodes that make the squared `values`, and the smaller values that those read."""
 
     def is_made(node: fx.Node) -> bool:
-        if lengths.is_squared(node):
-            return True
-        return all(own.op == "call_function" and _is_repeatable(own) for own in ancestors(node))
+        return lengths.is_squared(node) or all(map(_is_repeatable, ancestors(node)))
 
     found = sorted(ancestors(values, stop=lambda node: not is_made(node)))
     nodes = [node for node in found if is_made(node)]
@@ -73,14 +71,10 @@ def _recipe(values: list[fx.Node], lengths: Lengths) -> tuple[list[fx.Node], lis
 def _is_repeatable(node: fx.Node) -> bool:
     if node.target is ops.checked:
         return arguments(node)[2] is not None and arguments(node)[4] is None
-    return (
-        node.op == "call_function"
-        and is_tensor(node)
-        and node.target not in (operator.getitem, ops.draw_seed)
-        and kind_of(node) not in _PRODUCTS
-        and not has_effect(node)
-        and torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
-    )
+    if not isinstance(node.target, OpOverload):
+        return node.target in (ops.attention_mask, ops.uniform)
+    is_pure = not has_effect(node) and torch.Tag.nondeterministic_seeded not in node.target.tags
+    return is_pure and is_tensor(node) and kind_of(node) not in _PRODUCTS
 
 
 def _repeat(nodes: list[fx.Node], graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> None:

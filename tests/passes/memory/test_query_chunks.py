@@ -9,9 +9,10 @@ import ruda_compile as rc
 from ruda_compile.analysis.lengths import Lengths
 from ruda_compile.compiler.compiler import plan
 from ruda_compile.errors import BatchError
+from ruda_compile.inspection.comparison import compare, eager_outcome
 from ruda_compile.inspection.in_process import InProcess
 from ruda_compile.passes.memory import query_chunks
-from ruda_compile.testing import assert_same_meaning, assert_same_on_mesh, step_after
+from ruda_compile.testing import assert_same_meaning, step_after
 from tests.eager import assert_as_close_as_eager_bf16, assert_matches_eager
 from tests.kernels.gpu.pretend_device import pretend_gpu
 from tests.models import VOCABULARY, causal_model, token_batch
@@ -149,6 +150,7 @@ def test_an_index_out_of_range_in_one_chunk_is_reported(small_chunks):
         job.step([batch])
 
 
+@slow
 def test_a_position_bias_is_made_in_each_block_and_memory_is_linear():
     model = t5(dropout=0.1)
     planned = plan(model, token_batch(1, 9), mesh=rc.Mesh(1, context=2), target="cpu")
@@ -157,6 +159,32 @@ def test_a_position_bias_is_made_in_each_block_and_memory_is_linear():
         planned.memory.fullest({**planned.sizes, "length": length}, False)[-1] for length in (2**15, 2**16)
     )
     assert 1.9 * short < long < 2.01 * short
+
+
+def test_each_block_makes_its_own_bias_from_its_own_constant(small_chunks):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.out = nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x, bias):
+            return self.out((self.query(x) @ x.mT + bias).softmax(2) @ x)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(Block() for _ in range(3))
+
+        def forward(self, x):
+            positions = torch.arange(x.shape[1])
+            for number, block in enumerate(self.blocks):
+                x = block(x, (positions[:, None] - positions).abs() * torch.tensor([-0.5 * number]))
+            return x.square().mean()
+
+    model, batch = Model(), sequences(11)
+    step = step_after("query_chunks", model, batch)
+    assert any(call.target.backward for call in step.forward.calls()) and not squared_values(step)
+    assert_same_meaning(step, model, batch)
 
 
 def test_the_flops_of_all_chunks_count(small_chunks, monkeypatch):
@@ -174,8 +202,10 @@ MESHES = [rc.Mesh(1, tensor=2, context=3), rc.Mesh(1, pipeline=2, context=2, sch
 @pytest.mark.parametrize("mesh", MESHES, ids=["tensor", "pipeline"])
 def test_chunks_are_exact_on_a_mesh(kind, mesh, small_chunks):
     model, batch = MODELS[kind](), token_batch(3, 17, padding="right")
-    assert not squared_values(plan(model, batch, mesh=mesh, target="cpu").step)
-    assert_same_on_mesh(model, batch, mesh)
+    job = InProcess(model, batch, mesh)
+    assert not squared_values(job.plan.step)
+    outcome = job.step([batch, *[[]] * (mesh.ranks - 1)])
+    assert compare(outcome, eager_outcome(model, batch)).matches()
 
 
 @slow
