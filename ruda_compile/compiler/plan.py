@@ -187,7 +187,7 @@ class Plan:
             yield name, step
 
     def graph(self, after: str | None = None) -> fx.Graph:
-        return flat_graph(self.step_after(after))
+        return flat_graph(self.step_after(after), in_chunks=True)
 
     def listing(self, after: str | None = None) -> str:
         return list_step(self.step_after(after))
