@@ -10,7 +10,6 @@ from torch import Tensor
 from ruda_compile import ops
 from ruda_compile.support.torch_private import schema_of
 from ruda_compile.tracing.moments import MOMENT_RULES
-from ruda_compile.tracing.overlaps import overlapping_chunks
 
 aten = torch.ops.aten
 Rules = dict[Any, Callable[..., Any]]
@@ -111,9 +110,6 @@ def _conjugate_number(x: Any) -> Any:
 @rule(aten._assert_async.default, aten._assert_async.msg)
 def _assert(condition: Tensor, message: str = "") -> None:
     ops.checked(condition, f"the condition of an assertion{message and f' ({message})'}", None, None, None)
-
-
-rule(aten.as_strided.default)(overlapping_chunks)
 
 
 @rule(aten._is_all_true.default)
