@@ -249,7 +249,6 @@ def test_pooling_reads_only_visible_tokens(kind, expected):
 @pytest.mark.parametrize(
     ("objective", "message"),
     [
-        (lambda model, batch: model.predict(batch["x"]).max(), "max.* not a sum"),
         (lambda model, batch: rc.LossTerms(model(**batch)), "already reduced"),
         (lambda model, batch: rc.LossTerms(model.predict(batch["x"]), valid=batch["y"]), "must be a boolean"),
         (lambda model, batch: rc.LossTerms(model.predict(batch["x"]), batch["y"][:, 0]), "one shape"),

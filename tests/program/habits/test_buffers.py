@@ -31,7 +31,11 @@ SUMS = {
 
 
 def collect(name):
-    program, eager = compiled(_updating(SUMS[name]))
+    collect_with(SUMS[name])
+
+
+def collect_with(update):
+    program, eager = compiled(_updating(update))
     held, batch = program.state, rows(9)
     parts = [
         {key: value[start:stop] for key, value in batch.items()} for start, stop in ((0, 2), (2, 5), (5, 9))
@@ -48,24 +52,34 @@ def test_sums_over_rows_and_counters_are_those_of_the_whole_batch(ranks, name):
     ranks.run(2, collect, name)
 
 
+OTHERS = [
+    lambda state, h: state.lerp_(h.mean(0), 0.1),
+    lambda state, h: state.add_(h.mean(0)),
+    lambda state, h: state.mul_(0.9).add_(h.sum(0)),
+    lambda state, h: state.copy_(torch.maximum(state, h.amax(0))),
+    lambda state, h: state.copy_(h.sum(0)),
+    lambda state, h: state.add_(h.sum(0).square()),
+    lambda state, h: state.add_(h.sum(0).long()),
+    lambda state, h: state.add_(h[0]),
+    lambda state, h: state.add_((h * state).sum(0)),
+]
+
+
+def follow(number):
+    collect_with(OTHERS[number])
+
+
 @pytest.mark.parametrize(
-    "update",
-    [
-        lambda state, h: state.lerp_(h.mean(0), 0.1),
-        lambda state, h: state.add_(h.mean(0)),
-        lambda state, h: state.mul_(0.9).add_(h.sum(0)),
-        lambda state, h: state.copy_(torch.maximum(state, h.amax(0))),
-        lambda state, h: state.copy_(h.sum(0)),
-        lambda state, h: state.add_(h.sum(0).square()),
-        lambda state, h: state.add_(h.sum(0).long()),
-        lambda state, h: state.add_(h[0]),
-        lambda state, h: state.add_((h * state).sum(0)),
-    ],
+    "number", [0, *(pytest.param(at, marks=pytest.mark.slow) for at in range(1, len(OTHERS)))]
 )
-@pytest.mark.parametrize("role", ["step", "infer"])
-def test_any_other_update_from_the_rows_is_refused_by_line(update, role):
+def test_any_other_update_from_the_rows_is_that_of_the_whole_batch_too(ranks, number):
+    ranks.run(2, follow, number)
+
+
+@pytest.mark.parametrize("update", OTHERS)
+def test_in_inference_such_an_update_is_refused_by_line(update):
     model = _updating(lambda state, hidden: update(state, hidden) if model.training else None)
     program = rc.compile(model.eval(), rows())
     model.train()
     with pytest.raises(rc.RudaError, match=r"test_buffers.py:\d+"):
-        getattr(program, role)(rows())
+        program.infer(rows())
