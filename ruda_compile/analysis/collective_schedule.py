@@ -52,6 +52,7 @@ class CollectiveSchedule:
     checks_values: bool = False
     # Every rank has to clamp its shards, even one with no samples.
     clamps: tuple[Clamp, ...] = ()
+    skippable: tuple[tuple[str, ...], ...] = ()
 
     @staticmethod
     def of(step: Step) -> CollectiveSchedule:
@@ -64,6 +65,7 @@ class CollectiveSchedule:
             ops.draw_seed in targets,
             ops.record_fault in targets,
             tuple(step.clamps),
+            tuple(step.skippable),
         )
 
     @cached_property
@@ -80,13 +82,13 @@ class CollectiveSchedule:
 
     @staticmethod
     def parse(text: str) -> CollectiveSchedule:
-        forward, backward, gradients, terms, *flags, clamps = json.loads(text)
+        forward, backward, gradients, terms, *flags, clamps, skippable = json.loads(text)
 
         def events(rows: Any) -> tuple[Event, ...]:
             return tuple(Event(*row[:3], tuple(map(tuple, row[3])), *row[4:]) for row in rows)  # type: ignore[call-arg]
 
         terms = tuple(Term(*term) for term in terms)
-        flags.append(tuple(Clamp(*clamp) for clamp in clamps))
+        flags += [tuple(Clamp(*clamp) for clamp in clamps), tuple(map(tuple, skippable))]
         return CollectiveSchedule(events(forward), events(backward), tuple(gradients), terms, *flags)
 
     def expert_events(self, bucket: str) -> list[Event]:

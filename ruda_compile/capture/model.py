@@ -26,7 +26,7 @@ from ruda_compile.capture.splitting import find_samples
 from ruda_compile.capture.tasks import LossTask, Task
 from ruda_compile.errors import BatchError, CaptureError, RudaError, UnsupportedError
 from ruda_compile.hf import models
-from ruda_compile.hf.layer_drop import gated_layers
+from ruda_compile.hf.layer_drop import droppable_layers, gated_layers
 from ruda_compile.hf.masks import whole_masks
 from ruda_compile.hf.media import images_of_any_size
 from ruda_compile.hf.rope import rotary_tables_by_length
@@ -87,6 +87,7 @@ def capture(
     tracer = _Capture(model, layout, attempts, trainable, task, known)
     step, settled, session = tracer.traced()
     take_clamps(step)
+    step.skippable = droppable_layers(model)
     resolve_selections(step, lambda: tracer.traced().step)
     reader = session.reader
     if changing := reader.host.buffers.intersection(step.updated_buffers):

@@ -14,7 +14,7 @@ from ruda_compile.capture.own_code import mentions
 from ruda_compile.capture.slots import Walk
 from ruda_compile.ir.graph import symbols_of
 from ruda_compile.support.patches import patched
-from ruda_compile.support.torch_private import FakeTensor
+from ruda_compile.support.torch_private import FakeTensor, torch_check
 from ruda_compile.tracing.host_graph import on_host
 from ruda_compile.tracing.values import ValueReader
 
@@ -43,12 +43,12 @@ def reading_values(reader: ValueReader) -> Iterator[None]:
         if not holds:
             raise error(message() if callable(message) else message or "a check has failed")
 
-    def check_sizes(error: type, condition: Any, message: Any = None, real: Any = torch._check_with) -> None:
-        """torch's own rules check sizes too, at their hints."""
+    def check_sizes(error: type, condition: Any, message: Any = None) -> None:
+        """The rules of torch check sizes too, at their hints."""
         caller = sys._getframe(1)
         caller = caller.f_back if caller.f_back and caller.f_globals is vars(torch) else caller
         is_torch = caller.f_globals.get("__name__", "").partition(".")[0] == "torch"
-        (real if is_torch else check)(error, condition, message)
+        (torch_check if is_torch else check)(error, condition, message)
 
     with (
         patched("torch._subclasses.fake_tensor:FakeTensor", tolist=tolist, numpy=numpy),

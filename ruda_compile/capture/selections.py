@@ -10,7 +10,7 @@ from torch import fx
 from ruda_compile.capture.expert_loops import group, loops_in
 from ruda_compile.capture.masked_rows import run_under_masks
 from ruda_compile.capture.ownership import with_loops
-from ruda_compile.capture.skipped_work import check_skipped_work, skips_of
+from ruda_compile.capture.skipped_work import check_skipped_work, skipped_modules, skips_of
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import add_node, copy_function, may_need_gradient
 from ruda_compile.ir.layout import ExpertLoop, Layout
@@ -35,6 +35,7 @@ def resolve_selections(step: Step, trace_again: Callable[[], Step]) -> None:
         try:
             _drop_idle_detaches(skipped := trace_again())
             check_skipped_work(step, skipped)
+            step.skippable += skipped_modules(step, skipped)
         finally:
             skipping.reset(token)
         for function in functions:

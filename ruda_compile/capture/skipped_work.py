@@ -12,6 +12,7 @@ from torch import fx
 
 from ruda_compile import ops
 from ruda_compile.analysis.lookups import WRITES
+from ruda_compile.analysis.sample_dependence import influences
 from ruda_compile.analysis.selections import SAME_VALUES, Numbering, zero_with
 from ruda_compile.analysis.sharding_rules import kind_of
 from ruda_compile.ir.function import Function
@@ -35,6 +36,23 @@ def check_skipped_work(full: Step, skipped: Step) -> None:
     if numbers.results(full) != numbers.results(skipped):
         line = next(node.meta["source"] for function in full.functions() for node in skips_of(function))
         raise depends_on_values(line, "its other path does more than skip rows that are not there")
+
+
+def skipped_modules(full: Step, skipped: Step) -> list[tuple[str, ...]]:
+    """The parameters that only the skipped work reads, by expert."""
+
+    def read_by(step: Step) -> set[str]:
+        feeds = filter(None, map(input_of, influences(step.forward.outputs, {})))
+        return {feed.key for feed in feeds if feed.kind == "parameter"}
+
+    kept, modules = read_by(skipped), dict[str, list[str]]()
+    shared = {name[:end] for name in kept for end, letter in enumerate(name) if letter == "."}
+    for name in sorted(read_by(full) - kept):
+        parts = name.split(".")
+        depth = next(at for at in range(1, len(parts) + 1) if ".".join(parts[:at]) not in shared)
+        numbered = [at for at, part in enumerate(parts[:-1], 1) if part.rpartition("_")[2].isdigit()]
+        modules.setdefault(".".join(parts[: max([depth, *numbered])]), []).append(name)
+    return list(map(tuple, modules.values()))
 
 
 class _Emptied:

@@ -52,6 +52,13 @@ def gated_layers(model: nn.Module, reader: ValueReader) -> Iterator[list[int]]:
         )
 
 
+def droppable_layers(model: nn.Module) -> list[tuple[str, ...]]:
+    """The names of each one's parameters."""
+    layers = [layer for stack in model.modules() if _drops_layers(stack) for layer in _layers(stack)]
+    names = {id(own): name for name, own in model.named_parameters()} if layers else {}
+    return [tuple(names[id(own)] for own in layer.parameters()) for layer in layers]
+
+
 def _layers(stack: nn.Module) -> list[nn.Module]:
     return [layer for own in stack.children() if isinstance(own, nn.ModuleList) for layer in own]
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -31,18 +32,21 @@ class Comparison(NamedTuple):
 
 def eager_outcome(model: nn.Module, batch: Mapping[str, Any]) -> Outcome:
     """The model's own loss and autograd's gradients. `.grad`, buffers and batch are left as they are."""
-    # An autograd function may add to `.grad` itself, as Reformer's does, so the copy has leaves of its own.
-    leaves = {id(own): nn.Parameter(own.detach(), own.requires_grad) for own in model.parameters()}
-    parameters = {name: leaves[id(own)] for name, own in model.named_parameters()}
+    parameters = dict(model.named_parameters())
     stand_ins = {id(tensor): stand_in for tensor, stand_in in tensors_with_graphs(model)}
-    model = copy.deepcopy(model, stand_ins | leaves)
+    model = copy.deepcopy(model, stand_ins | {id(value): value for value in parameters.values()})
     with torch.enable_grad():
         output = model(**copy.deepcopy(batch))
     loss = output["loss"] if isinstance(output, Mapping) else getattr(output, "loss", output)
     loss = (loss[0] if isinstance(loss, tuple | list) else loss).reshape(())
-    if loss.requires_grad:
-        loss.backward()
-    return Outcome(loss.detach(), {name: own.grad for name, own in parameters.items()})
+    # Not `autograd.grad`: an autograd function may add to `.grad` itself, as Reformer's does.
+    with ExitStack() as restoring:
+        for own in parameters.values():
+            restoring.callback(setattr, own, "grad", own.grad)
+            own.grad = None
+        if loss.requires_grad:
+            loss.backward()
+        return Outcome(loss.detach(), {name: own.grad for name, own in parameters.items()})
 
 
 def compare(actual: Outcome, expected: Outcome) -> Comparison:

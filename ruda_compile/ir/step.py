@@ -137,6 +137,8 @@ class Step:
     outside: dict[str, Any] = field(default_factory=dict)
     checkpointed: bool = False
     clamps: list[Clamp] = field(default_factory=list)
+    # The parameters of each module that the graph always runs, but the model may skip.
+    skippable: list[tuple[str, ...]] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
     checks: list[IndexCheck] = field(default_factory=list)
     differentiated: list[str] = field(default_factory=list)

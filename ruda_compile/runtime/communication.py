@@ -1,6 +1,6 @@
 """Runs a step's all-gathers and reduce-scatters, as few as the memory budget allows."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from ruda_compile.analysis.costs import rows_move_less
 from ruda_compile.ir.layout import Bucket
 from ruda_compile.runtime.copies import CopiedGradients
 from ruda_compile.runtime.shards import Shards, local_gradient
+from ruda_compile.runtime.skipped_modules import SkippedModules
 from ruda_compile.support.allocator import empty
 
 
@@ -31,7 +32,12 @@ class Communication:
     """
 
     def __init__(
-        self, shards: Shards, residency: Residency, gradients: Collection[str], kept: Gathered | None = None
+        self,
+        shards: Shards,
+        residency: Residency,
+        gradients: Collection[str],
+        skippable: Iterable[tuple[str, ...]],
+        kept: Gathered | None,
     ) -> None:
         self._gradients = gradients
         self.shards, self.residency, self.closing = shards, residency, False
@@ -40,6 +46,7 @@ class Communication:
             del self._gathered[name]
         self._held: dict[str, dict[str, Tensor | None]] = {}
         self._given_away: list[range] = []
+        self.skipped = SkippedModules(shards, skippable)
         self._copied = CopiedGradients(shards)
         self._latest: tuple[Bucket, Callable[[], None]] | None = None
 
@@ -121,6 +128,7 @@ class Communication:
         if pending:
             pending()
         self._copied.finish()
+        self.skipped.drop_their_gradients()
 
     def _reduce(self, bucket: Bucket, gradients: Mapping[str, Tensor | None]) -> Callable[[], None]:
         reduced = self.shards.reduce(bucket, gradients)

@@ -239,7 +239,8 @@ class Coordinator:
         seeds = self.control.all_gather(seed) if draws and group.size > 1 else [seed] * self.control.world
         updates = BufferUpdates(self._buffers, ranks, [own.updated_buffers for own in said], draws)
         gradients = {name for own in schedules for name in own.gradients}
-        communication = Communication(self.shards, self.residency, gradients, self._kept)
+        skippable = {names for own in schedules for names in own.skippable}
+        communication = Communication(self.shards, self.residency, gradients, skippable, self._kept)
         per_micro_batch = self._services.statistics == "round"
         sums = StepSums(ranks.groups[ranks.mesh.stage_group], per_micro_batch)
         checked = staged and any(schedule.checks_values for schedule in schedules)

@@ -20,6 +20,8 @@ class Job(NamedTuple):
 
 def run_jobs(jobs: Sequence[Job], communication: Communication) -> None:
     """Collective. Afterwards each micro-batch has its results, on the rank that brought it."""
+    if any(job.backward for job in jobs):
+        communication.skipped.before_backward()
     if (shards := communication.shards).layout.chunks:
         # The stages learn of a fault on the device only at the end, and must then drop what they have added.
         checked = any(job.forward and job.backward and job.micro_batch.agreed.checks_values for job in jobs)

@@ -23,6 +23,8 @@ from ruda_compile.support.patches import patched
 
 __all__ = ["FakeTensor", "OpOverload", "TorchDispatchMode", "pytree"]
 
+# As it is before any patch.
+torch_check: Any = torch._check_with
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 # The attributes that hold a module's children, parameters and buffers.
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"

@@ -39,7 +39,7 @@ def _without_running_statistics(x: Tensor, weight: Any, bias: Any, *options: Any
 
 
 def _in_eval_mode(*args: Any) -> Any:
-    given = [*args[:5], False, *args[5:]]
+    given: list[Any] = [*args[:5], False, *args[5:]]
     return _batch_norm(*given)
 
 

@@ -118,7 +118,7 @@ class Selecting(TorchFunctionMode):
         if (number := self._numbering.of(recorder.node_of(mask))) not in self._found:
             # Different sizes, so that torch never takes two selections for one.
             name, size = f"{SELECTED}{len(self._found)}", GENERIC_SIZE + 2 + len(self._found)
-            recorder.sizes.hints[name], recorder.sizes.actual[name] = size, 0 if skipping.get() else size
+            recorder.sizes.add_symbol(name, 0 if skipping.get() else size, size, may_be_zero=True)
             count = recorder.sizes.symint(symbol(name))
             self._found[number] = [coordinate(mask, count, dim) for dim in range(mask.dim())]
         return tuple(own.clone() for own in self._found[number])

@@ -229,3 +229,28 @@ def test_assertions_on_learnt_values_are_checked_on_the_device():
     check(model, rc.Mesh(2))
     with pytest.raises(rc.RudaError, match=r"assertion.*test_expert_loops.py"):
         InProcess(model, {"x": BATCH}, rc.Mesh(1)).step([{"x": BATCH * 300}])
+
+
+class WithAnIdleExpert(nn.Module):
+    def __init__(self, loop):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.layer = nn.Linear(WIDTH, WIDTH), Layer(loop)
+
+    def forward(self, x):
+        x = self.first(x)
+        chosen = (self.layer.router(x) - 99 * (torch.arange(EXPERTS) == 1)).softmax(-1).topk(2)
+        return (x + self.layer.loop(self.layer, x, *chosen)).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("loop", "is_skipped"), [(by_where, True), (dense_unless_unused, True), (weighted_first, False)]
+)
+def test_an_expert_without_tokens_has_no_gradient_where_eager_skips_it(loop, is_skipped):
+    model, x = WithAnIdleExpert(loop), torch.randn(16, WIDTH, generator=torch.Generator().manual_seed(0))
+    ours = InProcess(model, {"x": x}, rc.Mesh(2)).step([{"x": x[:1]}, {"x": x[1:]}])
+    model(x).backward()
+    assert (model.layer.experts[1][1].weight.grad is None) == is_skipped
+    assert {name: own is None for name, own in ours.gradients.items()} == {
+        name: own.grad is None for name, own in model.named_parameters()
+    }

@@ -65,9 +65,11 @@ def test_layer_drop_is_one_graph_and_one_draw_for_all_ranks():
     torch.manual_seed(0)
     seen = set()
     for _ in range(16):
-        loss = job.step([rows(whole, slice(1)), rows(whole, slice(1, 2))]).loss
+        loss, gradients = job.step([rows(whole, slice(1)), rows(whole, slice(1, 2))])
         (kept,) = (key for key, own in expected.items() if torch.allclose(loss, own))
         seen.add(kept)
+        for name in (name for name in gradients if name.startswith("model.encoder.layers.")):
+            assert (gradients[name] is not None) == (int(name.split(".")[3]) in kept)
     assert seen == expected.keys()
     assert len(plans_of(job)) == 1
 
