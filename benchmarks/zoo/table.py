@@ -30,8 +30,8 @@ their default configuration gave no instance that runs in eager on the sweep's b
 Those that match then run on two ranks of each axis below, [in one process](meshes.md#checking-a-mesh). The
 axis's column gives the share of the work that is really split over it: of the matmuls' FLOPs, or for a
 pipeline, of the cost that its stages have in equal parts. Most of these models have two layers, which a
-pipeline cannot balance finely. A † marks the {squared} that still have a value which grows with the square of
-the length; see [meshes.md](meshes.md#context-parallelism).
+pipeline cannot balance finely. An empty cell has not been run. {squared} have a value which grows with the
+square of the length, and a † marks any such; see [meshes.md](meshes.md#context-parallelism).
 
 | Axis | Match | Half or more split | 90% or more split |
 | --- | ---: | ---: | ---: |
