@@ -84,7 +84,7 @@ _ALONG_DIMS = {
 ALWAYS_REPLICATED = {
     *(aten.arange, prims.iota, ops.constant, ops.draw_seed, ops.padding_mask, ops.record_fault),
     *(ops.sort_pairs, ops.all_to_all_counts, received_pairs, ops.step_total),
-    *(among_step, own_samples, sum_over_ranks),
+    *(among_step, own_samples, sum_over_ranks, ops.record_reach),
 }
 
 # Those of an axis that has been lowered, with the slot of the full value. Their rule is in `strategies`.

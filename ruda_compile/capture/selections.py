@@ -10,6 +10,7 @@ from torch import fx
 from ruda_compile.capture.expert_loops import group, loops_in
 from ruda_compile.capture.masked_rows import run_under_masks
 from ruda_compile.capture.ownership import with_loops
+from ruda_compile.capture.reach import record_reach
 from ruda_compile.capture.skipped_work import check_skipped_work, skipped_modules, skips_of
 from ruda_compile.ir.function import Function
 from ruda_compile.ir.graph import add_node, copy_function, may_need_gradient
@@ -38,6 +39,8 @@ def resolve_selections(step: Step, trace_again: Callable[[], Step]) -> None:
             step.skippable += skipped_modules(step, skipped)
         finally:
             skipping.reset(token)
+        if step.results is None:
+            record_reach(step, list(_uses(step)))
         for function in functions:
             for node in skips_of(function):
                 function.graph.erase_node(node)

@@ -35,9 +35,13 @@ class Context:
     def __init__(self, sizes: Mapping[str, int], device: torch.device) -> None:
         self.sizes, self.device = sizes, device
         self.checks: list[Check] = []
+        self.reached: list[tuple[Tensor, Tensor]] = []
 
     def record_fault(self, found: Tensor, what: str, low: int | None, high: int | None) -> None:
         self.checks.append(Check(found, what, low, high))
+
+    def record_reach(self, parameters: Tensor, *masks: Tensor) -> None:
+        self.reached.append((parameters, torch.stack([mask.any() for mask in masks])))
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return empty(shape, dtype, self.device)

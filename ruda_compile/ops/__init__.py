@@ -2,7 +2,7 @@
 
 from ruda_compile.ops.attention import AttentionArguments, attention, attention_backward, query_position
 from ruda_compile.ops.base import Op, accumulation_dtype
-from ruda_compile.ops.checks import checked, record_fault
+from ruda_compile.ops.checks import checked, record_fault, record_reach
 from ruda_compile.ops.collectives import (
     STARTS,
     all_to_all,

@@ -27,6 +27,11 @@ def _(*_: object) -> None:
     return None
 
 
+@effect
+def record_reach(parameters: Tensor, *masks: Tensor) -> None:
+    """Eager reads each of `parameters`, which are places among the sorted names, if its mask is not all 0."""
+
+
 def _checked(values: Tensor, what: str, low: int | None, high: int | None, ignored: int | None) -> Tensor:
     """`values` must lie in [low, high] or equal `ignored`; with no bounds, they must not be 0.
 

@@ -125,7 +125,7 @@ class MicroBatch(AllToAllContext):
     def _forward(self, buffers: BufferUpdates, scale: Tensor | None) -> Iterator[None]:
         self._own_events, self._agreed_events = deque(self._own.forward), deque(self.agreed.forward)
         self._seeds.seed(self._seed)
-        self.checks, self._valid_checks = [], None
+        self.checks, self.reached, self._valid_checks = [], [], None
         if self.prepared:
             executable, batch = self.prepared.executable, self.prepared.batch
             sources: dict[str, Any] = {
@@ -150,6 +150,7 @@ class MicroBatch(AllToAllContext):
     def _backward(self, term_gradients: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
         self._own_events, self._agreed_events = deque(self._own.backward), deque(self.agreed.backward)
         if self.prepared and self._saved is not None:
+            self.communication.skipped.reached += self.reached
             executable = self.prepared.executable
             seeds = map(Tensor.to, term_gradients(), executable.seed_dtypes["backward"])
             self._gradients = yield from _results_of(executable.module.backward(self, self._saved, *seeds))

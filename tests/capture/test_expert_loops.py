@@ -254,3 +254,43 @@ def test_an_expert_without_tokens_has_no_gradient_where_eager_skips_it(loop, is_
     assert {name: own is None for name, own in ours.gradients.items()} == {
         name: own.grad is None for name, own in model.named_parameters()
     }
+
+
+class Ignoring(nn.Module):
+    """The loss leaves out the first samples, as it would padding, and expert 1 gets only those."""
+
+    def __init__(self, loop):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(Steered(loop, idle) for idle in (0, 2))
+
+    def forward(self, x, counted):
+        for block in self.blocks:
+            x = block(x, counted, 99.0 * (torch.arange(EXPERTS) == block.idle))
+        return (x * counted).square().mean()
+
+
+class Steered(nn.Module):
+    def __init__(self, loop, idle):
+        super().__init__()
+        self.layer, self.idle = Layer(loop), idle
+
+    def forward(self, x, counted, shunned):
+        steering = (torch.arange(EXPERTS) == 1) * (4 - 300 * counted) - shunned
+        chosen = (self.layer.router(x) + steering).softmax(-1).topk(1)
+        return x + self.layer.loop(self.layer, x, *chosen)
+
+
+@pytest.mark.parametrize("axis", ["data", "expert", "tensor", "pipeline"])
+@pytest.mark.parametrize("loop", [by_where, dense_unless_unused])
+def test_an_expert_that_only_ignored_rows_reach_has_a_gradient_of_zero(loop, axis):
+    model, x = Ignoring(loop), torch.randn(16, WIDTH, generator=torch.Generator().manual_seed(0))
+    batch = {"x": x, "counted": (torch.arange(16) > 1).float()[:, None]}
+    parts = [{key: value[rows] for key, value in batch.items()} for rows in (slice(3), slice(3, 16))]
+    ours = InProcess(model, batch, rc.Mesh(**{axis: 2})).step(parts)
+    model(**batch).backward()
+    assert not model.blocks[1].layer.experts[1][1].weight.grad.any()
+    assert model.blocks[1].layer.experts[2][1].weight.grad is None
+    assert {name: own is None for name, own in ours.gradients.items()} == {
+        name: own.grad is None for name, own in model.named_parameters()
+    }

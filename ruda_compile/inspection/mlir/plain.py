@@ -49,7 +49,7 @@ class PlainStep(PlainGraph):
             own_samples: self._own_samples,
             ops.all_reduce: self._all_reduce,
             **Reshards(self).handlers,
-            ops.begin_segment: lambda node, segment: None,
+            **dict.fromkeys((ops.begin_segment, ops.record_reach), lambda *_: None),
             ops.send: self._send,
             ops.receive: self._receive,
             **dict.fromkeys((ops.to_host, ops.from_host), lambda node, value: value),
