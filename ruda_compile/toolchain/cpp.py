@@ -51,6 +51,18 @@ def toolchain_key() -> tuple[str, ...]:
     return compiler.version, shlex.join(compiler.command + compiler.flags), _host()
 
 
+def multiplies_bf16() -> bool:
+    """Whether builds may use AVX-512's bf16 instructions. Without a compiler, sources can still be shown."""
+    with suppress(BuildError):
+        return "__AVX512BF16__" in _macros(_compiler())
+    return False
+
+
+@cache
+def _macros(compiler: _Compiler) -> list[str]:
+    return _run((*compiler.command, *compiler.flags, "-xc++", "-dM", "-E", "-")).stdout.split()
+
+
 def _compiler() -> _Compiler:
     return _find_compiler(*(os.environ.get(name, "") for name in ("CXX", "RUDA_CXXFLAGS", "PATH")))
 

@@ -10,15 +10,21 @@ constexpr int tile_rows = 6, tile_vectors = vector_registers / 8, tile_columns =
 // Between the columns of a packed left operand.
 constexpr int tile_pitch = 8;
 
-struct Matrix {
-  const Real* data;
+template <class T> struct MatrixOf {
+  const T* data;
   int64_t row_step, column_step;
 
-  Matrix from(int64_t row, int64_t column) const {
+  MatrixOf from(int64_t row, int64_t column) const {
     return {data ? data + row * row_step + column * column_step : nullptr, row_step, column_step};
   }
-  Matrix transposed() const { return {data, column_step, row_step}; }
+  MatrixOf transposed() const { return {data, column_step, row_step}; }
 };
+using Matrix = MatrixOf<Real>;
+
+// What is multiplied. The bf16 instruction takes two neighbours along the depth in the place of one float, so
+// the tiles see a matrix of such words, of half the depth.
+using Factor = {{ element }};
+constexpr int per_word = sizeof(Real) / sizeof(Factor);
 
 // A matrix cut into panels of `tile_columns` columns, the last one padded with zeros.
 struct Panels {
@@ -28,11 +34,11 @@ struct Panels {
 
 // Pulls a block that is needed next into the cache, a line at a time, while the arithmetic goes on.
 struct Lookahead {
-  const Real* run = nullptr;
+  const Factor* run = nullptr;
   int64_t runs = 0, run_length = 0, run_step = 0, position = 0;
 
   Lookahead() = default;
-  Lookahead(Matrix block, int64_t rows, int64_t columns) : run(block.data) {
+  Lookahead(MatrixOf<Factor> block, int64_t rows, int64_t columns) : run(block.data) {
     if (rows <= 0 || columns <= 0) return;
     if (block.column_step == 1) runs = rows, run_length = columns, run_step = block.row_step;
     else if (block.row_step == 1) runs = columns, run_length = rows, run_step = block.column_step;
@@ -41,7 +47,7 @@ struct Lookahead {
   RUDA_INLINE void advance() {
     if (!runs) return;
     __builtin_prefetch(run + position, 0, 2);
-    position += line_reals;
+    position += line_reals * per_word;
     if (position >= run_length) position = 0, run += run_step, --runs;
   }
 };
@@ -99,7 +105,7 @@ __attribute__((noinline)) static void copy_matrix(
       to[i * to_step + j] = from.data[i * from.row_step + j * from.column_step];
 }
 
-RUDA_INLINE void clear(Real* values, int64_t count) { __builtin_memset(values, 0, count * sizeof(Real)); }
+template <class T> RUDA_INLINE void clear(T* values, int64_t count) { __builtin_memset(values, 0, count * sizeof(T)); }
 
 RUDA_INLINE int64_t packed_size(int64_t rows, int64_t columns) {
   return (rows + 1) * round_up(columns, tile_columns);
@@ -129,7 +135,18 @@ __attribute__((noinline)) static Panels pack_panels(Matrix from, int64_t rows, i
 
 // ---- Products
 
+// Bit for bit, and from any address that a factor may have.
+RUDA_INLINE Reals broadcast(const Real* word) {
+  if constexpr (per_word == 1) return splat<Reals>(*word);
+  uint32_t bits;
+  __builtin_memcpy(&bits, word, sizeof bits);
+  return bit_cast<Reals>(splat<Vector<uint32_t>>(bits));
+}
+
 RUDA_INLINE void add_product(Reals& sum, Reals a, Reals b) {
+{% if element == "bf16" %}
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+{% else %}
 #ifdef __FMA__
   // Given the choice of forms, g++ moves the sums of an unrolled loop between registers, and spills some.
   if constexpr (sizeof(Real) == 4) asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -137,20 +154,32 @@ RUDA_INLINE void add_product(Reals& sum, Reals a, Reals b) {
 #else
   sum += a * b;
 #endif
+{% endif %}
+}
+
+RUDA_INLINE void store_rounded(Factor* to, Reals value) {
+{% if element == "bf16" %}
+  asm("vcvtneps2bf16 %1, %t1\n\tvmovdqu32 %t1, %0" : "=m"(*(Factor(*)[width])to), "+v"(value));
+{% else %}
+  store(to, value);
+{% endif %}
 }
 
 // out = left @ panel + addend, on `rows` <= Rows rows. The addend's rows are contiguous; it may be null or `out`.
+// Given `rounded`, the result goes there in place of `out`.
 // With a `LeftStep`, both steps are constants and the depth is a positive multiple of 4. The loop then has fewer
 // instructions, which counts where another thread shares the core. A second loop beside it would make g++ spill.
 template <int Rows, int Vectors, int LeftStep = 0>
 __attribute__((noinline)) static void multiply_tile(
     const Matrix& left, const Real* panel, int64_t panel_step, int64_t rows, int64_t depth,
-    const Real* addend, int64_t addend_step, Real* out, int64_t out_step, Lookahead& lookahead) {
+    const Real* addend, int64_t addend_step, Real* out, Factor* rounded, int64_t out_step, Lookahead& lookahead) {
+  if (per_word == 1) rounded = nullptr;
   // Left rolled, this loop does not tempt the compiler to keep every address until the stores.
 #pragma GCC unroll 1
   for (int64_t i = 0; i < rows; ++i)
 #pragma GCC unroll 4
-    for (int j = 0; j < Vectors * width; j += line_reals) __builtin_prefetch(out + i * out_step + j, 1);
+    for (int j = 0; j < Vectors * width; j += line_reals)
+      __builtin_prefetch(rounded ? (void*)(rounded + i * out_step + j) : out + i * out_step + j, 1);
   Reals sums[Rows][Vectors];
   const Real* left_rows[Rows];
 #pragma GCC unroll 8
@@ -168,10 +197,10 @@ __attribute__((noinline)) static void multiply_tile(
     for (int j = 0; j < Vectors; ++j) right[j] = load(panel + j * width);
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
-      Reals scalar = splat<Reals>(left_rows[i][at]);
+      Reals scalar = broadcast(left_rows[i] + at);
 #pragma GCC unroll 8
       for (int j = 0; j < Vectors; ++j)
-        if constexpr (LeftStep != 0) add_product(sums[i][j], scalar, right[j]);
+        if constexpr (LeftStep != 0 || per_word > 1) add_product(sums[i][j], scalar, right[j]);
         else sums[i][j] += scalar * right[j];
     }
     at += left_step, panel += panel_step;
@@ -190,21 +219,23 @@ __attribute__((noinline)) static void multiply_tile(
     for (; depth > 0; --depth) add_one_product();
   }
 #pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i, out += out_step) {
+  for (int i = 0; i < Rows; ++i) {
     if (i == Rows - 1 && rows < Rows) break;
     if (addend) {
 #pragma GCC unroll 8
       for (int j = 0; j < Vectors; ++j) sums[i][j] += load(addend + i * addend_step + j * width);
     }
 #pragma GCC unroll 8
-    for (int j = 0; j < Vectors; ++j) store(out + j * width, sums[i][j]);
+    for (int j = 0; j < Vectors; ++j)
+      if (rounded) store_rounded(rounded + i * out_step + j * width, sums[i][j]);
+      else store(out + i * out_step + j * width, sums[i][j]);
   }
 }
 
 // out [rows, columns] = left [rows, depth] @ right + addend, for a right operand that fits the cache.
 __attribute__((noinline)) static void multiply_panels(
     Matrix left, Panels right, int64_t rows, int64_t columns, int64_t depth,
-    Matrix addend, Real* out, int64_t out_step, Lookahead& lookahead) {
+    Matrix addend, Real* out, int64_t out_step, Lookahead& lookahead, Factor* rounded = nullptr) {
   constexpr int half = tile_vectors / 2;
   static constexpr decltype(&multiply_tile<2, half>) tiles[3][2] = {
       {multiply_tile<2, half>, multiply_tile<2, tile_vectors>},
@@ -226,14 +257,21 @@ __attribute__((noinline)) static void multiply_panels(
       if (tile == tiles[2][1]) tile = whole_tile;
       Matrix extra = addend.from(i, j);
       Real* corner = out + i * out_step + j;
+      Factor* rounded_corner = rounded ? rounded + i * out_step + j : nullptr;
       if (breadth % (half * width) == 0) {
-        tile(strip, panel, right.row_step, height, depth, extra.data, extra.row_step, corner, out_step, lookahead);
+        tile(strip, panel, right.row_step, height, depth, extra.data, extra.row_step, corner, rounded_corner, out_step,
+             lookahead);
         continue;
       }
       Real edge[tile_rows * tile_columns] = {};
       if (extra.data) copy_matrix(extra, height, breadth, edge, tile_columns);
-      tile(strip, panel, right.row_step, height, depth, edge, tile_columns, edge, tile_columns, lookahead);
-      copy_matrix({edge, tile_columns, 1}, height, breadth, corner, out_step);
+      tile(strip, panel, right.row_step, height, depth, edge, tile_columns, edge, nullptr, tile_columns, lookahead);
+      if (per_word == 1 || !rounded) copy_matrix({edge, tile_columns, 1}, height, breadth, corner, out_step);
+      else
+        for (int64_t row = 0; row < height; ++row)
+          each_vector<Real>(0, breadth, [&](int64_t at, int count) RUDA_INLINE_LAMBDA {
+            store(rounded_corner + row * out_step + at, load(edge + row * tile_columns + at), count);
+          });
     }
   }
 }

@@ -11,7 +11,7 @@ from torch import Tensor
 from ruda_compile.kernels.compression import COMPRESSION_METHODS
 from ruda_compile.kernels.cpu.attention import Attention
 from ruda_compile.kernels.cpu.compression import CpuCompression
-from ruda_compile.kernels.cpu.matmul import Matmuls
+from ruda_compile.kernels.cpu.matmul import Matmuls, factor_dtype
 from ruda_compile.kernels.cpu.operands import indices, misfit, with_dense_rows
 from ruda_compile.kernels.cpu.units import CPU, ELEMENTS, Unit, Units
 from ruda_compile.kernels.gpu.decoding import attend_by_group, is_decoding
@@ -55,7 +55,7 @@ class CpuLibrary(CpuCompression, KernelLibrary):
         if Unit("rows", dtype) in units:
             self._rows_dtype = dtype
         if {"matmul", *_HEADS}.intersection(methods):
-            self._matmuls.template_wins(accumulation_dtype(dtype))
+            self._matmuls.template_wins(factor_dtype(dtype))
 
     def matmul(
         self,
@@ -236,8 +236,9 @@ class CpuLibrary(CpuCompression, KernelLibrary):
 
 
 def _units_behind(methods: Sequence[str], dtype: torch.dtype) -> list[Unit]:
+    dtypes = dict.fromkeys(_READS_COMPUTE_DTYPE, dtype) | {"gemm": factor_dtype(dtype)}
     return [
-        Unit(template, dtype if template in _READS_COMPUTE_DTYPE else accumulation_dtype(dtype))
+        Unit(template, dtypes.get(template, accumulation_dtype(dtype)))
         for template, served in _METHODS.items()
         if served.intersection(methods)
     ]

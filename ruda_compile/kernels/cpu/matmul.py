@@ -4,7 +4,7 @@ import ctypes
 import statistics
 import threading
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -15,13 +15,18 @@ from ruda_compile.kernels.cpu.units import CPU, Unit, Units
 from ruda_compile.ops import accumulation_dtype
 from ruda_compile.support.allocator import empty
 from ruda_compile.toolchain.cache import cached_file
-from ruda_compile.toolchain.cpp import toolchain_key
+from ruda_compile.toolchain.cpp import multiplies_bf16, toolchain_key
 
 # Tokens, inputs and outputs of a linear layer whose weight, like a real one, is too large for the cache.
 _TRIAL_SHAPE = (256, 768, 1024)
 _TRIAL_ROUNDS = 3
 # A trial repeats warm operands, which hides what the template gains from prefetching, and is noisy besides.
 _LEAD_THAT_TORCH_NEEDS = 1.1
+
+
+def factor_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What the template multiplies. A format that the processor has no instruction for is widened first."""
+    return dtype if dtype == torch.bfloat16 and multiplies_bf16() else accumulation_dtype(dtype)
 
 
 class Matmuls(threading.local):
@@ -31,6 +36,7 @@ class Matmuls(threading.local):
         self._units = units
         self._scratch: dict[tuple[torch.dtype, int], Tensor] = {}
         self._template_wins: dict[torch.dtype, bool] = {}
+        self._factors = cache(factor_dtype)
 
     def matmul(
         self, left: Tensor, right: Tensor, addend: Tensor | None, dtype: torch.dtype, out: Tensor | None
@@ -43,18 +49,22 @@ class Matmuls(threading.local):
             raise misfit("matmul", left, right, addend, out)
         if addend is not None:
             addend = with_dense_rows(cast(addend, acc_dtype).expand(shape))
-        wide = out if dtype == acc_dtype else empty(shape, acc_dtype, CPU)
-        # Packing cannot pay for itself in a matmul with a vector.
-        multiply = self.with_template if 1 not in shape and self.template_wins(acc_dtype) else self.with_torch
-        multiply(cast(left, acc_dtype), cast(right, acc_dtype), addend, wide)
-        return out if wide is out else out.copy_(wide)
+        factors = self._factors(left.dtype)
+        result = out if dtype in (factors, acc_dtype) else empty(shape, acc_dtype, CPU)
+        # torch has one dtype for operands and result. Packing cannot pay for itself in a matmul with a vector.
+        suits_torch = result.dtype == factors and (addend is None or addend.dtype == factors)
+        by_torch = suits_torch and ((1 in shape and factors == acc_dtype) or not self.template_wins(factors))
+        multiply = self.with_torch if by_torch else self.with_template
+        multiply(cast(left, factors), cast(right, factors), addend, result)
+        return out if result is out else out.copy_(result)
 
     def with_template(self, left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> None:
-        kernels, scratch, threads = self._kernels(out.dtype)
+        kernels, scratch, threads = self._kernels(left.dtype)
+        sums, rounded = _sums_and_rounded(out)
         kernels.matmul(
             *(left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()),
             *((None, 0) if addend is None else (addend.data_ptr(), addend.stride(0))),
-            *(out.data_ptr(), *out.shape, left.shape[1], scratch, threads),
+            *(sums.data_ptr(), rounded, *out.shape, left.shape[1], scratch, threads),
         )
 
     def with_torch(self, left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> None:
@@ -68,13 +78,14 @@ class Matmuls(threading.local):
         (pairs, depth), (groups, weight_depth, columns) = rows.shape, weights.shape
         if depth != weight_depth or offsets.shape != (groups + 1,):
             raise misfit("grouped_matmul", rows, weights, offsets)
-        acc_dtype = accumulation_dtype(rows.dtype)
-        left, right, offsets = cast(rows, acc_dtype), cast(weights, acc_dtype), indices(offsets)
-        out = empty((pairs, columns), acc_dtype, CPU)
-        kernels, scratch, threads = self._kernels(acc_dtype)
+        factors = self._factors(rows.dtype)
+        left, right, offsets = cast(rows, factors), cast(weights, factors), indices(offsets)
+        out = empty((pairs, columns), factors, CPU)
+        sums, rounded = _sums_and_rounded(out)
+        kernels, scratch, threads = self._kernels(factors)
         kernels.grouped_matmul(
             *(left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()),
-            *(offsets.data_ptr(), groups, out.data_ptr(), pairs, columns, depth, scratch, threads),
+            *(offsets.data_ptr(), groups, sums.data_ptr(), rounded, pairs, columns, depth, scratch, threads),
         )
         return cast(out, rows.dtype)
 
@@ -82,10 +93,10 @@ class Matmuls(threading.local):
         (pairs, rows), (right_pairs, columns), groups = left.shape, right.shape, offsets.numel() - 1
         if pairs != right_pairs or groups < 0:
             raise misfit("grouped_outer", left, right, offsets)
-        acc_dtype = accumulation_dtype(left.dtype)
-        left, right, offsets = cast(left, acc_dtype), cast(right, acc_dtype), indices(offsets)
-        out = empty((groups, rows, columns), acc_dtype, CPU)
-        kernels, scratch, threads = self._kernels(acc_dtype)
+        factors = self._factors(left.dtype)
+        left, right, offsets = cast(left, factors), cast(right, factors), indices(offsets)
+        out = empty((groups, rows, columns), accumulation_dtype(factors), CPU)
+        kernels, scratch, threads = self._kernels(factors)
         kernels.grouped_outer(
             *(left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()),
             *(offsets.data_ptr(), groups, out.data_ptr(), rows, columns, pairs, scratch, threads),
@@ -130,5 +141,12 @@ class Matmuls(threading.local):
         """The library, the address of its packing buffers, and the number of threads that they serve."""
         kernels, threads = self._units.get("gemm", dtype), torch.get_num_threads()
         if (dtype, threads) not in self._scratch:
-            self._scratch[dtype, threads] = empty((threads, kernels.scratch_per_thread()), dtype, CPU)
+            shape = threads, kernels.scratch_per_thread()
+            self._scratch[dtype, threads] = empty(shape, accumulation_dtype(dtype), CPU)
         return kernels, self._scratch[dtype, threads].data_ptr(), threads
+
+
+def _sums_and_rounded(out: Tensor) -> tuple[Tensor, int | None]:
+    """The template's two results. The sums behind a rounded one are only touched if the product is deep."""
+    work = accumulation_dtype(out.dtype)
+    return (out, None) if out.dtype == work else (empty(out.shape, work, CPU), out.data_ptr())

@@ -21,7 +21,10 @@ def template_wins(monkeypatch):
 
 @pytest.mark.parametrize(
     "shape",
-    [(1, 1, 1), (7, 22, 22), (101, 700, 333), (5, 9, 2200), (203, 301, 23), (0, 5, 3), (4, 0, 3), (4, 5, 0)],
+    [
+        *[(1, 1, 1), (7, 22, 22), (101, 700, 333), (5, 9, 2200), (203, 301, 23)],
+        *[(50, 1400, 70), (49, 1301, 130), (2, 300, 100), (0, 5, 3), (4, 0, 3), (4, 5, 0)],
+    ],
     ids=str,
 )
 def test_matmul_in_every_layout(library, dtype, shape):
@@ -38,14 +41,15 @@ def test_a_thin_product_adds_to_its_own_result(library, dtype):
     assert_matches(library.matmul(*args, work, out=args[2]), expected, work)
 
 
-def test_matmul_at_every_tile_edge_writes_only_its_result(library):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_matmul_at_every_tile_edge_writes_only_its_result(library, dtype):
     for rows, columns in itertools.product(
         [*range(1, 8), 47, 48, 49, 50], [3, 8, 16, 31, 32, 33, 64, 96, 97]
     ):
-        args = matrix(rows, 19, torch.float32, "columns"), matrix(19, columns, torch.float32), None
-        padded = torch.full((rows + 2, columns), 7.0)
-        library.matmul(*args, torch.float32, out=padded[1:-1])
-        assert_matches(padded[1:-1], exact(ops.matmul, *args, torch.float64), torch.float32)
+        args = matrix(rows, 19, dtype, "columns"), matrix(19, columns, dtype), None
+        padded = torch.full((rows + 2, columns), 7.0, dtype=dtype)
+        library.matmul(*args, dtype, out=padded[1:-1])
+        assert_matches(padded[1:-1], exact(ops.matmul, *args, torch.float64), dtype)
         assert (padded[[0, -1]] == 7).all()
 
 
@@ -64,6 +68,20 @@ def test_matmul_adds_its_addend(library, monkeypatch, dtype, template, depth, ki
     args = matrix(53, depth, dtype), matrix(depth, 86, dtype), addend
     expected = exact(ops.matmul, *args, torch.float64)
     assert_matches(library.matmul(*args, work, out=addend if kind == "out" else None), expected, work)
+
+
+@pytest.mark.parametrize("depth", [21, 22])
+def test_what_lies_beside_an_operand_is_not_multiplied(library, dtype, depth):
+    """Pairs of bf16 must not take in a neighbour, even to multiply it by 0."""
+
+    def amid_nans(rows, columns, transposed, offset):
+        shape = (columns, rows) if transposed else (rows, columns)
+        inner = torch.full((shape[0] + 2, 100), torch.nan, dtype=dtype)[1:-1, offset : offset + shape[1]]
+        return inner.normal_().T if transposed else inner.normal_()
+
+    for first, second, offset in itertools.product((False, True), (False, True), (1, 2)):
+        args = amid_nans(51, depth, first, offset), amid_nans(depth, 70, second, offset), None
+        assert_matches(library.matmul(*args, dtype), exact(ops.matmul, *args, torch.float64), dtype)
 
 
 def test_matmul_does_not_depend_on_the_threads(library):
