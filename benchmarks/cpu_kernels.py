@@ -156,7 +156,7 @@ def time_memory_bound(count: int = 4 << 20) -> None:
     optimizers = itertools.cycle([torch.optim.AdamW([leaf], fused=True) for leaf in leaves])
     compare(
         *("adamw", 28 * count, "GB/s"),
-        lambda: library.adamw(next(flats), next(flats), next(flats), next(flats), scalars),
+        lambda: library.adamw([[next(flats) for _ in range(4)]], scalars),
         lambda: next(optimizers).step(),
     )
     compare(

@@ -86,7 +86,7 @@ def optimizer_cases(library: KernelLibrary, sizes: Sizes) -> Iterator[Case]:
     torch.optim.AdamW([reference], lr=0.1, weight_decay=0.1).step()
 
     def adamw() -> Tensor:
-        library.adamw(first, second, mean, square_mean, AdamWStep(1, 0.1, 0.9, 0.999, 1e-8, 0.1))
+        library.adamw([(first, second, mean, square_mean)], AdamWStep(1, 0.1, 0.9, 0.999, 1e-8, 0.1))
         return first
 
     yield Case("adamw", adamw, [reference], FLOAT32, size * 7)

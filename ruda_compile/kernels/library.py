@@ -13,6 +13,9 @@ from ruda_compile.kernels.head_loss import HeadLoss
 from ruda_compile.ops import accumulation_dtype
 from ruda_compile.ops.loss import ClassRange, LossRule
 
+# A parameter, its gradient and its two moments: contiguous, and of one size and dtype.
+Update = Sequence[Tensor]
+
 
 @dataclass(frozen=True)
 class AdamWStep:
@@ -29,17 +32,17 @@ class AdamWStep:
     weight_decay: float
     gradient_scale: float | Tensor = 1.0
     taken: bool | Tensor = True
-    _factors: dict[torch.dtype, Sequence[Tensor]] = field(default_factory=dict, init=False)
+    _factors: dict[torch.dtype, Tensor] = field(default_factory=dict, init=False)
 
-    def factors(self, like: Tensor) -> Sequence[Tensor]:
-        """For each parameter: the step size, the second moment's correction, the scale, and `taken`."""
+    def factors(self, like: Tensor) -> Tensor:
+        """A row for each parameter: the step size, the second moment's correction, the scale, and `taken`."""
         dtype = accumulation_dtype(like.dtype)
         if dtype not in self._factors:
             zero = like.new_zeros(1, dtype=torch.float64)
             steps = zero + self.step
             columns = self.lr / (1 - self.beta1**steps), (1 - self.beta2**steps).rsqrt()
             columns += zero + self.gradient_scale, zero + self.taken  # type: ignore[assignment]
-            self._factors[dtype] = torch.stack(torch.broadcast_tensors(*columns), 1).to(dtype).unbind()
+            self._factors[dtype] = torch.stack(torch.broadcast_tensors(*columns), 1).to(dtype)
         return self._factors[dtype]
 
 
@@ -183,19 +186,16 @@ class KernelLibrary(CompressionKernels, ABC):
         """The float64 sum of the squares of each of one or more contiguous tensors."""
 
     @abstractmethod
-    def adamw(
-        self,
-        parameter: Tensor,
-        gradient: Tensor,
-        mean: Tensor,
-        square_mean: Tensor,
-        scalars: AdamWStep,
-        index: int = 0,
-    ) -> None:
-        """One `torch.optim.AdamW` update of contiguous tensors of one dtype, in place and in one pass.
+    def adamw(self, updates: Sequence[Update], scalars: AdamWStep, first: int = 0) -> None:
+        """`torch.optim.AdamW`'s, in place and in one pass. `first` is the first one's place in `scalars.step`."""
 
-        `index` is the parameter's place in `scalars.step`.
-        """
+    def copy_all(self, outs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        """Copy flat tensors, each as its `out`'s dtype."""
+        for out, source in zip(outs, sources, strict=True):
+            if out.dtype == source.dtype:
+                out.copy_(source)
+            else:
+                self.sum_into(out, [source])
 
     def linear_row_losses(
         self,

@@ -66,16 +66,19 @@ def adamw_update(states: dict[Any, Any], group: Group, scale: Tensor | float, ta
     lr, (first, second) = float(group["lr"]), map(float, group["betas"])
     scale = -scale if group.get("maximize") else scale
     scalars = AdamWStep(counts, lr, first, second, group["eps"], group["weight_decay"], scale, taken)
-    operands = [
-        (parameter.local, local_gradient(parameter), [states[parameter][key].local for key in _MOMENTS])
+    updates: list[Any] = [
+        (parameter.local, local_gradient(parameter), *(states[parameter][key].local for key in _MOMENTS))
         for parameter in parameters
     ]
-    # A loop of its own: on a CPU each kernel empties the caches, which makes the Python above slow.
-    for index, (parameter, (weights, gradient, kept)) in enumerate(zip(parameters, operands, strict=True)):
-        moments = [to_device(own, device) for own in kept] if moments_on_host(parameter) else kept
-        parameter.cut.kernels.adamw(weights, gradient, *moments, scalars, index)
-        for own, place in zip(moments, kept, strict=True) if moments is not kept else ():
-            to_host(own, place)
+    kernels = parameters[0].cut.kernels
+    if not any(map(moments_on_host, parameters)):
+        kernels.adamw(updates, scalars)
+    else:
+        for index, (weights, gradient, *kept) in enumerate(updates):
+            moments = [to_device(own, device) for own in kept]
+            kernels.adamw([(weights, gradient, *moments)], scalars, index)
+            for own, place in zip(moments, kept, strict=True):
+                to_host(own, place)
     increment_version([parameter.local for parameter in parameters])
 
 

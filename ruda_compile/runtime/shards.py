@@ -59,13 +59,9 @@ class Shards:
         if group.size > 1 or dtypes != [shard.dtype for shard in shards]:
             sizes = [info.shard_size(rank, group.size) * group.size for info in infos]
             unsharded = carve(sizes, dtypes, lambda size: empty((size,), torch.uint8, self.ranks.device))
-            for full, shard in zip(unsharded, shards, strict=True):
-                start = group.index * len(full) // group.size
-                own = full[start : start + len(shard)]
-                if own.dtype == shard.dtype:
-                    own.copy_(shard)
-                else:
-                    self.kernels.sum_into(own, [shard])
+            pairs = zip(unsharded, shards, strict=True)
+            places = [full.narrow(0, group.index * len(full) // group.size, len(own)) for full, own in pairs]
+            self.kernels.copy_all(places, shards)
         gathered = group.all_gather(unsharded)
 
         def finish() -> tuple[Tensor, ...]:

@@ -26,6 +26,8 @@ __all__ = ["FakeTensor", "OpOverload", "TorchDispatchMode", "pytree"]
 # As it is before any patch.
 torch_check: Any = torch._check_with
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+# Copies lists of tensors, in one launch on a GPU.
+copy_together: Any = torch._foreach_copy_
 # The attributes that hold a module's children, parameters and buffers.
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 MODULE_TABLES = (CHILDREN, PARAMETERS, BUFFERS, "_non_persistent_buffers_set")

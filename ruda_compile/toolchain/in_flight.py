@@ -10,6 +10,10 @@ from collections.abc import Callable
 drains: list[Callable[[], None]] = []
 
 
+def runs_collectives() -> bool:
+    return bool(drains)
+
+
 def await_collectives() -> None:
     for drain in tuple(drains):
         drain()

@@ -147,7 +147,7 @@ def test_sums_and_updates_of_shards(fences, target, size):
     )
     assert library.rescale(narrow, fences.floats(1)[0]).isfinite().all()
     moments = fences.floats(size), fences.floats(size).abs_()
-    library.adamw(first, second, *moments, AdamWStep(1, 0.1, 0.9, 0.99, 1e-8, 0.1))
+    library.adamw([(first, second, *moments)], AdamWStep(1, 0.1, 0.9, 0.99, 1e-8, 0.1))
     assert first.isfinite().all()
 
 

@@ -15,7 +15,7 @@ from ruda_compile.kernels.cpu.matmul import Matmuls, factor_dtype
 from ruda_compile.kernels.cpu.operands import indices, misfit, with_dense_rows
 from ruda_compile.kernels.cpu.units import CPU, ELEMENTS, Unit, Units
 from ruda_compile.kernels.gpu.decoding import attend_by_group, is_decoding
-from ruda_compile.kernels.library import AdamWStep, KernelLibrary
+from ruda_compile.kernels.library import AdamWStep, KernelLibrary, Update
 from ruda_compile.ops import accumulation_dtype
 from ruda_compile.ops.loss import LossRule
 from ruda_compile.support.allocator import empty
@@ -198,23 +198,19 @@ class CpuLibrary(CpuCompression, KernelLibrary):
         sums = [kernels.sum_squares(flat, partial_sums, threads) for kernels, flat in operands]
         return torch.tensor(sums, dtype=torch.float64, device=CPU)
 
-    def adamw(
-        self,
-        parameter: Tensor,
-        gradient: Tensor,
-        mean: Tensor,
-        square_mean: Tensor,
-        scalars: AdamWStep,
-        index: int = 0,
-    ) -> None:
-        tensors, count = (parameter, gradient, mean, square_mean), parameter.numel()
-        if not all(tensor.numel() == count and _is_dense(tensor, parameter.dtype) for tensor in tensors):
+    def adamw(self, updates: Sequence[Update], scalars: AdamWStep, first: int = 0) -> None:
+        # Checked apart from the kernels, each of which empties the caches and so makes Python slow.
+        calls = [self._adamw_call(own, scalars, index) for index, own in enumerate(updates, first)]
+        decay, threads = 1 - scalars.lr * scalars.weight_decay, torch.get_num_threads()
+        for kernel, *args in calls:
+            kernel(*args, decay, scalars.beta1, scalars.beta2, scalars.eps, threads)
+
+    def _adamw_call(self, tensors: Update, scalars: AdamWStep, index: int) -> tuple[Any, ...]:
+        count, dtype = tensors[0].numel(), tensors[0].dtype
+        if not _all_fit([(own, count) for own in tensors], dtype):
             raise misfit("adamw", *tensors)
-        self._units.get("adamw", parameter.dtype).adamw(
-            *(tensor.data_ptr() for tensor in (*tensors, scalars.factors(parameter)[index])),
-            *(count, 1 - scalars.lr * scalars.weight_decay, scalars.beta1, scalars.beta2),
-            *(scalars.eps, torch.get_num_threads()),
-        )
+        addresses = map(Tensor.data_ptr, (*tensors, scalars.factors(tensors[0])[index]))
+        return self._units.get("adamw", dtype).adamw, *addresses, count
 
     def _scaled_sum(self, out: Tensor, parts: Sequence[Tensor], ratio: float) -> None:
         if any(part.numel() != out.numel() for part in parts):

@@ -15,29 +15,32 @@ from torch.nn.functional import pad
 
 from ruda_compile import ops
 from ruda_compile.kernels.gpu.decoding import attend_by_group, is_decoding
+from ruda_compile.kernels.gpu.grouped_matmul import hardware
 from ruda_compile.kernels.gpu.triton_attention import HEAD_WIDTHS, masked_attention, masked_attention_backward
 from ruda_compile.ops.masks import visible_keys
 from ruda_compile.support import torch_private
 
 _SHORTEST_FOR_CUDNN = 256
 _CALLS_TO_SETTLE = 512
+_MOST_SHAPES = 256  # that have a graph, and that are counted
 
 
 class PlannedShapes:
     """Decides which shapes get cuDNN, which is the fastest on Hopper but builds a graph for each.
 
-    A job's first shape does, and so does one that it later stays on. A passing length builds nothing.
+    A job's first shape does, and so does each that keeps coming back, as padded lengths do. A passing length
+    builds nothing.
     """
 
     def __init__(self) -> None:
         self._planned: set[object] = set()
-        self._latest: object = None
-        self._calls = 0
+        self._calls: dict[object, int] = {}  # the latest last
 
     def admits(self, shape: object) -> bool:
-        self._calls = self._calls + 1 if shape == self._latest else 1
-        self._latest = shape
-        if not self._planned or self._calls >= _CALLS_TO_SETTLE:
+        self._calls[shape] = calls = self._calls.pop(shape, 0) + 1
+        if len(self._calls) > _MOST_SHAPES:
+            del self._calls[next(iter(self._calls))]
+        if not self._planned or (calls >= _CALLS_TO_SETTLE and len(self._planned) < _MOST_SHAPES):
             self._planned.add(shape)
         return shape in self._planned
 
@@ -71,14 +74,14 @@ class GpuAttention:
         if kernel == "efficient":
             bias = _with_spans(bias, starts, stops, query, key)
             return _efficient(query, key, value, bias, key_mask, causal and stops is None, scale)
-        inputs = _swapped(query, key, value)
+        inputs = _swapped(query, key, _as_wide_as(query, value))
         if kernel == "cudnn":
             result, statistics, *_ = torch_private.cudnn_attention(
                 *inputs, None, True, 0.0, causal, scale=scale
             )
         else:
             result, statistics, *_ = torch_private.flash_attention(*inputs, 0.0, causal, scale=scale)
-        return result.transpose(1, 2).contiguous(), statistics.view(result.shape[:3])
+        return result.transpose(1, 2)[..., : value.shape[3]].contiguous(), statistics.view(result.shape[:3])
 
     def backward(
         self,
@@ -108,7 +111,8 @@ class GpuAttention:
         if kernel == "efficient":
             bias = _with_spans(bias, starts, stops, query, key)
             return _efficient_backward(*saved, bias, key_mask, causal and stops is None, scale)
-        inputs = _swapped(gradient.contiguous(), query, key, value, result.contiguous())
+        gradient, result = (_as_wide_as(query, own).contiguous() for own in (gradient, result))
+        inputs = _swapped(gradient, query, key, _as_wide_as(query, value), result)
         lengths, seeds = (None, None, query.shape[1], key.shape[1]), _unused_seeds(query.device)
         rest: Sequence[Any]
         if kernel == "cudnn":
@@ -117,8 +121,8 @@ class GpuAttention:
         else:
             rest = saved[2], *lengths, 0.0, causal, *seeds
             gradients = torch_private.flash_attention_backward(*inputs, *rest, scale=scale)
-        d_query, d_key, d_value = (part.contiguous() for part in _swapped(*gradients))
-        return d_query, d_key, d_value
+        d_query, d_key, d_value = _swapped(*gradients)
+        return d_query.contiguous(), d_key.contiguous(), d_value[..., : value.shape[3]].contiguous()
 
     def kernel_for(
         self,
@@ -136,17 +140,19 @@ class GpuAttention:
         if starts is not None or stops is not None or cap is not None:
             # Only the generated kernel skips what lies outside the spans. A bias is quadratic as it is.
             return "generated" if _suits_generated(query, value, bias) else "efficient"
-        if query.itemsize != 2 or bias is not None or value.shape[3] != width:
+        if query.itemsize != 2 or bias is not None or value.shape[3] > width:
             return "efficient"
+        # Beyond 192, other GPUs lack the shared memory for a fast backward.
+        widest = 256 if hardware(query.device).has_descriptors else 192 if key_mask is None else 128
         if key_mask is not None:
-            return "generated" if width in HEAD_WIDTHS[:-1] and _has_triton() else "efficient"
+            return "generated" if width <= widest and _suits_generated(query, value, bias) else "efficient"
         # Flash attention aligns a causal mask with the last key rather than the first.
-        if width % 8 or width > 192 or (causal and queries != keys):
+        if width % 8 or width > widest or (causal and queries != keys):
             return "efficient"
         # cuDNN's backward scores the missing half of a last tile of keys as 0 unless a causal mask hides it.
         # Beside very negative scores that overflows, and the query's gradient is NaN (cuDNN 9.20, Hopper).
         half_tile = not causal and keys % 128 == 64
-        if width <= 128 and min(queries, keys) >= _SHORTEST_FOR_CUDNN and not half_tile:
+        if value.shape[3] == width <= 128 and min(queries, keys) >= _SHORTEST_FOR_CUDNN and not half_tile:
             layer = heads, key.shape[2], width, causal, query.dtype
             if layer not in self._shapes:
                 self._shapes[layer] = PlannedShapes()
@@ -206,6 +212,11 @@ def _aligned(tensor: Tensor) -> Tensor:
 def _padded(tensor: Tensor, multiple: int, fill: float = 0.0) -> Tensor:
     missing = -tensor.shape[-1] % multiple
     return pad(tensor, (0, missing), value=fill).contiguous() if missing else tensor
+
+
+def _as_wide_as(query: Tensor, tensor: Tensor) -> Tensor:
+    """Flash attention has one width. Latent attention's values are narrower than its keys."""
+    return _padded(tensor, query.shape[3])
 
 
 def _with_spans(

@@ -5,7 +5,7 @@ from functools import cache
 from typing import ClassVar
 
 from ruda_compile.kernels.gpu.library import GpuLibrary, Launch, Types
-from ruda_compile.kernels.gpu.tiling import MOST_PARTIAL_SUMS, SORT_CHUNK, SORT_SCAN, Tiling
+from ruda_compile.kernels.gpu.tiling import LISTED, SORT_CHUNK, SORT_SCAN, Tiling
 from ruda_compile.toolchain.cuda_kernel import TYPE_NAMES, CudaKernel
 from ruda_compile.toolchain.render import render
 
@@ -16,7 +16,7 @@ _ROWS = Tiling(128, 4, columns=512), Tiling(256, 4, columns=1024), Tiling(128, 1
 class CudaLibrary(GpuLibrary):
     suffix = ".cu"
     tilings: ClassVar[Mapping[str, Sequence[Tiling]]] = {
-        "adamw": _FLAT,
+        "adamw": [LISTED],
         "combine_rows": _ROWS,
         "cross_entropy_rows": [Tiling(1024, 1, step=16384, kept=6), Tiling(512, 1, step=16384, kept=16)],
         "embedding_gradient": _ROWS[:1],
@@ -27,7 +27,7 @@ class CudaLibrary(GpuLibrary):
         "scan_counts": [SORT_SCAN],
         "split_cross_entropy_rows": [Tiling(1024, 1, step=4096), Tiling(512, 1, step=2048)],
         "sum_into": _FLAT,
-        "sum_squares": [Tiling(256, 4096, most_blocks=MOST_PARTIAL_SUMS)],
+        "sum_squares": [LISTED],
         "topk": [Tiling(256, 8)],
     }
 

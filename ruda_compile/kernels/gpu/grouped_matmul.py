@@ -11,6 +11,7 @@ from torch import Tensor
 from ruda_compile.errors import UnsupportedError
 from ruda_compile.kernels.gpu.tf32 import uses_tf32
 from ruda_compile.kernels.gpu.tiling import ceil_div
+from ruda_compile.toolchain.in_flight import runs_collectives
 from ruda_compile.toolchain.render import render
 from ruda_compile.toolchain.triton_kernel import TritonKernel, require_triton
 from ruda_compile.toolchain.tuning import Tuner
@@ -161,7 +162,10 @@ def _tile_lister() -> TritonKernel:
 
 
 def _grid(tiles: int, blocks: Blocks, device: torch.device) -> tuple[int]:
-    return (min(tiles, blocks.resident * hardware(device).multiprocessors or tiles),)
+    # A collective holds some multiprocessors. Resident programs that had to wait for one would run after all
+    # the others, and double the time, whereas single tiles go to whichever is free.
+    resident = 0 if runs_collectives() else blocks.resident
+    return (min(tiles, resident * hardware(device).multiprocessors or tiles),)
 
 
 def _dense(tensor: Tensor) -> Tensor:

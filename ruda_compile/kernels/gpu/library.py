@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from ruda_compile import ops
-from ruda_compile.errors import UnsupportedError
+from ruda_compile.errors import GraphError, UnsupportedError
 from ruda_compile.kernels.gpu import grouped_matmul
 from ruda_compile.kernels.gpu.attention import GpuAttention
-from ruda_compile.kernels.gpu.tiling import MOST_PARTIAL_SUMS, SORT_CHUNK, SORT_SCAN, Tiling, ceil_div
+from ruda_compile.kernels.gpu.tensor_lists import TensorList, by_kind, tensor_lists
+from ruda_compile.kernels.gpu.tiling import SORT_CHUNK, SORT_SCAN, Tiling, ceil_div
 from ruda_compile.kernels.gpu.triton_attention import attention_source
 from ruda_compile.kernels.gpu.triton_compression import TritonCompression, compression_sources
-from ruda_compile.kernels.library import AdamWStep, KernelLibrary
+from ruda_compile.kernels.library import AdamWStep, KernelLibrary, Update
 from ruda_compile.ops.loss import LossRule
+from ruda_compile.support.torch_private import copy_together
 from ruda_compile.toolchain import triton_kernel as triton_build
 from ruda_compile.toolchain.tuning import Tuner
 
@@ -40,6 +42,7 @@ class GpuLibrary(TritonCompression, KernelLibrary):
     def __init__(self) -> None:
         self._attention = GpuAttention()
         self._plans: dict[tuple[Any, ...], tuple[Tuner[Tiling], dict[Tiling, Launch]]] = {}
+        self._list_launchers: dict[tuple[Any, ...], Launch] = {}
 
     @abstractmethod
     def _source(self, name: str, types: Types, tiling: Tiling) -> str: ...
@@ -255,26 +258,35 @@ class GpuLibrary(TritonCompression, KernelLibrary):
             types = (out.dtype, *(part.dtype for part in parts))
             self._run("sum_into", types, out, *parts, rows=out.numel(), overwritten=[out])
 
-    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        partial = tensors[0].new_zeros((len(tensors), MOST_PARTIAL_SUMS), dtype=torch.float64)
-        for sums, tensor in zip(partial, tensors, strict=True):
-            self._run("sum_squares", _floats(tensor), sums, tensor, rows=tensor.numel())
-        return partial.sum(1)
+    def copy_all(self, outs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        for pairs in by_kind(zip(outs, sources, strict=True), lambda pair: [own.dtype for own in pair]):
+            copy_together(*zip(*pairs, strict=True))
 
-    def adamw(
-        self,
-        parameter: Tensor,
-        gradient: Tensor,
-        mean: Tensor,
-        square_mean: Tensor,
-        scalars: AdamWStep,
-        index: int = 0,
-    ) -> None:
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        sums = tensors[0].new_zeros(len(tensors), dtype=torch.float64)
+        for listed in tensor_lists([[own] for own in tensors]):
+            grid, launch = self._list_launcher("sum_squares", listed)
+            partial = sums.new_empty(grid[::-1])
+            launch(grid, partial, listed.table)
+            sums.index_copy_(0, listed.table[:, 0], partial.sum(1))
+        return sums
+
+    def adamw(self, updates: Sequence[Update], scalars: AdamWStep, first: int = 0) -> None:
         beta1, beta2 = scalars.beta1, scalars.beta2
         folded = 1 - scalars.lr * scalars.weight_decay, 1 - beta1, beta2, 1 - beta2, scalars.eps
-        args = parameter, gradient, mean, square_mean, scalars.factors(parameter)[index], *map(float, folded)
-        state = [parameter, mean, square_mean]
-        self._run("adamw", _floats(parameter), *args, rows=parameter.numel(), overwritten=state)
+        for listed in tensor_lists(updates):
+            grid, launch = self._list_launcher("adamw", listed)
+            factors = scalars.factors(listed.like)[first : first + len(updates)]
+            if len(factors) < len(updates):
+                raise GraphError(f"AdamW has {len(updates)} parameters to update, but {len(factors)} steps.")
+            launch(grid, listed.table, factors, *map(float, folded))
+
+    def _list_launcher(self, name: str, listed: TensorList) -> tuple[tuple[int, int], Launch]:
+        """Each tensor has a row of blocks, as many as the longest one needs."""
+        (tiling,), types = self.tilings[name], _floats(listed.like)
+        if (key := (name, types, listed.aligned)) not in self._list_launchers:
+            self._list_launchers[key] = self._launcher(name, types, tiling, {"aligned": listed.aligned})
+        return (tiling.grid(listed.longest, 1)[0], len(listed.table)), self._list_launchers[key]
 
 
 def _kernels_behind(methods: Sequence[str], dtype: torch.dtype) -> Iterator[tuple[str, Types]]:
@@ -294,7 +306,7 @@ def _kernels_behind(methods: Sequence[str], dtype: torch.dtype) -> Iterator[tupl
         "rescale": [("rescale", (dtype,)), ("rescale", (work,))],
         "sort_pairs": [("rank_keys", ()), ("scan_counts", ()), ("place_keys", ())],
         "split_cross_entropy_rows": [("split_cross_entropy_rows", (dtype, work))],
-        "sum_into": [("sum_into", (dtype, work)), ("sum_into", (work, work, work))],
+        "sum_into": [("sum_into", (work, work, work))],
         "sum_squares": [("sum_squares", (work,))],
         "topk": [("topk", (work,))],
     }

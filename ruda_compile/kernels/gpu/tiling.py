@@ -35,8 +35,8 @@ class Tiling:
 # The three kernels of the counting sort agree on these, in both targets.
 SORT_CHUNK = Tiling(threads=256, rows=256)
 SORT_SCAN = Tiling(threads=512, rows=1, step=4096)
-# `sum_squares` leaves one partial sum for each block.
-MOST_PARTIAL_SUMS = 4096
+# Of the kernels that take a list of tensors. Every tensor gets the same number of blocks.
+LISTED = Tiling(threads=256, rows=2048, most_blocks=1024)
 
 
 def power_of_two(number: int) -> int:

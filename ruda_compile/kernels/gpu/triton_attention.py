@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ruda_compile.kernels.gpu.grouped_matmul import hardware
 from ruda_compile.kernels.gpu.tf32 import uses_tf32
 from ruda_compile.kernels.gpu.tiling import ceil_div
 from ruda_compile.toolchain.render import render
@@ -32,7 +33,14 @@ CANDIDATES = {
     "query_gradient": [Blocks(128, 32, 8, 4), Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 2)],
     "key_value_gradients": [Blocks(32, 64, 4, 2), Blocks(64, 128, 8, 2)],
 }
-# For float32, which multiplies in registers, and for the widest heads.
+# For the widest heads, on a GPU with Hopper's shared memory. Its two gradients then take a launch each,
+# since their sums together would fill the registers.
+WIDE_CANDIDATES = {
+    "attention": [Blocks(128, 64, 8, 2), Blocks(128, 32, 8, 2)],
+    "query_gradient": [Blocks(128, 32, 8, 2), Blocks(128, 16, 8, 2)],
+    "key_value_gradients": [Blocks(32, 128, 8, 2), Blocks(16, 128, 8, 2)],
+}
+# For float32, which multiplies in registers, and for the widest heads on other GPUs.
 _SMALL_BLOCKS = {
     32: Blocks(32, 32, 8, 1),
     64: Blocks(32, 32, 8, 1),
@@ -88,7 +96,8 @@ def masked_attention_backward(
     saved = statistics.contiguous(), result.contiguous()
     shared = *_strided(gradient), *_shared_arguments(query, key, value, key_mask, (starts, stops), scale, cap)
     _launch("query_gradient", query, key, causal and stops is None, d_query, *terms, *saved, *shared)
-    _launch("key_value_gradients", query, key, causal and stops is None, d_key, d_value, *terms, *shared)
+    for results in [(d_key, None), (None, d_value)] if _takes_wide_blocks(query) else [(d_key, d_value)]:
+        _launch("key_value_gradients", query, key, causal and stops is None, *results, *terms, *shared)
     d_query, d_key = (part[..., :width].contiguous() for part in (d_query, d_key))
     return d_query, d_key, d_value[..., :value_width].contiguous()
 
@@ -100,6 +109,10 @@ def _widened(*tensors: Tensor) -> Sequence[Tensor]:
         part if part.shape[3] == width else pad(part, (0, width - part.shape[3])).contiguous()
         for part in tensors
     ]
+
+
+def _takes_wide_blocks(query: Tensor) -> bool:
+    return query.itemsize == 2 and query.shape[3] > 128 and hardware(query.device).has_descriptors
 
 
 def _strided(tensor: Tensor) -> Sequence[Any]:
@@ -140,7 +153,7 @@ def _launch(name: str, query: Tensor, key: Tensor, causal: bool, *args: Any) -> 
     (batch, queries, heads, width), (_, keys, key_heads, _) = query.shape, key.shape
     sizes = {"HEADS": heads, "GROUP": heads // key_heads, "D": width, "CAUSAL": int(causal)}
     kernel = _kernel(name, uses_tf32(query.dtype))
-    tuner = _tuner(kernel, query.dtype, width, heads, key_heads, causal)
+    tuner = _tuner(kernel, query.dtype, width, _takes_wide_blocks(query), heads, key_heads, causal)
 
     def launch(blocks: Blocks) -> None:
         if name == "key_value_gradients":
@@ -164,7 +177,8 @@ def _kernel(name: str, tf32: bool) -> TritonKernel:
 
 
 @cache
-def _tuner(kernel: TritonKernel, dtype: torch.dtype, width: int, *static: object) -> Tuner[Blocks]:
+def _tuner(kernel: TritonKernel, dtype: torch.dtype, width: int, wide: bool, *static: object) -> Tuner[Blocks]:
     is_large = dtype.itemsize > 2 or width > 128
     candidates = [_SMALL_BLOCKS[width]] if is_large else CANDIDATES[kernel.name]
-    return Tuner([kernel.source, kernel.name, dtype, width, *static], candidates)
+    identity = [kernel.source, kernel.name, dtype, width, *static]
+    return Tuner(identity, WIDE_CANDIDATES[kernel.name] if wide else candidates)

@@ -5,9 +5,9 @@ from functools import cache
 from typing import ClassVar
 
 from ruda_compile.kernels.gpu.library import GpuLibrary, Launch, Types
-from ruda_compile.kernels.gpu.tiling import MOST_PARTIAL_SUMS, SORT_CHUNK, SORT_SCAN, Tiling
+from ruda_compile.kernels.gpu.tiling import LISTED, SORT_CHUNK, SORT_SCAN, Tiling
 from ruda_compile.toolchain.render import render
-from ruda_compile.toolchain.triton_kernel import TritonKernel, current_device, load_module
+from ruda_compile.toolchain.triton_kernel import TYPE_NAMES, TritonKernel, current_device, load_module
 
 _FLAT = Tiling(256, 2048), Tiling(128, 1024), Tiling(256, 4096)
 _ROWS = Tiling(128, 4, columns=512), Tiling(256, 4, columns=1024), Tiling(128, 1, columns=1024)
@@ -16,7 +16,7 @@ _ROWS = Tiling(128, 4, columns=512), Tiling(256, 4, columns=1024), Tiling(128, 1
 class TritonLibrary(GpuLibrary):
     suffix = ".py"
     tilings: ClassVar[Mapping[str, Sequence[Tiling]]] = {
-        "adamw": _FLAT,
+        "adamw": [LISTED],
         "combine_rows": _ROWS,
         "cross_entropy_rows": [Tiling(1024, 1, step=16384), Tiling(512, 1, step=16384)],
         "embedding_gradient": _ROWS[:1],
@@ -27,12 +27,12 @@ class TritonLibrary(GpuLibrary):
         "scan_counts": [SORT_SCAN],
         "split_cross_entropy_rows": [Tiling(1024, 1, step=4096), Tiling(512, 1, step=4096)],
         "sum_into": _FLAT,
-        "sum_squares": [Tiling(256, 4096, most_blocks=MOST_PARTIAL_SUMS)],
+        "sum_squares": [LISTED],
         "topk": [Tiling(256, 8, step=512)],
     }
 
     def _source(self, name: str, types: Types, tiling: Tiling) -> str:
-        return render(f"triton/{name}.py.j2", types=types, tiling=tiling)
+        return render(f"triton/{name}.py.j2", types=[TYPE_NAMES[own] for own in types], tiling=tiling)
 
     def _build(self, name: str, types: Types, tiling: Tiling) -> None:
         current_device()

@@ -60,7 +60,7 @@ def test_adamw_follows_torch(library, dtype, count):
         reference.grad = gradient.double() / step
         optimizer.step()
         library.adamw(
-            parameter, gradient, mean, square_mean, AdamWStep(step, 0.1, 0.8, 0.95, 1e-3, 0.2, 1 / step)
+            [(parameter, gradient, mean, square_mean)], AdamWStep(step, 0.1, 0.8, 0.95, 1e-3, 0.2, 1 / step)
         )
         state = optimizer.state[reference]
         pairs = (parameter, reference), (mean, state["exp_avg"]), (square_mean, state["exp_avg_sq"])

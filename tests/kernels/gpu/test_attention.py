@@ -49,8 +49,8 @@ def test_generated_attention(device, queries, keys, causal):
 
 @pytest.mark.parametrize(
     ("precision", "length", "widths", "rows"),
-    [(torch.bfloat16, 300, (32, 32), [3, 5]), (torch.float32, 70, (22, 12), [1, 6])],
-    ids=["bf16", "fp32"],
+    [(torch.bfloat16, 300, (32, 32), [3, 5]), (torch.bfloat16, 150, (192, 128), [3, 5]), (torch.float32, 70, (22, 12), [1, 6])],
+    ids=["bf16", "wide", "fp32"],
 )
 def test_generated_attention_within_spans(device, precision, length, widths, rows):
     query, key, value, key_mask = inputs(device, precision, length, length, *widths)
@@ -90,7 +90,8 @@ def test_wild_starts_keep_generated_attention_inside_its_tensors(device):
 )
 @pytest.mark.parametrize(
     "shape",
-    [(1, 70, 64, 64), (300, 300, 64, 64), (37, 37, 22, 22), (37, 50, 24, 16), (5, 9, 64, 64)],
+    [(1, 70, 64, 64), (300, 300, 64, 64), (37, 37, 22, 22), (37, 50, 24, 16), (5, 9, 64, 64)]
+    + [(150, 150, 256, 256), (150, 150, 192, 128), (150, 150, 96, 96)],
     ids=str,
 )
 def test_vendor_attention(device, dtype, masks, shape):
@@ -105,7 +106,7 @@ def test_vendor_attention(device, dtype, masks, shape):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "widths"), [("flash", (64, 64)), ("cudnn", (64, 64)), ("efficient", (22, 12))]
+    ("kernel", "widths"), [("flash", (64, 64)), ("flash", (192, 128)), ("cudnn", (64, 64)), ("efficient", (22, 12))]
 )
 def test_vendor_calls_fit_torchs_shape_rules(monkeypatch, kernel, widths):
     query, key, value, key_mask = inputs(torch.device("meta"), torch.bfloat16, 37, 37, *widths)
@@ -128,13 +129,21 @@ def test_empty_attention(library, device, batch, length):
     check(library.attention, library.attention_backward, query, query, query, None, None, True, 1.0)
 
 
-def test_only_the_first_shape_and_a_lasting_one_get_a_cudnn_graph():
+def test_only_the_first_shape_and_recurring_ones_get_a_cudnn_graph():
     shapes = PlannedShapes()
 
     assert shapes.admits("first")
-    assert not any(shapes.admits(length % 3) for length in range(2000))
-    assert [shapes.admits("lasting") for _ in range(2000)][::1999] == [False, True]
+    assert not any(shapes.admits(call // 64 % 1000) for call in range(640_000))
+    admitted = [shapes.admits(("padded", call // 64 % 8)) for call in range(8192)]
+    assert not any(admitted[:512]) and all(admitted[-512:])
     assert shapes.admits("first")
+
+
+@pytest.mark.parametrize("widths", [(96, 96), (192, 128), (256, 256)])
+def test_real_models_heads_stay_on_the_tiled_kernels(widths):
+    query, key, value, key_mask = inputs(torch.device("meta"), torch.bfloat16, 99, 99, *widths)
+    assert GpuAttention().kernel_for(query, key, value, None, None, True) == "flash"
+    assert GpuAttention().kernel_for(query, key, value, None, key_mask, True) == "generated"
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def indices(*shape):
 
 def run_streaming(library, dtype, tokens):
     hidden, shard, scalar = torch.empty(tokens, 2048, dtype=dtype), torch.empty(tokens, 2048), torch.empty(())
-    library.adamw(shard, shard, shard, shard, AdamWStep(tokens, 1, 0.9, 0.99, 1e-8, 0))
+    library.adamw([[shard] * 4], AdamWStep(tokens, 1, 0.9, 0.99, 1e-8, 0))
     library.sum_into(hidden, [shard])
     library.sum_into(shard, [shard] * 8)
     library.sums_of_squares([shard]).sum()
@@ -139,7 +139,7 @@ def test_generated_attention_uses_tensor_cores(architecture, width):
 )
 def test_attention_within_spans_fits_hopper(dtype, width):
     _, *codes = compiled(90, run_attention, 3, width, dtype, True)
-    assert [code.uses_tensor_cores for code in codes] == [dtype == torch.bfloat16] * 3
+    assert len(codes) >= 3 and {"HGMMA" in code.sass for code in codes} == {dtype == torch.bfloat16}
 
 
 @pytest.mark.slow
@@ -159,6 +159,7 @@ def test_every_tuning_candidate_suits_hopper(library, monkeypatch):
     compiled(90, run_streaming, library, torch.bfloat16, 3)
     compiled(90, run_grouped, library, torch.bfloat16, 3)
     compiled(90, run_attention, 3, 64)
+    compiled(90, run_attention, 3, 256, torch.bfloat16, True)
 
 
 def test_a_new_length_builds_and_tunes_nothing(library, dtype, monkeypatch):

@@ -59,6 +59,15 @@ def test_grouped_matmuls_without_descriptors(device, monkeypatch):
     check_grouped(TritonLibrary(), device, torch.bfloat16, [130, 0, 1], 72, 136)
 
 
+def test_beside_collectives_each_tile_has_a_program_of_its_own(device, monkeypatch):
+    blocks = grouped_matmul.DESCRIBED["grouped_matmul"][0]
+    monkeypatch.setattr("ruda_compile.toolchain.in_flight.drains", [])
+    assert grouped_matmul._grid(9000, blocks, device) == (grouped_matmul.hardware(device).multiprocessors,)
+    monkeypatch.setattr("ruda_compile.toolchain.in_flight.drains", [lambda: None])
+    assert grouped_matmul._grid(9000, blocks, device) == (9000,)
+    check_grouped(TritonLibrary(), device, torch.bfloat16, [130, 0, 1], 72, 264)
+
+
 def test_the_cuda_target_has_grouped_matmuls(device):
     check_grouped(CudaLibrary(), device, torch.float32, [2, 5], 22, 67)
 

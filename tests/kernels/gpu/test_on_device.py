@@ -49,7 +49,7 @@ def test_no_kernel_waits_for_the_device(library, device):
         )
         on_host = torch.arange(count, device="cpu") % 3
         library.linear_cross_entropy(hidden, weights[0], None, on_host, None, (0,), None, scale, (True,) * 3)
-        library.adamw(*gradient[:4], AdamWStep(1, 0.1, 0.9, 0.99, 1e-8, 0.0))
+        library.adamw([gradient[:4].unbind()], AdamWStep(1, 0.1, 0.9, 0.99, 1e-8, 0.0))
         query = tokens[None, :, None]
         for key_mask in (None, keys[None, :, 0] > 0):
             args = query, query, query, None, key_mask, True, 1.0

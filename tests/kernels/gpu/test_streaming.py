@@ -4,31 +4,50 @@ import pytest
 import torch
 
 from ruda_compile import ops
+from ruda_compile.errors import GraphError
 from ruda_compile.kernels.library import AdamWStep
 from ruda_compile.ops.loss import LossRule
+from ruda_compile.toolchain.cuda_kernel import CudaKernel
+from ruda_compile.toolchain.triton_kernel import TritonKernel
 from tests.kernels.gpu.checks import assert_matches, random
 
 SIZES = [(0, True), (22, True), (9001, True), (9001, False)]
 
 
-@pytest.mark.parametrize(("count", "aligned"), SIZES)
-def test_adamw_follows_torch(library, device, count, aligned):
-    parameter = random(count, dtype=torch.float32, device=device, aligned=aligned)
-    mean, square_mean, reference = torch.zeros_like(parameter), torch.zeros_like(parameter), parameter.clone()
-    optimizer = torch.optim.AdamW([reference], lr=0.1, betas=(0.8, 0.95), eps=1e-3, weight_decay=0.2)
-    for step in (1, 2, 3):
-        reference.grad = torch.randn_like(parameter)
+def test_adamw_follows_torch_with_each_parameters_own_count_of_steps(library, device, monkeypatch):
+    monkeypatch.setattr("ruda_compile.kernels.gpu.tensor_lists._MOST_ROWS", 2)
+    sizes = [*SIZES, (3, True)]
+    parameters = [random(count, dtype=torch.float32, device=device, aligned=own) for count, own in sizes]
+    moments = [(torch.zeros_like(own), torch.zeros_like(own)) for own in parameters]
+    references = [own.clone() for own in parameters]
+    optimizer = torch.optim.AdamW(references, lr=0.1, betas=(0.8, 0.95), eps=1e-3, weight_decay=0.2)
+    for first in (3, 2, 0):
+        for own in references[first:]:
+            own.grad = torch.randn_like(own)
         optimizer.step()
-        library.adamw(
-            parameter,
-            reference.grad * step,
-            mean,
-            square_mean,
-            AdamWStep(step, 0.1, 0.8, 0.95, 1e-3, 0.2, 1 / step),
-        )
+        steps = torch.tensor([float(optimizer.state[own].get("step", 0)) for own in references]).to(device)
+        updates = [(parameters[at], references[at].grad * 4, *moments[at]) for at in range(first, len(sizes))]
+        library.adamw(updates, AdamWStep(steps, 0.1, 0.8, 0.95, 1e-3, 0.2, 0.25), first)
 
-    assert_matches(parameter, reference)
-    assert_matches(square_mean, optimizer.state[reference]["exp_avg_sq"])
+    for parameter, (_, square_mean), reference in zip(parameters, moments, references, strict=True):
+        assert_matches(parameter, reference)
+        assert_matches(square_mean, optimizer.state[reference]["exp_avg_sq"])
+
+
+def test_many_tensors_take_one_launch(library, device, monkeypatch):
+    grids, tensors = [], [torch.ones(count, device=device) for count in range(1, 40)]
+    for kind in (CudaKernel, TritonKernel):
+        monkeypatch.setattr(kind, "launch", lambda _, grid, *args, **constants: grids.append(grid))
+    library.sums_of_squares(tensors)
+    steps = torch.ones(39, device=device)
+    library.adamw([[own] * 4 for own in tensors], AdamWStep(steps, 0.1, 0.8, 0.95, 1e-3, 0.2))
+    assert grids == [(1, 39)] * 2
+
+
+def test_an_update_of_tensors_that_differ_is_refused(library, device):
+    tensors = [torch.ones(count, device=device) for count in (8, 8, 8, 7)]
+    with pytest.raises(GraphError, match="alike"):
+        library.adamw([tensors], AdamWStep(1, 0.1, 0.8, 0.95, 1e-3, 0.2))
 
 
 @pytest.mark.parametrize(("count", "aligned"), SIZES)
@@ -66,9 +85,8 @@ def test_sum_squares_does_not_overflow_float32(library, device, dtype):
     tensors = [
         random(count, dtype=dtype, device=device, aligned=aligned).mul_(1e25) for count, aligned in SIZES
     ]
-    assert_matches(
-        library.sums_of_squares(tensors).sum(), sum(part.double().square().sum() for part in tensors)
-    )
+    expected = torch.stack([part.double().square().sum() for part in tensors])
+    assert_matches(library.sums_of_squares(tensors), expected)
 
 
 @pytest.mark.parametrize(
