@@ -58,6 +58,10 @@ def build_batch(workload: Workload, rank: int) -> dict[str, Tensor]:
     return {"input_ids": tokens, "labels": tokens.clone()}
 
 
+def shortened(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: own[:, :-1].contiguous() for key, own in batch.items()}
+
+
 def generated(model: Any, batch: dict[str, Tensor], count: int, **options: Any) -> Tensor:
     """The mean of the new tokens, which stands in for a loss when the systems are compared."""
     prompts = batch["input_ids"]
@@ -83,7 +87,7 @@ class RudaTrainer:
         )
         self._compile_seconds = time.perf_counter() - start
         del model
-        self._new_tokens = workload.new_tokens
+        self._new_tokens, self._ragged = workload.new_tokens, workload.ragged
         self._optimizer = rc.AdamW(self._program, lr=workload.lr, weight_decay=_WEIGHT_DECAY)
 
     def accumulate(self) -> None:
@@ -93,6 +97,8 @@ class RudaTrainer:
         if self._new_tokens:
             self._loss = generated(self._program, self._batch, self._new_tokens)
             return
+        if self._ragged:
+            self._window = list(map(shortened, self._window))
         self.accumulate()
         self._optimizer.step()
         self._optimizer.zero_grad()
@@ -136,6 +142,7 @@ class FsdpTrainer:
         if setup.precision == "bf16":
             policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
         self._new_tokens, self._collectives, self._is_first_step = workload.new_tokens, Counter[str](), True
+        self._ragged = workload.ragged
         for block in model.model.layers:
             if system == COMPILED:
                 block.compile()
@@ -153,6 +160,8 @@ class FsdpTrainer:
         self._loss, self._is_first_step = loss.detach(), False
 
     def _train(self) -> Tensor:
+        if self._ragged:
+            self._batch = shortened(self._batch)
         loss = self._model(**self._batch)
         loss.backward()
         self._optimizer.step()

@@ -14,6 +14,7 @@ class Workload:
     steps: int  # timed ones
     lr: float = 1e-4
     packed: bool = False  # the rows are the documents of one row
+    ragged: bool = False  # each step is a token shorter than the last, so that no shape comes twice
     micro_batches: int | None = None  # over all ranks; by default one on each
     lora_rank: int = 0  # adapters on attention and the MLPs are then all that is trained
     new_tokens: int = 0  # a step then generates so many after each row, and trains nothing
@@ -187,6 +188,26 @@ WORKLOADS = {
             steps=9,
             lr=1e-5,
         ),
+        # Llama-3-8B's shape.
+        Workload(
+            "llama-8b",
+            "llama",
+            _decoder(4096, 32, (32, 8, 128), 128_256) | {"intermediate_size": 14_336},
+            rows=1,
+            length=4096,
+            steps=9,
+            lr=1e-5,
+        ),
+        # Qwen3-30B-A3B's shape.
+        Workload(
+            "qwen3-30b",
+            "qwen3_moe",
+            _decoder(2048, 48, (32, 4, 128), 151_936) | _experts(128, 768, top=8),
+            rows=1,
+            length=4096,
+            steps=9,
+            lr=1e-5,
+        ),
         Workload(
             "toy",
             "llama",
@@ -212,6 +233,7 @@ WORKLOADS = {
 def _variants(base: Workload, prefix: str) -> dict[str, Workload]:
     changes: dict[str, dict[str, Any]] = {
         "lora": {"lora_rank": 16},
+        "ragged": {"ragged": True},
         "packed": {"packed": True, "rows": 16},
         "generate": {"length": base.length // 8, "new_tokens": base.length // 8},
     }
@@ -219,10 +241,12 @@ def _variants(base: Workload, prefix: str) -> dict[str, Workload]:
 
 
 WORKLOADS |= _variants(WORKLOADS["dense"], "") | _variants(WORKLOADS["toy"], "toy-")
+WORKLOADS["llama-8b-lora"] = replace(WORKLOADS["llama-8b"], name="llama-8b-lora", lora_rank=16)
+WORKLOADS["llama-1b-ragged"] = replace(WORKLOADS["llama-1b"], name="llama-1b-ragged", ragged=True)
 DEFAULT_WORKLOADS = {
     "cpu": ("dense", "head-heavy-moe", "expert-heavy-moe"),
     "tensor": ("dense-12-heads", "head-heavy-moe", "expert-heavy-moe"),
-    "cuda": ("llama-1b", "qwen3-moe"),
+    "cuda": ("llama-1b", "llama-1b-ragged", "qwen3-moe"),
 }
 # Each favours another axis.
 MESH_WORKLOADS = {

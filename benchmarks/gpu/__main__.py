@@ -20,6 +20,7 @@ from benchmarks.gpu import fused_kernels, library_kernels
 from benchmarks.jobs import COMPILED, LIGER, RUDA
 from benchmarks.results import Row, describe_machine, format_rows
 from benchmarks.step import run_workload
+from benchmarks.workloads import DEFAULT_WORKLOADS
 
 _ROOT = Path(__file__).parents[2]
 # Each entry is one pytest process, and they run side by side.
@@ -77,7 +78,7 @@ def steps(device: torch.device, toy: bool) -> list[Row]:
     """Whole training steps beside torch.compile, and beside Liger where it is installed."""
     rows = []
     systems = [RUDA, LIGER] if toy else [RUDA, COMPILED, LIGER]
-    for workload in ("toy",) if toy else ("llama-1b", "qwen3-moe"):
+    for workload in ("toy",) if toy else DEFAULT_WORKLOADS["cuda"]:
         measured = run_workload(
             workload, ranks=1, device=device.type, systems=systems, startup=False, floor=False
         )

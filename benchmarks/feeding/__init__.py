@@ -1,0 +1,1 @@
+"""How well a step would keep a GPU fed, as far as that shows without one."""
