@@ -69,7 +69,7 @@ def _fold_mask(attention: fx.Node) -> None:
     given._replace(bias=None, key_mask=padding, causal=causal, starts=starts, stops=stops).put_in(attention)
     if is_finite and key_mask and attention.target is ops.attention:
         for result in [user for user in attention.users if user.args[1] == 0]:
-            args = result, query, key, value, key_mask, causal, given.scale, starts, stops, given.cap
+            args = result, query, key, value, key_mask, causal, given.scale, starts, stops, *given[-3:]
             with attention.graph.inserting_after(result):
                 filled = add_node(attention.graph, average_where_blind, args, spec_of(result), attention)
             result.replace_all_uses_with(filled, lambda user: user.target is not average_where_blind)

@@ -32,7 +32,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 MIXED, MOVED, BROADCAST = "*", "#", "1"
 Dims = tuple[str, ...]
 
-_ATTENDED = "bth*,b*h*,b*h*,bht*,b*,,,bt,bt"
+_ATTENDED = "bth*,b*h*,b*h*,bht*,b*,,,bt,bt,,,bht"
 _HEAD = "n*,V*,V,n,*,"
 _EINSUMS: dict[Any, str] = {
     aten.mm: "mk,kn->mn",
@@ -212,11 +212,11 @@ def _written(node: fx.Node, text: str) -> Rule:
 
 
 def _for_attention(node: fx.Node, rule: Rule) -> Rule:
-    _, key, _, _, _, causal, _, *options = arguments(node)[0 if node.target is ops.attention else 3 :]
+    given = ops.AttentionArguments.of(node)
     # What such a query sees follows from its position.
-    positional = {"t": MIXED} if causal and not any(options[1:2]) else {}
+    positional = {"t": MIXED} if given.causal and given.stops is None else {}
     slots = tuple(tuple(positional.get(factor, factor) for factor in dims) for dims in rule.slots)
-    key_heads = spec_of(key).shape[2]
+    key_heads = spec_of(given.key).shape[2]
     return Rule(slots, extents={} if key_heads == 1 else {"h": key_heads})
 
 

@@ -37,7 +37,7 @@ def run_on_rank(function: Function, context: Context, *inputs: Any) -> Any:
 
 
 class _Library:
-    """The two kernels that the runtime itself calls in a step."""
+    """The kernels that the runtime itself calls in a step."""
 
     logit_chunk_bytes = 0
 
@@ -45,6 +45,11 @@ class _Library:
     def sum_into(out: Tensor, parts: Sequence[Tensor]) -> None:
         wide = ops.accumulation_dtype(out.dtype)
         out.copy_(sum(part.to(wide).view(out.shape) for part in parts))  # type: ignore[arg-type]
+
+    @staticmethod
+    def copy_all(outs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        for out, source in zip(outs, sources, strict=True):
+            out.copy_(source)
 
     @staticmethod
     def embedding_gradient(*args: Any, out: Tensor | None = None) -> Tensor:

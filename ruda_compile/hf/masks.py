@@ -68,7 +68,9 @@ _OFFSETS = ("q_offset", "kv_offset")
 
 
 def _window(documents: Tensor | None, width: int, rows: int, length: int) -> Any:
-    if documents is None and length <= width:  # the plain causal kernels are faster, which repays a second plan
+    if (
+        documents is None and length <= width
+    ):  # the plain causal kernels are faster, which repays a second plan
         return True, None, None
     return True, ops.window_edges(rows, length, 1 - width, documents), None
 

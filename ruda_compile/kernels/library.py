@@ -101,6 +101,8 @@ class KernelLibrary(CompressionKernels, ABC):
         starts: Tensor | None = None,
         stops: Tensor | None = None,
         cap: float | None = None,
+        dropout: float | None = None,
+        seeds: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
@@ -119,6 +121,8 @@ class KernelLibrary(CompressionKernels, ABC):
         starts: Tensor | None = None,
         stops: Tensor | None = None,
         cap: float | None = None,
+        dropout: float | None = None,
+        seeds: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Attention without dropout, on [batch, position, head, channel] tensors."""
+"""Attention on [batch, position, head, channel] tensors."""
 
 import inspect
 from functools import cache
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from ruda_compile.ir.random import uniform_at
 from ruda_compile.ops.base import Op, accumulation_dtype
 from ruda_compile.ops.masks import visible_keys
 
@@ -24,6 +25,8 @@ class AttentionArguments(NamedTuple):
     starts: Any = None
     stops: Any = None
     cap: float | None = None
+    dropout: float | None = None
+    seeds: Any = None
 
     @staticmethod
     def of(call: fx.Node) -> "AttentionArguments":
@@ -57,6 +60,8 @@ def attention(
     starts: Tensor | None = None,
     stops: Tensor | None = None,
     cap: float | None = None,
+    dropout: float | None = None,
+    seeds: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the result [B, T, H, Dv], and the scores' log-sum-exp [B, H, T], which takes no gradient.
 
@@ -66,6 +71,7 @@ def attention(
     `starts`, int32 [B, T] and non-decreasing along T, is the first key that each query sees: that of its
     packed document or sliding window. `stops` is likewise the key after its last, and takes the place of the
     causal limit. A query that sees nothing gives zeros. A `cap` turns each score x into cap * tanh(x / cap).
+    `dropout` comes with a query's own int64 `seeds` [B, H, T], and drops key s if `uniform_at(seed, s)` is below it.
     """
     acc_dtype = accumulation_dtype(query.dtype)
     repeats = query.shape[2] // key.shape[2]
@@ -79,7 +85,11 @@ def attention(
     scores = scores.masked_fill(~visible, -torch.inf)
     blind = (scores == -torch.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(blind, 0)
-    result = torch.einsum("bhts,bshd->bthd", scores.softmax(-1).masked_fill(blind, 0), value)
+    weights = scores.softmax(-1).masked_fill(blind, 0)
+    if dropout and seeds is not None:
+        draws = uniform_at(seeds[..., None], torch.arange(key.shape[1], device=query.device))
+        weights = weights * (draws >= dropout) / (1 - dropout)
+    result = torch.einsum("bhts,bshd->bthd", weights, value)
     return result.to(query.dtype).contiguous(), scores.logsumexp(-1)
 
 
@@ -110,6 +120,8 @@ def attention_backward(
     starts: Tensor | None = None,
     stops: Tensor | None = None,
     cap: float | None = None,
+    dropout: float | None = None,
+    seeds: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """The gradients of query, key and value.
 
@@ -117,7 +129,8 @@ def attention_backward(
     """
     with torch.enable_grad():
         inputs = [part.detach().requires_grad_() for part in (query, key, value)]
-        again, totals = attention.reference(*inputs, bias, key_mask, causal, scale, starts, stops, cap)
+        options = bias, key_mask, causal, scale, starts, stops, cap, dropout, seeds
+        again, totals = attention.reference(*inputs, *options)
         excess = (gradient * (again.detach().to(totals.dtype) - result)).sum(3).transpose(1, 2)
         gradients = torch.autograd.grad((again, totals), inputs, (gradient, excess))
     return tuple(part.contiguous() for part in gradients)

@@ -23,6 +23,8 @@ def average_where_blind(
     starts: Tensor | None,
     stops: Tensor | None,
     cap: float | None,
+    dropout: float | None,
+    seeds: Tensor | None,
 ) -> Tensor:
     """`result` of `attention`, in which those queries take the mean of all values.
 
@@ -41,7 +43,17 @@ def average_where_blind(
     spans = ((keys * edge).int() for edge in ((so_far == total) & ~blind, so_far > 0))
     query, key = (part.detach() + (part - part.detach()) / VANISHING for part in (query, key))
     mean, _ = attention(
-        query, key, value, None, None, False, scale * VANISHING, *spans, cap and cap * VANISHING
+        query,
+        key,
+        value,
+        None,
+        None,
+        False,
+        scale * VANISHING,
+        *spans,
+        cap and cap * VANISHING,
+        dropout,
+        seeds,
     )
     return torch.where(blind[:, :, None, None], mean, result)
 

@@ -44,12 +44,15 @@ def _attention(
         # A mask of other sizes must fail now, and not in the middle of a step.
         pairs = zip(reversed(attn_mask.shape), (key.shape[2], *reversed(query.shape[:3])), strict=False)
         plain = all(size == wanted or size == 1 for size, wanted in pairs)
-    if plain and not dropout_p and not (attn_mask is not None and attn_mask.requires_grad):
+    # A chance that changes from step to step is an input of the graph, and no plain float.
+    drops = type(dropout_p) is float and 0 < dropout_p < 1
+    if plain and (drops or not dropout_p) and not (attn_mask is not None and attn_mask.requires_grad):
         if attn_mask is not None:
             attn_mask = attn_mask.view(*[1] * (4 - attn_mask.dim()), *attn_mask.shape)
             attn_mask = _as_bias(attn_mask, query.dtype)
         inputs = (part.transpose(1, 2) for part in (query, key, value))
-        result, _ = ops.attention(*inputs, attn_mask, None, bool(is_causal), float(scale))
+        dropout = (None, None, None, dropout_p, _seeds(query.shape[:3])) if drops else ()
+        result, _ = ops.attention(*inputs, attn_mask, None, bool(is_causal), float(scale), *dropout)
         return result.transpose(1, 2)
     if enable_gqa:
         key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
@@ -59,6 +62,12 @@ def _attention(
     if attn_mask is not None:
         scores = scores + _as_bias(attn_mask, query.dtype)
     return functional.dropout(torch.ops.aten._safe_softmax(scores, -1), dropout_p) @ value
+
+
+def _seeds(shape: torch.Size) -> Tensor:
+    """48 random bits each. Every pass knows how to split and repeat such draws."""
+    high, low = ((torch.rand(shape, dtype=torch.float32) * 2**24).long() for _ in range(2))
+    return high * 2**32 + low
 
 
 def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:

@@ -90,12 +90,6 @@ template <class T, class A> RUDA_INLINE A rounded(A x) {
   else return convert<int32_t>(convert<T>(x));
 }
 
-template <class A> RUDA_INLINE A scramble(A word) {
-  word = (word ^ (word >> 16)) * 0x7feb352du;
-  word = (word ^ (word >> 15)) * 0x846ca68bu;
-  return word ^ (word >> 16);
-}
-
 template <class A> RUDA_INLINE auto uniform(A seed, A position) {
   auto high = [](A x) RUDA_INLINE_LAMBDA {
     if constexpr (is_scalar<A>) return uint32_t(x >> 32);

@@ -278,6 +278,13 @@ RUDA_INLINE vdouble tanh(vdouble x) { return each_lane(x, [](double v) { return 
 RUDA_INLINE vdouble erf(vdouble x) { return each_lane(x, [](double v) { return erf(v); }); }
 RUDA_INLINE vdouble sigmoid(vdouble x) { return each_lane(x, [](double v) { return sigmoid(v); }); }
 
+// The round of the hash behind all random numbers, on 32-bit words.
+template <class A> RUDA_INLINE A scramble(A word) {
+  word = (word ^ (word >> 16)) * 0x7feb352du;
+  word = (word ^ (word >> 15)) * 0x846ca68bu;
+  return word ^ (word >> 16);
+}
+
 // ---- Threads. `threads` comes from torch.get_num_threads().
 
 // Below this many simple operations, waking a thread costs more than it saves.

@@ -6,6 +6,7 @@ import transformers
 from transformers.masking_utils import AttentionMaskInterface, eager_mask
 
 import ruda_compile as rc
+from ruda_compile import ops
 from ruda_compile.hf.attention import plain_attention
 from tests.eager import assert_matches_eager
 from tests.models import causal_model, token_batch
@@ -63,3 +64,13 @@ def test_an_attention_function_of_ones_own_is_traced(monkeypatch):
     model.set_attn_implementation("sigmoid")
     program = rc.compile(model, batch)
     assert_matches_eager(program, program.step(batch), model, [batch])
+
+
+def test_a_window_that_holds_the_whole_sequence_is_a_plain_causal_mask():
+    model = causal_model("mistral", sliding_window=8)
+    program = rc.compile(model, token_batch(2, 8))
+    attended = program.graph().find_nodes(op="call_function", target=ops.attention)
+    assert {ops.AttentionArguments.of(node).starts for node in attended} == {None}
+    for batch in (token_batch(2, length) for length in (8, 9, 5, 14)):
+        program.zero_grad()
+        assert_matches_eager(program, program.step(batch), model, [batch])

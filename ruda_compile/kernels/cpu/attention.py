@@ -12,7 +12,7 @@ from ruda_compile.kernels.cpu.units import CPU, Units
 from ruda_compile.ops import accumulation_dtype
 from ruda_compile.support.allocator import empty
 
-_PROBLEM = struct.Struct("58qd")  # `Problem` in attention.cpp.j2
+_PROBLEM = struct.Struct("59q2d")  # `Problem` in attention.cpp.j2
 _ABSENT = (0, 0, 0, 0, 0)
 _SCORES_PER_THREAD = 8192
 
@@ -33,6 +33,8 @@ class Attention:
         starts: Tensor | None = None,
         stops: Tensor | None = None,
         cap: float | None = None,
+        dropout: float | None = None,
+        seeds: Tensor | None = None,
     ) -> None:
         (batches, queries, heads, channels), (_, keys, key_heads, value_channels) = query.shape, value.shape
         if key.shape != (batches, keys, key_heads, channels) or (
@@ -40,7 +42,7 @@ class Attention:
         ):
             raise misfit("attention", query, key, value)
         self._dtype, self._work, self._scale = query.dtype, accumulation_dtype(query.dtype), scale
-        self._cap, causal = cap or 0.0, causal and stops is None
+        self._rates, causal = (cap or 0.0, dropout or 0.0), causal and stops is None
         self._kernels = units.get("attention", self._work)
         self._sizes = batches, queries, keys, heads, key_heads, channels, value_channels, causal
         self._result_shape = batches, queries, heads, value_channels
@@ -54,7 +56,9 @@ class Attention:
             None if own is None else cast(own, torch.int32).expand(batches, queries).contiguous()
             for own in (starts, stops)
         )
-        self._bias, self._masks = bias, (key_mask, *edges)
+        if seeds is not None:
+            seeds = cast(seeds, torch.int64).expand(self._statistics_shape).contiguous()
+        self._bias, self._masks = bias, (key_mask, *edges, seeds)
         scores = batches * heads * queries * keys
         self._threads = max(min(torch.get_num_threads(), scores // _SCORES_PER_THREAD), 1)
         self._splits = _splits(batches * key_heads, self._threads)
@@ -95,7 +99,7 @@ class Attention:
         fields = [*self._sizes, self._splits, *masks, statistics.data_ptr()]
         for tensor in (*self._inputs, self._bias, *tensors):
             fields += _ABSENT if tensor is None else (tensor.data_ptr(), *tensor.stride())
-        problem = _PROBLEM.pack(*fields, self._cap)
+        problem = _PROBLEM.pack(*fields, *self._rates)
         scratch = empty((self._threads, self._kernels.scratch_per_thread(problem)), self._work, CPU)
         self._kernels.attend(problem, self._scale, scratch.data_ptr(), self._threads)
 

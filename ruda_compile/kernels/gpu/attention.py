@@ -61,14 +61,16 @@ class GpuAttention:
         starts: Tensor | None = None,
         stops: Tensor | None = None,
         cap: float | None = None,
+        dropout: float | None = None,
+        seeds: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        args = query, key, value, bias, key_mask, causal, scale, starts, stops, cap
-        if _is_for_reference(query, key, value, bias, cap):
+        args = query, key, value, bias, key_mask, causal, scale, starts, stops, cap, dropout, seeds
+        if _is_for_reference(query, key, value, bias, cap or dropout):
             return ops.attention.reference(*args)
         if is_decoding(*args):
             return attend_by_group(self.forward, *args[:7])
         query, key, value = map(_aligned, (query, key, value))
-        kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts, stops, cap)
+        kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts, stops, cap or dropout)
         if kernel == "generated":
             return masked_attention(query, key, value, *args[4:])
         if kernel == "efficient":
@@ -98,14 +100,16 @@ class GpuAttention:
         starts: Tensor | None = None,
         stops: Tensor | None = None,
         cap: float | None = None,
+        dropout: float | None = None,
+        seeds: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        options = key_mask, causal, scale, starts, stops, cap
-        if _is_for_reference(query, key, value, bias, cap):
+        options = key_mask, causal, scale, starts, stops, cap, dropout, seeds
+        if _is_for_reference(query, key, value, bias, cap or dropout):
             saved = gradient, result, statistics, query, key, value
             return ops.attention_backward.reference(*saved, bias, *options)
         gradient, result, query, key, value = map(_aligned, (gradient, result, query, key, value))
         saved = gradient, result, statistics.contiguous(), query, key, value
-        kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts, stops, cap)
+        kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts, stops, cap or dropout)
         if kernel == "generated":
             return masked_attention_backward(*saved, *options)
         if kernel == "efficient":
@@ -113,13 +117,13 @@ class GpuAttention:
             return _efficient_backward(*saved, bias, key_mask, causal and stops is None, scale)
         gradient, result = (_as_wide_as(query, own).contiguous() for own in (gradient, result))
         inputs = _swapped(gradient, query, key, _as_wide_as(query, value), result)
-        lengths, seeds = (None, None, query.shape[1], key.shape[1]), _unused_seeds(query.device)
+        lengths, state = (None, None, query.shape[1], key.shape[1]), _unused_seeds(query.device)
         rest: Sequence[Any]
         if kernel == "cudnn":
-            rest = saved[2].unsqueeze(3), *seeds, None, *lengths, 0.0, causal
+            rest = saved[2].unsqueeze(3), *state, None, *lengths, 0.0, causal
             gradients = torch_private.cudnn_attention_backward(*inputs, *rest, scale=scale)
         else:
-            rest = saved[2], *lengths, 0.0, causal, *seeds
+            rest = saved[2], *lengths, 0.0, causal, *state
             gradients = torch_private.flash_attention_backward(*inputs, *rest, scale=scale)
         d_query, d_key, d_value = _swapped(*gradients)
         return d_query.contiguous(), d_key.contiguous(), d_value[..., : value.shape[3]].contiguous()
@@ -134,10 +138,10 @@ class GpuAttention:
         causal: bool,
         starts: Tensor | None = None,
         stops: Tensor | None = None,
-        cap: float | None = None,
+        cap_or_dropout: float | None = None,
     ) -> str:
         (batch, queries, heads, width), keys = query.shape, key.shape[1]
-        if starts is not None or stops is not None or cap is not None:
+        if starts is not None or stops is not None or cap_or_dropout:
             # Only the generated kernel skips what lies outside the spans. A bias is quadratic as it is.
             return "generated" if _suits_generated(query, value, bias) else "efficient"
         if query.itemsize != 2 or bias is not None or value.shape[3] > width:
@@ -162,11 +166,11 @@ class GpuAttention:
 
 
 def _is_for_reference(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, cap: float | None
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, cap_or_dropout: float | None
 ) -> bool:
-    """No vendor's kernel has a soft cap."""
+    """No vendor's kernel has a soft cap, or draws the same on every mesh."""
     is_empty = not (query.numel() and key.numel() and value.numel())
-    return is_empty or query.is_cpu or (cap is not None and not _suits_generated(query, value, bias))
+    return is_empty or query.is_cpu or (bool(cap_or_dropout) and not _suits_generated(query, value, bias))
 
 
 def _suits_generated(query: Tensor, value: Tensor, bias: Tensor | None) -> bool:

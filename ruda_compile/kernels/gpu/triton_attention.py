@@ -1,4 +1,4 @@
-"""Generated attention for padding, documents, windows and soft caps, which the vendors' kernels lack."""
+"""Generated attention for padding, documents, windows, soft caps and dropout, which the vendors' kernels lack."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -33,8 +33,7 @@ CANDIDATES = {
     "query_gradient": [Blocks(128, 32, 8, 4), Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 2)],
     "key_value_gradients": [Blocks(32, 64, 4, 2), Blocks(64, 128, 8, 2)],
 }
-# For the widest heads, on a GPU with Hopper's shared memory. Its two gradients then take a launch each,
-# since their sums together would fill the registers.
+# For the widest heads, on a GPU with Hopper's shared memory.
 WIDE_CANDIDATES = {
     "attention": [Blocks(128, 64, 8, 2), Blocks(128, 32, 8, 2)],
     "query_gradient": [Blocks(128, 32, 8, 2), Blocks(128, 16, 8, 2)],
@@ -63,13 +62,15 @@ def masked_attention(
     starts: Tensor | None = None,
     stops: Tensor | None = None,
     cap: float | None = None,
+    dropout: float | None = None,
+    seeds: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Heads start at multiples of 8 elements, and are no wider than the last of `HEAD_WIDTHS`."""
     (batch, length, heads, _), value_width = query.shape, value.shape[3]
     query, key, value = _widened(query, key, value)
     result = query.new_empty(query.shape)
     statistics = query.new_empty((batch, heads, length), dtype=torch.float32)
-    shared = _shared_arguments(query, key, value, key_mask, (starts, stops), scale, cap)
+    shared = _shared_arguments(query, key, value, key_mask, (starts, stops), scale, cap, dropout, seeds)
     _launch("attention", query, key, causal and stops is None, result, statistics, *shared)
     return result[..., :value_width].contiguous(), statistics
 
@@ -87,6 +88,8 @@ def masked_attention_backward(
     starts: Tensor | None = None,
     stops: Tensor | None = None,
     cap: float | None = None,
+    dropout: float | None = None,
+    seeds: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (batch, length, heads, width), value_width = query.shape, value.shape[3]
     gradient, result, query, key, value = _widened(gradient, result, query, key, value)
@@ -94,9 +97,12 @@ def masked_attention_backward(
     padded = ceil_div(length, _PADDING) * _PADDING
     terms = query.new_empty((batch, heads, 2, padded), dtype=torch.float32), padded // 8
     saved = statistics.contiguous(), result.contiguous()
-    shared = *_strided(gradient), *_shared_arguments(query, key, value, key_mask, (starts, stops), scale, cap)
+    shared = _shared_arguments(query, key, value, key_mask, (starts, stops), scale, cap, dropout, seeds)
+    shared = *_strided(gradient), *shared
     _launch("query_gradient", query, key, causal and stops is None, d_query, *terms, *saved, *shared)
-    for results in [(d_key, None), (None, d_value)] if _takes_wide_blocks(query) else [(d_key, d_value)]:
+    # The sums of both gradients together would leave too few registers.
+    apart = _takes_wide_blocks(query) or (dropout and query.shape[3] > 64)
+    for results in [(d_key, None), (None, d_value)] if apart else [(d_key, d_value)]:
         _launch("key_value_gradients", query, key, causal and stops is None, *results, *terms, *shared)
     d_query, d_key = (part[..., :width].contiguous() for part in (d_query, d_key))
     return d_query, d_key, d_value[..., :value_width].contiguous()
@@ -127,6 +133,8 @@ def _shared_arguments(
     spans: Sequence[Tensor | None],
     scale: float,
     cap: float | None,
+    dropout: float | None,
+    seeds: Tensor | None,
 ) -> Sequence[Any]:
     batch, keys = key.shape[:2]
     padded = ceil_div(keys, _PADDING) * _PADDING
@@ -144,6 +152,8 @@ def _shared_arguments(
         padded // 8,
         float(scale),
         cap and float(cap),
+        dropout and float(dropout),
+        None if seeds is None else seeds.expand(batch, query.shape[2], query.shape[1]).contiguous(),
         query.shape[1],
         keys,
     )
@@ -177,7 +187,9 @@ def _kernel(name: str, tf32: bool) -> TritonKernel:
 
 
 @cache
-def _tuner(kernel: TritonKernel, dtype: torch.dtype, width: int, wide: bool, *static: object) -> Tuner[Blocks]:
+def _tuner(
+    kernel: TritonKernel, dtype: torch.dtype, width: int, wide: bool, *static: object
+) -> Tuner[Blocks]:
     is_large = dtype.itemsize > 2 or width > 128
     candidates = [_SMALL_BLOCKS[width]] if is_large else CANDIDATES[kernel.name]
     identity = [kernel.source, kernel.name, dtype, width, *static]

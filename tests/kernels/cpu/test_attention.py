@@ -57,6 +57,12 @@ def test_shapes(library, dtype, shape, causal):
     check(library, *inputs(shape, dtype), None, None, causal, 0.2)
 
 
+@pytest.mark.parametrize("causal", [True, False])
+def test_dropout(library, dtype, causal):
+    parts, seeds = inputs((2, 70, 131, 4, 2, 24, 16), dtype), torch.randint(2**62, (2, 70, 4)).mT
+    check(library, *parts, None, torch.rand(2, 131) > 0.2, causal, 0.2, None, None, None, 0.3, seeds)
+
+
 @pytest.mark.parametrize("layout", ["columns", "scattered"])
 def test_strided_inputs(library, layout):
     check(library, *inputs((2, 37, 37, 4, 2, 22, 18), torch.float32, layout), None, None, True, 0.2)

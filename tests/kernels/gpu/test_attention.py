@@ -49,7 +49,11 @@ def test_generated_attention(device, queries, keys, causal):
 
 @pytest.mark.parametrize(
     ("precision", "length", "widths", "rows"),
-    [(torch.bfloat16, 300, (32, 32), [3, 5]), (torch.bfloat16, 150, (192, 128), [3, 5]), (torch.float32, 70, (22, 12), [1, 6])],
+    [
+        (torch.bfloat16, 300, (32, 32), [3, 5]),
+        (torch.bfloat16, 150, (192, 128), [3, 5]),
+        (torch.float32, 70, (22, 12), [1, 6]),
+    ],
     ids=["bf16", "wide", "fp32"],
 )
 def test_generated_attention_within_spans(device, precision, length, widths, rows):
@@ -64,6 +68,13 @@ def test_generated_attention_of_some_queries_with_their_own_last_keys(device, pr
     position = torch.cat([torch.arange(30), torch.arange(160, 200)]).int().to(device)
     starts, stops = torch.stack([position * 0, position - 70]), torch.stack([position + 1, position + 9])
     check(*GENERATED, query, key, value, None, key_mask, True, 0.2, starts, stops, cap)
+
+
+def test_generated_attention_with_dropout(device, dtype):
+    query, key, value, key_mask = inputs(device, dtype, 70, 70, 32, 32)
+    seeds = torch.randint(2**62, (2, 70, 4), device=device).mT
+    check(*GENERATED, query, key, value, None, key_mask, True, 0.2, None, None, None, 0.3, seeds)
+    assert GpuAttention().kernel_for(query, key, value, None, None, True, None, None, 0.3) == "generated"
 
 
 def test_wild_starts_keep_generated_attention_inside_its_tensors(device):
@@ -106,7 +117,8 @@ def test_vendor_attention(device, dtype, masks, shape):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "widths"), [("flash", (64, 64)), ("flash", (192, 128)), ("cudnn", (64, 64)), ("efficient", (22, 12))]
+    ("kernel", "widths"),
+    [("flash", (64, 64)), ("flash", (192, 128)), ("cudnn", (64, 64)), ("efficient", (22, 12))],
 )
 def test_vendor_calls_fit_torchs_shape_rules(monkeypatch, kernel, widths):
     query, key, value, key_mask = inputs(torch.device("meta"), torch.bfloat16, 37, 37, *widths)

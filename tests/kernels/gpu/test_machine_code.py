@@ -149,6 +149,15 @@ def test_attention_with_last_keys_and_a_soft_cap_fits_hopper():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("width", [64, 128])
+def test_attention_with_dropout_fits_hopper(width):
+    _, *codes = compiled(
+        90, run_attention, 3, width, torch.bfloat16, False, None, None, 0.1, indices(2, 32, 3)
+    )
+    assert {"HGMMA" in code.sass for code in codes} == {True}
+
+
+@pytest.mark.slow
 def test_every_tuning_candidate_suits_hopper(library, monkeypatch):
     def launch_all(tuner, device, launch, overwritten=()):
         for candidate in tuner.candidates:
