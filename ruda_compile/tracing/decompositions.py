@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 _SHORT_SIDE = 8
 _NO_POSITION = 2**62
+_USUAL_PADDING = 3
 
 _OWN: Rules = {}
 rule = registering(_OWN)
@@ -99,6 +100,21 @@ def _embedding_backward(gradient: Tensor, ids: Tensor, rows: int, skipped: int, 
         return NotImplemented
     flat = gradient.reshape(-1, gradient.shape[-1])
     return ops.embedding_gradient(flat, ids.reshape(-1).long(), rows, skipped, None).to(gradient.dtype)
+
+
+@rule(aten.convolution_backward.default)
+def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
+    """With AVX-512, oneDNN writes outside its buffers where much padding meets a short input (torch 2.13).
+
+    A split of a grouped convolution can come to that case though eager does not, so the input is padded first.
+    """
+    bias_sizes, stride, padding, dilation, transposed, *rest = options
+    if transposed or len(padding) < 2 or max(padding) <= _USUAL_PADDING:
+        return NotImplemented
+    ends = [own for own in reversed(padding) for _ in range(2)]
+    options = bias_sizes, stride, [0] * len(padding), dilation, transposed, *rest
+    d_x, *others = aten.convolution_backward(gradient, aten.constant_pad_nd(x, ends), weight, *options)
+    return None if d_x is None else aten.constant_pad_nd(d_x, [-own for own in ends]), *others
 
 
 @rule(aten.topk.default)

@@ -174,6 +174,23 @@ def test_an_operator_with_no_rule_runs_replicated_and_is_reported():
     assert_same_on_mesh(model, batch, TWO)
 
 
+def test_a_grouped_convolution_with_more_padding_than_input():
+    class Tall(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads, self.out = nn.Linear(4, 32), nn.Linear(32, 4)
+            self.convolution = nn.Conv2d(2, 2, (65, 1), padding=(32, 0), groups=2, bias=False)
+
+        def forward(self, x):
+            heads = self.heads(x).unflatten(2, (2, 16)).transpose(1, 2)
+            return self.out(self.convolution(heads).transpose(1, 2).flatten(2)).square().mean()
+
+    batch = {"x": torch.randn(4, 11, 4)}
+    step = step_after("lower", Tall(), batch, TWO)
+    assert [list(node.args[5]) for node in calls(step, aten.convolution_backward.default)] == [[0, 0]]
+    assert_same_on_mesh(Tall(), batch, TWO)
+
+
 def test_dropout_draws_the_same_whatever_is_split():
     """One rank has all the samples, so it owns the draws on any mesh."""
     model, batch = causal_model("gpt2", n_layer=1, resid_pdrop=0.3, attn_pdrop=0.3), token_batch(2, 7)
