@@ -60,7 +60,7 @@ class Measured:
 
 
 def measure(model: Any, batch: dict[str, Tensor], mesh: rc.Mesh, pairs: tuple[int, int]) -> Measured:
-    """Each rank of an expert group gets `pairs[0]` of this rank's tokens, for `pairs[1]` of its experts' rows."""
+    """`pairs` has the tokens that go to each rank of an expert group, and the rows that they make there."""
     device = _Device(pairs)
     with simulated_ranks(mesh.ranks), device.in_place():
         program = rc.compile(model, batch, mesh=mesh, target="triton", precision="bf16")
@@ -103,7 +103,9 @@ class _Device(TorchDispatchMode):
         every = self._counts = [Counts(), Counts()]
 
         def apart(owner: Any, name: str) -> Any:
-            def call(*args: Any, real: Any = getattr(owner, name), **options: Any) -> Any:
+            real = getattr(owner, name)
+
+            def call(*args: Any, **options: Any) -> Any:
                 self._counts = every[1:]
                 result = real(*args, **options)
                 self._counts = every

@@ -1,4 +1,4 @@
-"""Counts the kernels and bytes that torch.compile schedules, by its rules for Triton, without building any."""
+"""Counts the kernels and bytes that torch.compile schedules, by its rules for Triton. Builds none."""
 
 from typing import Any
 from unittest import mock

@@ -22,7 +22,9 @@ none. A model *matches* when its loss and every gradient are those of eager PyTo
 
 **{matches} of the {running} that run in eager match ({share:.0%}).** {refused} are refused with the cause,
 {unsplit} run unsplit, {differs} differ and {crashes} crash. {left_out} more are left out, because shrinking
-their default configuration gave no instance that runs in eager on the sweep's batches.
+their default configuration gave no instance that runs in eager on the sweep's batches. Rounding alone can
+exceed the tolerance of 1e-4 at a gated delta net's `A_log`: eager's own float32 gradient there is 1e-4
+(qwen3_5_moe) to 3e-4 (minicpm_ocr) from its float64 one.
 
 | Family | Match | Left out |
 | --- | ---: | ---: |

@@ -19,6 +19,8 @@ def find_samples(step: Step, model: nn.Module, reader: ValueReader, replacements
     """Afterwards `step.batch_symbols` is set, and `step.join` if the samples cannot be kept apart."""
     sizes, media = reader.sizes, reader.given.media
     names = {name for name in sizes.actual if is_batch_symbol(name) and name not in replacements}
+    # What has an entry for each position, as `positions` [length] does, has no samples of its own.
+    names -= {str(size) for name, size in replacements.items() if name.startswith("length")} - {"batch"}
     entries = [(feed.key, node) for node in step.forward.inputs if (feed := input_of(node))]
     images = [node for key, node in entries if key in media]
     main = symbols_in(replacements.get("batch", symbol("batch")))

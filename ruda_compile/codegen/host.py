@@ -205,10 +205,9 @@ class _FunctionWriter:
             callee, values = self.functions[target], ["step", *values]
             if target.chunking is not None:
                 callee, values = "step.in_chunks", [callee, self._text(tuple(target.chunking)), *values[1:]]
-        elif target is aten.bmm.default and self.function.chunking is not None:
-            # Fresh pages for each chunk would take longer than the product.
-            spec, callee = node.meta["spec"], "torch.bmm"
-            values.append(f"out=step.empty({self._text(spec.shape)}, {spec.dtype})")
+        elif target is aten.bmm.default:
+            self.program.library_methods.add("bmm")
+            callee = "kernels.bmm"
         elif isinstance(target, OpOverload):
             callee = str(target) if target.namespace == "aten" else f"torch.ops.{target}"
             if any(formal.name == "device" for formal in schema_of(target).arguments):

@@ -15,11 +15,11 @@ from torch import Tensor
 from ruda_compile.distributed.control import Control, SimulatedControl
 from ruda_compile.distributed.lockstep import Lockstep
 from ruda_compile.distributed.simulated import Simulated
-from ruda_compile.distributed.transport import Alone, Collectives, PointToPoint, Transport
+from ruda_compile.distributed.transport import Alone, Collectives, Transport
 from ruda_compile.kernels.library import KernelLibrary
 from ruda_compile.mesh import Mesh
 
-_TRANSPORTS: dict[str, type[Transport]] = {"gloo": PointToPoint, "nccl": Collectives, "fake": Simulated}
+_TRANSPORTS: dict[str, type[Transport]] = {"gloo": Lockstep, "nccl": Collectives, "fake": Simulated}
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,7 @@ def join_mesh(control: Control, mesh: Mesh, device: torch.device, kernels: Kerne
     groups: dict[str, Transport] = {}
     for name, partition in mesh.partitions().items():
         group = _process_group(control, backend, name, partition)
-        transport = Lockstep if backend == "gloo" and name in ("tensor", "context") else _TRANSPORTS[backend]
-        groups[name] = (transport if group else Alone)(group, kernels)
+        groups[name] = (_TRANSPORTS[backend] if group else Alone)(group, kernels)
     return Ranks(control, device, groups, mesh)
 
 

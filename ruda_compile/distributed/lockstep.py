@@ -1,7 +1,7 @@
-"""The transport of a tensor or context group on one node, whose ranks have nothing to do while they wait.
+"""The transport of CPU ranks, in which those of one node watch counters in shared memory.
 
-Such a group makes hundreds of small collectives a step. Through gloo each wakes four threads, which takes
-longer than the copy. Here the caller itself watches counters in shared memory, and reads from its peers.
+Through gloo each collective wakes four threads, which takes longer than most copies, and on cores that all
+compute, a copy in the background hides nothing. So the caller itself reads from its peers.
 """
 
 import mmap
@@ -26,7 +26,7 @@ _OFFERED, _READ, _ADDRESS, _SPANS = range(_COLUMNS := 4)
 
 
 class Lockstep(PointToPoint):
-    """A collective is complete when it has been started."""
+    """Within the node, a collective is complete when it has been started."""
 
     def __init__(self, group: Any, kernels: KernelLibrary) -> None:
         super().__init__(group, kernels)

@@ -138,6 +138,9 @@ class KernelLibrary(CompressionKernels, ABC):
     @abstractmethod
     def combine_rows(self, rows: Tensor, source: Tensor, place: Tensor) -> Tensor: ...
 
+    def bmm(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.bmm(left, right).contiguous()
+
     @abstractmethod
     def grouped_matmul(self, rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor: ...
 
@@ -191,7 +194,7 @@ class KernelLibrary(CompressionKernels, ABC):
 
     @abstractmethod
     def adamw(self, updates: Sequence[Update], scalars: AdamWStep, first: int = 0) -> None:
-        """`torch.optim.AdamW`'s, in place and in one pass. `first` is the first one's place in `scalars.step`."""
+        """`torch.optim.AdamW`'s, in place and in one pass. Their counts in `scalars` begin at `first`."""
 
     def copy_all(self, outs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         """Copy flat tensors, each as its `out`'s dtype."""

@@ -71,7 +71,7 @@ def attention(
     `starts`, int32 [B, T] and non-decreasing along T, is the first key that each query sees: that of its
     packed document or sliding window. `stops` is likewise the key after its last, and takes the place of the
     causal limit. A query that sees nothing gives zeros. A `cap` turns each score x into cap * tanh(x / cap).
-    `dropout` comes with int64 `seeds` [B, H, T]: a query drops key s if `uniform_at(its seed, s)` is below it.
+    With `dropout` and int64 `seeds` [B, H, T], a query drops key s if `uniform_at(its seed, s)` is below it.
     """
     acc_dtype = accumulation_dtype(query.dtype)
     repeats = query.shape[2] // key.shape[2]

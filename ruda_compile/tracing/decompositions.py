@@ -106,7 +106,7 @@ def _embedding_backward(gradient: Tensor, ids: Tensor, rows: int, skipped: int, 
 def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
     """With AVX-512, oneDNN writes outside its buffers where much padding meets a short input (torch 2.13).
 
-    A split of a grouped convolution can come to that case though eager does not, so the input is padded first.
+    A split of a grouped convolution can meet that though eager does not, so the input is padded first.
     """
     bias_sizes, stride, padding, dilation, transposed, *rest = options
     if transposed or len(padding) < 2 or max(padding) <= _USUAL_PADDING:

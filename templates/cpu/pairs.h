@@ -3,15 +3,7 @@ namespace ruda {
 
 // `Count` words, from neighbours at `first` and those `step` after them.
 template <int Count> RUDA_INLINE void interleave(const bf16* first, int64_t step, Real* to) {
-  using Words = Vector<uint32_t, Count>;
-  Vector<uint16_t, Count> low, high;
-  __builtin_memcpy(&low, first, sizeof low);
-  __builtin_memcpy(&high, first + step, sizeof high);
-  // g++ 12 would widen each half of a vector apart.
-  Words wide_low, wide_high;
-  asm("vpmovzxwd %1, %0" : "=v"(wide_low) : "vm"(low));
-  asm("vpmovzxwd %1, %0" : "=v"(wide_high) : "vm"(high));
-  Words words = wide_low | wide_high << 16;
+  auto words = load_halves<Count>(first) | load_halves<Count>(first + step) << 16;
   __builtin_memcpy(to, &words, sizeof words);
 }
 

@@ -93,15 +93,27 @@ template <class T, class From> RUDA_INLINE T narrow(From x) {
 
 // ---- Memory. No address needs to be aligned; 16-bit floats are widened and narrowed on the way.
 
+// Each in the low bits of a word.
+template <int Count> RUDA_INLINE Vector<uint32_t, Count> load_halves(const void* from) {
+  Vector<uint16_t, Count> halves;
+  __builtin_memcpy(&halves, from, sizeof halves);
+#ifdef __AVX2__
+  // g++ 12 would widen each half of the vector apart, and join them.
+  Vector<uint32_t, Count> words;
+  asm("vpmovzxwd %1, %0" : "=v"(words) : "vm"(halves));
+  return words;
+#else
+  return __builtin_convertvector(halves, Vector<uint32_t, Count>);
+#endif
+}
+
 template <class T> RUDA_INLINE Vector<Work<T>> load(const T* from) {
   if constexpr (same<T, Work<T>>) {
     Vector<T> value;
     __builtin_memcpy(&value, from, sizeof value);
     return value;
   } else {
-    Vector<uint16_t, lanes<float>> halves;
-    __builtin_memcpy(&halves, from, sizeof halves);
-    Bits<vfloat> bits = __builtin_convertvector(halves, Bits<vfloat>);
+    Bits<vfloat> bits = load_halves<lanes<float>>(from);
     return same<T, bf16> ? from_bf16_bits<vfloat>(bits) : from_f16_bits<vfloat>(bits);
   }
 }

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ruda_compile as rc
+from ruda_compile.inspection.comparison import compare, eager_outcome
 from ruda_compile.inspection.in_process import InProcess
 from tests.eager import assert_matches_eager, assert_same_gradients, eager_step
 
@@ -336,3 +337,18 @@ def steps_with_a_counter():
 
 def test_a_buffer_that_the_loss_reads_changes_once_a_window_on_every_rank(ranks):
     assert ranks.run(2, steps_with_a_counter) == [2, 2]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_entry_with_a_value_for_each_position_has_no_samples():
+    class Positioned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.layer = nn.Embedding(9, 4), nn.Linear(4, 4)
+
+        def forward(self, x, positions):
+            return self.layer(x + self.table(positions)).square().mean()
+
+    model, batch = Positioned(), {"x": torch.randn(3, 5, 4), "positions": torch.arange(2, 7)}
+    ours = InProcess(model, batch, rc.Mesh(2)).step([batch | {"x": own} for own in batch["x"].split(2)])
+    assert compare(ours, eager_outcome(model, batch)).matches()

@@ -1,6 +1,8 @@
 """Transfers that are read straight from another rank's memory."""
 
 import os
+import platform
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy
@@ -27,19 +29,23 @@ def direct_ranks(ranks):
     return ranks
 
 
-def step_with_an_empty_rank():
+def step_with_an_empty_rank(has_boards):
     model, batch = causal_model("qwen3_moe"), token_batch(2, 6)
-    program = rc.compile(model, batch, mesh=rc.Mesh(data=1, expert=2))
+    with nullcontext() if has_boards else mock.patch.object(lockstep, "_find_boards", lambda _: {}):
+        program = rc.compile(model, batch, mesh=rc.Mesh(data=1, expert=2))
     with (
         mock.patch.object(same_node, "LEAST_BYTES", 1),
-        mock.patch.object(same_node, "read_spans", wraps=same_node.read_spans) as read,
+        mock.patch.object(
+            lockstep if has_boards else same_node, "read_spans", wraps=same_node.read_spans
+        ) as read,
     ):
         assert_matches_eager(program, program.step([batch] * dist.get_rank()), model, [batch])
     return read.call_count
 
 
-def test_a_step_whose_transfers_are_all_read_directly_matches_eager(direct_ranks):
-    assert all(direct_ranks.run(2, step_with_an_empty_rank))
+@pytest.mark.parametrize("has_boards", [False, True][: 1 + (platform.machine() == "x86_64")])
+def test_a_step_whose_transfers_are_all_read_directly_matches_eager(direct_ranks, has_boards):
+    assert all(direct_ranks.run(2, step_with_an_empty_rank, has_boards))
 
 
 def fail_to_read(mesh):

@@ -24,7 +24,7 @@ _HEADS = {"linear_cross_entropy", "linear_row_losses", "loss_with_statistics"}
 # The methods that each template serves, slowest to build first.
 _METHODS = {
     "attention": {"attention", "attention_backward"},
-    "gemm": {"matmul", "grouped_matmul", "grouped_outer", *_HEADS},
+    "gemm": {"matmul", "bmm", "grouped_matmul", "grouped_outer", *_HEADS},
     **COMPRESSION_METHODS,
     "sums": {"rescale", "sum_into", "sum_squares"},
     "loss": {"cross_entropy_rows", *_HEADS},
@@ -54,7 +54,7 @@ class CpuLibrary(CpuCompression, KernelLibrary):
         self._units.load(units)
         if Unit("rows", dtype) in units:
             self._rows_dtype = dtype
-        if {"matmul", *_HEADS}.intersection(methods):
+        if {"matmul", "bmm", *_HEADS}.intersection(methods):
             self._matmuls.template_wins(factor_dtype(dtype))
 
     def matmul(
@@ -66,6 +66,9 @@ class CpuLibrary(CpuCompression, KernelLibrary):
         out: Tensor | None = None,
     ) -> Tensor:
         return self._matmuls.matmul(left, right, addend, dtype, out)
+
+    def bmm(self, left: Tensor, right: Tensor) -> Tensor:
+        return self._matmuls.bmm(left, right)
 
     def grouped_matmul(self, rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
         return self._matmuls.grouped_matmul(rows, weights, offsets)

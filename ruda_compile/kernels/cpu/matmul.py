@@ -21,7 +21,8 @@ from ruda_compile.toolchain.cpp import multiplies_bf16, toolchain_key
 _TRIAL_SHAPE = (256, 768, 1024)
 _TRIAL_ROUNDS = 3
 # A trial repeats warm operands, which hides what the template gains from prefetching, and is noisy besides.
-_LEAD_THAT_TORCH_NEEDS = 1.1
+_LEAD_THAT_TORCH_NEEDS = 1.2
+_NARROWEST_IN_A_BATCH = 16
 
 
 def factor_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -51,7 +52,7 @@ class Matmuls(threading.local):
             addend = with_dense_rows(cast(addend, acc_dtype).expand(shape))
         factors = self._factors(left.dtype)
         result = out if dtype in (factors, acc_dtype) else empty(shape, acc_dtype, CPU)
-        # torch has one dtype for operands and result. Packing cannot pay for itself in a matmul with a vector.
+        # torch has one dtype for operands and result. Packing cannot pay for itself with a vector.
         suits_torch = result.dtype == factors and (addend is None or addend.dtype == factors)
         by_torch = suits_torch and ((1 in shape and factors == acc_dtype) or not self.template_wins(factors))
         multiply = self.with_torch if by_torch else self.with_template
@@ -73,6 +74,24 @@ class Matmuls(threading.local):
                 torch.mm(left, right, out=out)
             else:
                 torch.addmm(out if addend.data_ptr() == out.data_ptr() else addend, left, right, out=out)
+
+    def bmm(self, left: Tensor, right: Tensor) -> Tensor:
+        (batches, rows, depth), columns = left.shape, right.shape[2]
+        if right.shape[:2] != (batches, depth):
+            raise misfit("bmm", left, right)
+        shape, factors = (batches, rows, columns), self._factors(left.dtype)
+        is_small = min(rows, columns, depth) < _NARROWEST_IN_A_BATCH or rows * columns * depth < 32**3
+        suits_torch = is_small or batches < torch.get_num_threads() or not left.is_floating_point()
+        # oneDNN packs small bf16 operands faster.
+        if suits_torch or factors == torch.bfloat16 or not self.template_wins(factors):
+            return torch.bmm(left, right, out=empty(shape, left.dtype, CPU))
+        first, second, out = cast(left, factors), cast(right, factors), empty(shape, factors, CPU)
+        kernels, scratch, threads = self._kernels(factors)
+        kernels.batched_matmul(
+            *(first.data_ptr(), *first.stride(), second.data_ptr(), *second.stride()),
+            *(out.data_ptr(), *shape, depth, scratch, threads),
+        )
+        return cast(out, left.dtype)
 
     def grouped_matmul(self, rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
         (pairs, depth), (groups, weight_depth, columns) = rows.shape, weights.shape

@@ -111,7 +111,7 @@ class GpuAttention:
         saved = gradient, result, statistics.contiguous(), query, key, value
         kernel = self.kernel_for(query, key, value, bias, key_mask, causal, starts, stops, cap or dropout)
         if kernel == "generated":
-            return masked_attention_backward(*saved, *options)
+            return masked_attention_backward(*saved, *options)  # type: ignore[arg-type]
         if kernel == "efficient":
             bias = _with_spans(bias, starts, stops, query, key)
             return _efficient_backward(*saved, bias, key_mask, causal and stops is None, scale)

@@ -1,4 +1,4 @@
-"""Generated attention for padding, documents, windows, soft caps and dropout, which the vendors' kernels lack."""
+"""Generated attention, for what vendors lack: padding, documents, windows, soft caps and our dropout."""
 
 from collections.abc import Sequence
 from functools import cache

@@ -84,6 +84,14 @@ def test_what_lies_beside_an_operand_is_not_multiplied(library, dtype, depth):
         assert_matches(library.matmul(*args, dtype), exact(ops.matmul, *args, torch.float64), dtype)
 
 
+@pytest.mark.parametrize("shape", [(5, 33, 70, 41), (1, 40, 40, 40), (3, 2, 5, 7), (0, 40, 40, 40)], ids=str)
+def test_bmm(library, dtype, shape):
+    batches, rows, depth, columns = shape
+    left, right = torch.randn(batches, rows, depth).to(dtype), torch.randn(batches, depth, columns).to(dtype)
+    for args in (left, right), (left.mT.contiguous().mT, right.mT.contiguous().mT[:1].expand_as(right)):
+        assert_matches(library.bmm(*args), torch.bmm(*(own.double() for own in args)), dtype)
+
+
 def test_matmul_does_not_depend_on_the_threads(library):
     left, right = torch.randn(200, 900), torch.randn(900, 150)
     result = library.matmul(left, right, None, torch.float32)

@@ -101,8 +101,16 @@ def test_wild_starts_keep_generated_attention_inside_its_tensors(device):
 )
 @pytest.mark.parametrize(
     "shape",
-    [(1, 70, 64, 64), (300, 300, 64, 64), (37, 37, 22, 22), (37, 50, 24, 16), (5, 9, 64, 64)]
-    + [(150, 150, 256, 256), (150, 150, 192, 128), (150, 150, 96, 96)],
+    [
+        (1, 70, 64, 64),
+        (300, 300, 64, 64),
+        (37, 37, 22, 22),
+        (37, 50, 24, 16),
+        (5, 9, 64, 64),
+        (150, 150, 256, 256),
+        (150, 150, 192, 128),
+        (150, 150, 96, 96),
+    ],
     ids=str,
 )
 def test_vendor_attention(device, dtype, masks, shape):
