@@ -31,20 +31,29 @@ _ALIASES = (
 _REMEMBERED = 32
 # What these allocate depends on the mesh.
 _SPECIAL = (ops.gather, ops.reduce_scatter, ops.reduce_rows)
-_MATMULS = (ops.matmul, ops.grouped_matmul, ops.grouped_outer, ops.attention, ops.attention_backward)
+_ATTENTION = (ops.attention, ops.attention_backward)
+_MATMULS = (ops.matmul, ops.grouped_matmul, ops.grouped_outer, *_ATTENTION)
 
 
 class MemoryModel:
     """Counts shards, gradients, AdamW's state, and the step's buffers, but not a kernel's small workspace.
 
-    A buffer is held from the node that makes it to the last that reads a view of it. `on_cpu`, matmuls
-    widen 16-bit operands. On `gloo`, a reduction holds every peer's part until it adds them up.
+    A buffer is held from the node that makes it to the last that reads a view of it. `on_cpu`, attention
+    widens 16-bit operands, and so do matmuls, but for bf16 where they `multiply_bf16`. On `gloo`, a reduction
+    holds every peer's part until it adds them up.
     """
 
     def __init__(
-        self, step: Step, logit_chunk_bytes: int, on_cpu: bool, gloo: bool, moments_on_host: bool = False
+        self,
+        step: Step,
+        logit_chunk_bytes: int,
+        on_cpu: bool,
+        gloo: bool,
+        moments_on_host: bool = False,
+        multiply_bf16: bool = False,
     ) -> None:
         self._moments_on_host = moments_on_host
+        self._widened = {torch.float16, *[torch.bfloat16] * (not multiply_bf16)} if on_cpu else set()
         self.graph = flat_graph(step, in_chunks=True)
         # The position of the backward's first node, or 0 if there is none.
         self.turn = next(
@@ -159,12 +168,12 @@ class MemoryModel:
             logits = minimum(
                 hidden.shape[0] * weight.shape[0] * hidden.dtype.itemsize, self._logit_chunk_bytes
             )
-            widens = self._on_cpu and hidden.dtype.itemsize == 2
-            return 3 * logits + 2 * weight.nbytes if widens else logits
+            return 3 * logits + 2 * weight.nbytes if hidden.dtype in self._widened else logits
         if not self._on_cpu or node.target not in _MATMULS:
             return 0
         specs = (spec for part in (node, *node.all_input_nodes) for spec in tensor_specs(part.meta["spec"]))
-        return sum(2 * spec.nbytes for spec in specs if spec.dtype.itemsize == 2)
+        widened = (torch.float16, torch.bfloat16) if node.target in _ATTENTION else self._widened
+        return sum(2 * spec.nbytes for spec in specs if spec.dtype in widened)
 
     def _special_bytes(self, node: fx.Node, scenario: Scenario, shards: Mapping[str, int]) -> int:
         args, layout = arguments(node), scenario.layout

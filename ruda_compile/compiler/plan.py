@@ -35,6 +35,7 @@ from ruda_compile.ir.specs import arguments, is_tensor, spec_of
 from ruda_compile.ir.step import Input, Step, input_of
 from ruda_compile.passes.pipeline import Pass, pipeline
 from ruda_compile.passes.user import with_user_passes
+from ruda_compile.toolchain.cpp import multiplies_bf16
 
 # The passes before this one do not depend on the level, nor on any axis but that of the experts.
 _FIRST_LEVELLED_PASS = "recompute"
@@ -129,13 +130,17 @@ class Plan:
 
     @cached_property
     def memory(self) -> MemoryModel:
+        return self.memory_model(gloo=self.target.name == "cpu")
+
+    def memory_model(self, gloo: bool) -> MemoryModel:
         on_cpu = self.target.name == "cpu"
         return MemoryModel(
             self.step,
             self.target.library.logit_chunk_bytes,
             on_cpu,
-            on_cpu,
+            gloo,
             LEVELS[self.level].moments_on_host,
+            on_cpu and multiplies_bf16(),
         )
 
     def recaptured(self, step: Step) -> Plan:

@@ -8,7 +8,6 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from ruda_compile.analysis.peak_memory import MemoryModel
 from ruda_compile.analysis.scenario import Scenario
 from ruda_compile.compiler.report import Collective, amount
 from ruda_compile.errors import UnsupportedError
@@ -68,9 +67,7 @@ def simulate(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> Simu
     plan = program._compiler.example_plan
     report = plan.report(routing=counted.routing)
     # Simulated ranks reduce as NCCL does, whatever the target.
-    model_of_memory = MemoryModel(
-        plan.step, plan.target.library.logit_chunk_bytes, plan.target.name == "cpu", gloo=False
-    )
+    model_of_memory = plan.memory_model(gloo=False)
     scenario = Scenario.of(model_of_memory.graph, plan.step.layout, plan.sizes, routing=counted.routing)
     moments = (value for state in optimizer.state.values() for value in state.values())
     state_bytes = sum(value.local.nbytes for value in moments if isinstance(value, ShardedTensor))

@@ -85,7 +85,7 @@ def assert_same_logs(ours, theirs, only=None):
     for own, other in zip(ours, theirs, strict=True):
         assert own.keys() == other.keys()
         keys = [key for key in other if only is None or key in only]
-        if other.get("rewards/margins") == 0 and only is None:
+        if abs(other.get("rewards/margins", 1)) < 1e-7 and only is None:
             keys.remove("rewards/accuracies")  # all pairs are tied, and rounding may break a tie
         expected = {key: other[key] for key in keys}
         assert {key: own[key] for key in keys} == pytest.approx(expected, rel=1e-4, abs=1e-3), (own, other)

@@ -61,11 +61,10 @@ class Matmuls(threading.local):
 
     def with_template(self, left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> None:
         kernels, scratch, threads = self._kernels(left.dtype)
-        sums, rounded = _sums_and_rounded(out)
         kernels.matmul(
             *(left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()),
             *((None, 0) if addend is None else (addend.data_ptr(), addend.stride(0))),
-            *(sums.data_ptr(), rounded, *out.shape, left.shape[1], scratch, threads),
+            *(*_destinations(out), *out.shape, left.shape[1], scratch, threads),
         )
 
     def with_torch(self, left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> None:
@@ -100,11 +99,10 @@ class Matmuls(threading.local):
         factors = self._factors(rows.dtype)
         left, right, offsets = cast(rows, factors), cast(weights, factors), indices(offsets)
         out = empty((pairs, columns), factors, CPU)
-        sums, rounded = _sums_and_rounded(out)
         kernels, scratch, threads = self._kernels(factors)
         kernels.grouped_matmul(
             *(left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()),
-            *(offsets.data_ptr(), groups, sums.data_ptr(), rounded, pairs, columns, depth, scratch, threads),
+            *(offsets.data_ptr(), groups, *_destinations(out), pairs, columns, depth, scratch, threads),
         )
         return cast(out, rows.dtype)
 
@@ -165,7 +163,6 @@ class Matmuls(threading.local):
         return kernels, self._scratch[dtype, threads].data_ptr(), threads
 
 
-def _sums_and_rounded(out: Tensor) -> tuple[Tensor, int | None]:
-    """The template's two results. The sums behind a rounded one are only touched if the product is deep."""
-    work = accumulation_dtype(out.dtype)
-    return (out, None) if out.dtype == work else (empty(out.shape, work, CPU), out.data_ptr())
+def _destinations(out: Tensor) -> tuple[int, int | None]:
+    """The template's `out` and `rounded`."""
+    return out.data_ptr(), out.data_ptr() if out.itemsize == 2 else None

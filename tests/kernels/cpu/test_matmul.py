@@ -34,6 +34,12 @@ def test_matmul_in_every_layout(library, dtype, shape):
         assert_matches(library.matmul(*args, dtype), exact(ops.matmul, *args, torch.float64), dtype)
 
 
+def test_a_deep_bf16_product_of_many_rows_is_rounded_once(library):
+    args = matrix(1500, 1400, torch.bfloat16), matrix(1400, 300, torch.bfloat16), torch.randn(300)
+    expected = exact(ops.matmul, *args, torch.float64)
+    assert_matches(library.matmul(*args, torch.bfloat16), expected, torch.bfloat16)
+
+
 def test_a_thin_product_adds_to_its_own_result(library, dtype):
     work = ops.accumulation_dtype(dtype)
     args = matrix(9, 300, dtype), matrix(300, 4, dtype, "columns"), matrix(9, 4, work).contiguous()

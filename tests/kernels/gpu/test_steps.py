@@ -57,7 +57,7 @@ def two_steps(kind, target, data, expert):
 
 @targets
 def test_two_rank_moe_steps_match_eager(ranks, target):
-    transport = "Collectives" if GPUS > 1 else "PointToPoint"
+    transport = "Collectives" if GPUS > 1 else "Lockstep"
     assert ranks.run(2, two_steps, "qwen3_moe", target, 1, 2) == [transport] * 2
 
 
