@@ -86,7 +86,7 @@ def test_the_source_is_the_program_and_its_kernels(llama):
 def test_no_pointwise_norm_or_loss_operator_runs_in_aten(kind):
     dropout = {"attention_dropout": 0.1} if kind != "gpt2" else {"resid_pdrop": 0.1, "attn_pdrop": 0.1}
     program = rc.compile(causal_model(kind, **dropout), token_batch(2, 8))
-    assert set(program.report().aten_operators) == {"aten.bmm.default"}
+    assert program.report().aten_operators == {}
     with profile(record_shapes=True) as recorded:
         program.step(token_batch(3, 9, padding="right"))
     arithmetic = re.compile(r"add(?!mm)|mul|div|pow|exp$|tanh|silu|gelu|mean|softmax|norm|loss|where|sqrt")
