@@ -1,6 +1,5 @@
 """Moves a model's weights into its program and back, so that no rank holds them twice, or stale."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from ruda_compile.errors import RudaError
 from ruda_compile.mesh import Mesh
 from ruda_compile.program.program import Program
 from ruda_compile.runtime.sharded_tensor import ShardedTensor, shard_like
+from ruda_compile.support.allocator import trim_heap
 
 _METADATA = {"numel", "nelement", "size", "dim", "element_size", "is_floating_point", "requires_grad_"}
 _VALUES = {"data", "T", "mT", "H", "mH", "real"}
@@ -63,9 +63,7 @@ class CompiledModel:
             each.data, each.grad = each.new_zeros(()).expand(each.shape), None
             each.__class__ = _Lent
         self.is_lent = True
-        # glibc would keep most of the freed weights, and the program's buffers do not come from its heap.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        trim_heap()
 
     @torch.no_grad()
     def give_back(self) -> None:

@@ -27,6 +27,7 @@ from ruda_compile.runtime.settings import Settings, digest_of, require_equal_sta
 from ruda_compile.runtime.shards import Shards
 from ruda_compile.runtime.step_sums import StepSums
 from ruda_compile.runtime.whole_step import WholeStep
+from ruda_compile.support.allocator import trim_heap
 
 # The digests of the schedules that a stage's ranks have for one micro-batch. None stands for having no such.
 _Mix = frozenset[str | None]
@@ -95,6 +96,8 @@ class Coordinator:
         `given` and `plan` are called inside an agreement, so that their errors reach every rank. The ranks'
         parts of a `loss` must come from the same model.
         """
+        if not self._agreed:  # by the first step, the user has deleted the model
+            trim_heap()
         group = GroupPlans(
             self.shards.ranks, action, given, plan, lambda: loss and self._services.gathers_samples
         )

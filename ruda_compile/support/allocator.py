@@ -126,6 +126,12 @@ def lasting_zeros(
     return carve(sizes, dtypes, allocate)
 
 
+def trim_heap() -> None:
+    """glibc would keep much of a freed model, and no buffer of ours comes from its heap to use that again."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 class _Window(ctypes.c_char * (1 << 48)):  # type: ignore[misc]
     """Memory from an address on. One type serves all sizes, since ctypes keeps every array type it makes."""
 
