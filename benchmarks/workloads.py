@@ -241,6 +241,8 @@ def _variants(base: Workload, prefix: str) -> dict[str, Workload]:
 
 
 WORKLOADS |= _variants(WORKLOADS["dense"], "") | _variants(WORKLOADS["toy"], "toy-")
+# A sixth of the layers and of the vocabulary: whole, the systems do not fit side by side in 23 GB.
+WORKLOADS["packed"] = WORKLOADS["packed"].with_config(num_hidden_layers=5, vocab_size=8192)
 WORKLOADS["llama-8b-lora"] = replace(WORKLOADS["llama-8b"], name="llama-8b-lora", lora_rank=16)
 WORKLOADS["llama-1b-ragged"] = replace(WORKLOADS["llama-1b"], name="llama-1b-ragged", ragged=True)
 DEFAULT_WORKLOADS = {
