@@ -67,7 +67,8 @@ class Embedder(nn.Module):
 
 
 def with_batch_norm():
-    return nn.Sequential(nn.BatchNorm1d(16), nn.Linear(16, 16))
+    # BatchNorm cancels a scale or a bias just before it, whose gradient would be all rounding.
+    return nn.Sequential(nn.Linear(16, 16, bias=False), nn.BatchNorm1d(16), nn.Linear(16, 16))
 
 
 def texts(rows, length=5):
