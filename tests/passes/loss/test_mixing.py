@@ -224,7 +224,7 @@ def test_rows_of_their_own_are_gathered_but_one_table_on_all_ranks_is_ambiguous(
 
 def test_micro_batches_that_cannot_be_joined_are_refused_with_the_cause():
     job = InProcess(Embedder(ranking, with_batch_norm), texts(3), rc.Mesh(1))
-    with pytest.raises(BatchError, match=r"run as one, since .*head\.0 .*input_ids is \[4\].* and \[6\]"):
+    with pytest.raises(BatchError, match=r"run as one, since .*head\.1 .*input_ids is \[4\].* and \[6\]"):
         job.step([[texts(2, 4), texts(2, 6)]])
 
 
