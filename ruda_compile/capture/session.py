@@ -18,7 +18,7 @@ from ruda_compile.ir.function import Function
 from ruda_compile.ir.specs import TensorSpec
 from ruda_compile.ir.step import Step
 from ruda_compile.ops.base import OwnFunction
-from ruda_compile.support.torch_private import pytree, real_tensors
+from ruda_compile.support.torch_private import outside_its_dispatch, pytree, real_tensors
 from ruda_compile.tracing.recorder import Differentiable, Recorder
 from ruda_compile.tracing.rules import CAPTURE_RULES
 from ruda_compile.tracing.shapes import SymbolicSizes
@@ -142,7 +142,8 @@ class Session:
         self.outsiders.run_later += [function, *(leaf for leaf in leaves if not isinstance(leaf, Tensor))]
 
         def reference(*leaves: Any) -> Any:
-            return apply(*pytree.tree_unflatten(leaves, outline))
+            with outside_its_dispatch(function):
+                return apply(*pytree.tree_unflatten(leaves, outline))
 
         reference.__name__ = "autograd_function"
         op = OwnFunction(reference, composite=True)

@@ -17,6 +17,7 @@ PATCHED = {
     "torch": {"_check_with _check_tensor_all_with": "decide the model's checks on the real batch"},
     "torch._subclasses.fake_tensor:FakeTensor": {"tolist numpy": "give values that follow from the batch"},
     "torch:SymBool": {"__bool__ __int__": "record the model's comparisons of sizes"},
+    "torch._ops:OpOverload": {"redispatch": "trace the autograd function of a custom operator"},
     "torch.autograd:Function": {"apply": "keep the model's autograd functions as one operator"},
     "torch.autograd.function:FunctionMeta": {"__getattribute__": "catch an alias of `apply`"},
     "torch.autograd.function:_SingleLevelFunction": {"apply": "as for `Function`, before torch 2.14"},

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -138,6 +138,16 @@ def intercepted_autograd_functions(hook: Callable[..., Any]) -> Iterator[None]:
 
     with patched("torch.autograd.function:_SingleLevelFunction", apply=classmethod(apply)):
         yield
+
+
+def outside_its_dispatch(function: type) -> AbstractContextManager[Any]:
+    """Lets the autograd function that torch makes for a custom operator run after the operator's call.
+
+    Its forward would go on with that call's dispatch, whose state torch 2.11 needs, so it starts a new one.
+    """
+    if not function.__name__.startswith("GeneratedBackwardFor_"):
+        return nullcontext()
+    return patched("torch._ops:OpOverload", redispatch=lambda op, _, /, *args, **kwargs: op(*args, **kwargs))
 
 
 _apply_hooks: list[Callable[..., Any]] = []

@@ -22,6 +22,18 @@ cubed.register_autograd(
 )
 
 
+@torch.library.custom_op("ruda_tests::scaled", mutates_args=())
+def scaled(xs: list[torch.Tensor], *, by: float) -> list[torch.Tensor]:
+    return [x * by for x in xs]
+
+
+scaled.register_fake(lambda xs, *, by: [torch.empty_like(x) for x in xs])
+scaled.register_autograd(
+    lambda ctx, gradients: scaled(gradients, by=ctx.by),
+    setup_context=lambda ctx, inputs, keyword_only_inputs, output: vars(ctx).update(keyword_only_inputs),
+)
+
+
 def square(h):
     return h[:, :4] @ h[:, :4].mT + torch.eye(4)
 
@@ -38,6 +50,7 @@ def ctc(h, ids, reduction, **options):
 
 CASES = {
     "custom": lambda m, h, ids: cubed(h, 0.5),
+    "custom_lists": lambda m, h, ids: torch.mul(*scaled([h, h.sin()], by=0.5)),
     "solve": lambda m, h, ids: torch.linalg.solve(square(h), h[:, :4]),
     "solve_vector": lambda m, h, ids: torch.linalg.solve(square(h), h[:, 0, :4]),
     "cholesky": lambda m, h, ids: torch.linalg.cholesky(square(h)),
