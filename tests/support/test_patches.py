@@ -30,6 +30,14 @@ def test_a_patch_is_undone_and_one_that_is_not_listed_is_refused():
         replaced(torch.nn.Module, "forward", None)
 
 
+def code_without_strings(file):
+    tree = ast.parse(file.read_text())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            node.value = ""
+    return ast.unparse(tree)
+
+
 @pytest.mark.parametrize(
     ("pattern", "files"),
     [
@@ -39,5 +47,4 @@ def test_a_patch_is_undone_and_one_that_is_not_listed_is_refused():
     ],
 )
 def test_only_one_file_reaches_into_libraries(pattern, files):
-    codes = {file: re.sub(r"'[^']*'", "", ast.unparse(ast.parse(file.read_text()))) for file in SOURCES}
-    assert {file.name for file, code in codes.items() if re.search(pattern, code)} == files
+    assert {file.name for file in SOURCES if re.search(pattern, code_without_strings(file))} == files
